@@ -1,0 +1,1 @@
+"""Layers in, compiled programs out. Nothing here knows a socket."""

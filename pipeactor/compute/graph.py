@@ -1,0 +1,110 @@
+"""A traced function as a flat list of operations, which can be cut into several programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
+"""Primitives that only call a body. Once differentiation is over they can be inlined."""
+
+REMAT = frozenset({"remat2", "checkpoint"})
+
+
+class Op(NamedTuple):
+    """One primitive. Values are numbered, since an inlined body may occur more than once."""
+
+    eqn: JaxprEqn
+    ins: tuple[int, ...]
+    outs: tuple[int, ...]
+
+
+def body_of(eqn: JaxprEqn) -> Any:
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+class Graph:
+    """`fn(*arrays) -> sequence of arrays`, traced once on `args` (arrays or their shapes)."""
+
+    def __init__(
+        self, fn: Callable[..., Sequence[Any]], args: Sequence[Any], inline: Collection[str] = ()
+    ) -> None:
+        self.avals: list[Any] = []
+        self.constants: dict[int, Any] = {}
+        self.ops: list[Op] = []
+        self._inline = inline
+        traced = jax.make_jaxpr(fn)(*args)
+        self.inputs = [self._new_value(aval) for aval in traced.in_avals]
+        self.outputs = self._add_body(traced, self.inputs)
+
+    def _new_value(self, aval: Any) -> int:
+        self.avals.append(aval)
+        return len(self.avals) - 1
+
+    def _new_constant(self, aval: Any, constant: Any) -> int:
+        value = self._new_value(aval)
+        self.constants[value] = constant
+        return value
+
+    def _add_body(self, body: Any, args: Sequence[int]) -> list[int]:
+        jaxpr = getattr(body, "jaxpr", body)
+        values = dict(zip(jaxpr.invars, args, strict=True))
+        for var, constant in zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True):
+            values[var] = self._new_constant(var.aval, constant)
+
+        def read(atom: Any) -> int:
+            if isinstance(atom, Literal):
+                return self._new_constant(atom.aval, atom.val)
+            return values[atom]
+
+        for eqn in jaxpr.eqns:
+            ins = tuple(map(read, eqn.invars))
+            if eqn.primitive.name in self._inline:
+                outs = self._add_body(body_of(eqn), ins)
+            else:
+                outs = [self._new_value(var.aval) for var in eqn.outvars]
+                self.ops.append(Op(eqn, ins, tuple(outs)))
+            values.update(zip(eqn.outvars, outs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def dependents(self, values: Iterable[int]) -> set[int]:
+        """`values` and everything computed from them."""
+        reached = set(values)
+        for op in self.ops:
+            if not reached.isdisjoint(op.ins):
+                reached.update(op.outs)
+        return reached
+
+    def ops_for(
+        self, outputs: Iterable[int], given: Iterable[int] = (), *, effects: bool = False
+    ) -> list[Op]:
+        """The operations that lead from `given` to `outputs`, and to side effects if asked."""
+        known = set(given)
+        wanted = set(outputs) - known
+        needed = []
+        for op in reversed(self.ops):
+            if not wanted.isdisjoint(op.outs) or (effects and op.eqn.effects):
+                needed.append(op)
+                wanted.update(value for value in op.ins if value not in known)
+        return needed[::-1]
+
+    def function(
+        self, inputs: Sequence[int], outputs: Sequence[int], *, effects: bool = False
+    ) -> Callable[..., list[Any]]:
+        """A traceable function from the values `inputs` to the values `outputs`."""
+        ops = self.ops_for(outputs, inputs, effects=effects)
+
+        def run(*args: Any) -> list[Any]:
+            values = self.constants | dict(zip(inputs, args, strict=True))
+            for eqn, ins, outs in ops:
+                params = eqn.primitive.get_bind_params(eqn.params)
+                with eqn.ctx.manager:
+                    result = eqn.primitive.bind(*(values[value] for value in ins), **params)
+                results = result if eqn.primitive.multiple_results else [result]
+                values.update(zip(outs, results, strict=True))
+            return [values[value] for value in outputs]
+
+        return run

@@ -1,0 +1,81 @@
+"""Where a rank's arrays live: on one device, or on a mesh that may span processes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+MODEL_AXIS = "model"
+
+
+class Placement:
+    """`devices` are those of a whole stage replica, in the same order in each of its processes."""
+
+    def __init__(self, devices: Sequence[Any], *, use_mesh: bool = False) -> None:
+        self.mesh = Mesh(np.array(devices), (MODEL_AXIS,), axis_types=(AxisType.Auto,))
+        self.size = len(devices)
+        self.device = next(d for d in devices if d.process_index == jax.process_index())
+        self.uses_mesh = use_mesh or self.size > 1
+        self.replicated = self.sharding(None)
+
+    def sharding(self, spec: PartitionSpec | None) -> Sharding:
+        if not self.uses_mesh:
+            return jax.sharding.SingleDeviceSharding(self.device)
+        return NamedSharding(self.mesh, PartitionSpec() if spec is None else spec)
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """Lets traced code name the mesh's axis, as in `shard_map`."""
+        return jax.set_mesh(self.mesh) if self.uses_mesh else contextlib.nullcontext()
+
+    def put(self, array: Any, sharding: Sharding | None = None) -> jax.Array:
+        """Place an array that every process holds whole. The result may share its memory."""
+        sharding = sharding or self.replicated
+        if sharding.is_fully_addressable:
+            return jax.device_put(array, sharding)
+        indices = sharding.addressable_devices_indices_map(array.shape)
+        whole = sharding.is_fully_replicated
+        parts = [jax.device_put(array if whole else array[i], d) for d, i in indices.items()]
+        return jax.make_array_from_single_device_arrays(array.shape, sharding, parts)
+
+    def local(self, array: jax.Array) -> jax.Array:
+        """The whole of `array` on this rank's device. If sharded, every process must ask."""
+        if self.size == 1:
+            return array
+        if not array.is_fully_replicated:
+            array = jax.jit(_identity, out_shardings=self.replicated)(array)
+        return array.addressable_data(0)
+
+    def compile(
+        self,
+        fn: Callable[..., Sequence[Any]],
+        args: Sequence[Any],
+        *,
+        out_shardings: Sequence[Sharding | None] | None = None,
+        donate: Sequence[int] = (),
+    ) -> jax.stages.Compiled:
+        """Compile `fn(*arrays) -> list of arrays` for `args`: arrays, or shapes with shardings.
+
+        Arguments without a sharding are replicated. XLA lays out the outputs whose sharding is None.
+        """
+        shapes = [self.abstract(arg) for arg in args]
+        options: dict[str, Any] = {"donate_argnums": tuple(donate), "keep_unused": True}
+        if out_shardings is not None and self.uses_mesh:
+            options["out_shardings"] = list(out_shardings)
+        with self.tracing():
+            return jax.jit(lambda *arrays: list(fn(*arrays)), **options).lower(*shapes).compile()
+
+    def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
+        sharding = getattr(array, "sharding", None)
+        if not (isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh):
+            sharding = self.replicated
+        weak = getattr(array, "weak_type", False)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=weak)
+
+
+def _identity(array: jax.Array) -> jax.Array:
+    return array
