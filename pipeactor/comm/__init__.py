@@ -1,0 +1,1 @@
+"""Trees from rank to rank. Nothing here knows a model."""

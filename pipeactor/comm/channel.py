@@ -1,0 +1,241 @@
+"""Ordered messages between the ranks and the caller."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import zmq
+
+from pipeactor.comm import messages, wire
+from pipeactor.comm.door import Door
+from pipeactor.comm.link import Link
+from pipeactor.comm.messages import CALLER
+from pipeactor.comm.parcel import Parcel
+from pipeactor.comm.transfer import Transfers
+from pipeactor.comm.wire import Message
+
+logger = logging.getLogger("pipeactor")
+
+_MESSAGES_PER_TURN = 256
+_EVENTS = int(zmq.EVENTS)
+
+
+class Peer(NamedTuple):
+    inbox: str
+    beacon: str | None = None
+
+
+class Channel:
+    """One inbox, read on the loop, and a link to each peer, opened at the first send.
+
+    `on_message` gets each peer's messages in order and with their bulk in place, on the loop or on
+    a thread that waited for a pull. `on_lost(peer, reason)` runs on the loop. Messages of another
+    epoch, left over from before a restart, are dropped.
+    """
+
+    def __init__(
+        self,
+        door: Door,
+        rank: int,
+        on_message: Callable[[Message], None],
+        on_lost: Callable[[int, str], None],
+        port: int = 0,
+    ) -> None:
+        self.door, self.rank = door, rank
+        self.epoch = 0
+        self.device: Any = None
+        self.heartbeat_timeout = 10.0
+        self.inline_bytes = 0
+        self.messages_sent = self.messages_received = 0
+        self._on_message, self._on_lost = on_message, on_lost
+        self._loop = asyncio.get_running_loop()
+        self._peers: dict[int, Peer] = {}
+        self._links: dict[int, Link] = {}
+        self._transfers: dict[int, Transfers] = {}
+        self._pulled_earlier = 0
+        self._disposals: list[threading.Thread] = []
+        self._lock = threading.RLock()
+        self.context = _new_context()
+        self._heartbeats = _new_context()  # its own thread, which data never keeps busy
+        self._inbox = self.context.socket(zmq.PULL)
+        self._beacon = self._heartbeats.socket(zmq.PUSH)
+        try:
+            self.address = Peer(door.listen(self._inbox, port), self._light_beacon())
+        except BaseException:
+            self._end_contexts()
+            raise
+        self._loop.add_reader(self._inbox.fileno(), self._read)
+        self._loop.call_soon(self._read)
+
+    def _light_beacon(self) -> str | None:
+        if self.rank == CALLER:
+            return None
+        address = self.door.listen(self._beacon)
+        # libzmq frees a closed connection only once its socket is looked at.
+        self._loop.add_reader(self._beacon.fileno(), self._beacon.get, _EVENTS)
+        return address
+
+    @property
+    def pulled_bytes(self) -> int:
+        return self._pulled_earlier + sum(t.pulled_bytes for t in list(self._transfers.values()))
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(transfers.pinned_bytes for transfers in list(self._transfers.values()))
+
+    @property
+    def linked(self) -> list[int]:
+        """The peers that a working link is open to."""
+        return [peer for peer, link in list(self._links.items()) if not link.lost]
+
+    def add_peers(self, peers: Mapping[int, Peer]) -> None:
+        self._peers.update(peers)
+
+    def drop_peer(self, peer: int, linger: float = 0.0) -> None:
+        """Forget a peer. What was sent to it has `linger` seconds to leave."""
+        with self._lock:
+            self._peers.pop(peer, None)
+            if link := self._links.pop(peer, None):
+                link.close(linger)
+            if transfers := self._transfers.pop(peer, None):
+                self._pulled_earlier += transfers.pulled_bytes
+                transfers.stop()
+                thread = threading.Thread(target=transfers.dispose, daemon=True)
+                self._disposals = [*(t for t in self._disposals if t.is_alive()), thread]
+                thread.start()
+
+    def begin_epoch(self, epoch: int, peers: Mapping[int, Peer]) -> None:
+        """Start afresh with every rank: new links and new transfer servers."""
+        with self._lock:
+            self.epoch = epoch
+            for peer in set(self._peers) - {CALLER}:
+                self.drop_peer(peer)
+            self.add_peers(peers)
+
+    def send(
+        self, to: int, record: Any, parcel: Parcel | None = None, epoch: int | None = None
+    ) -> None:
+        """Send from any thread, without waiting. Work of a past `epoch` sends nothing."""
+        with self._lock:
+            if to not in self._peers or (epoch is not None and epoch != self.epoch):
+                return
+            message = Message(self.rank, self.epoch, record, parcel)
+            if parcel is not None and parcel.bulk:
+                transfers = self._transfers_with(to)
+                offer = transfers.offer(parcel.bulk)
+                try:
+                    frames = wire.encode(message._replace(offer=offer), self.door.badge)
+                except ValueError:
+                    transfers.release(offer.uuid)
+                    raise
+            else:
+                frames = wire.encode(message, self.door.badge)
+            self.messages_sent += 1
+            self.link(to).send(frames)
+
+    def send_once(self, inbox: str, record: Any) -> None:
+        """Send to a process that is no peer."""
+        alias = -2 - secrets.randbits(32)
+        self.add_peers({alias: Peer(inbox)})
+        self.send(alias, record)
+        self.drop_peer(alias, linger=1.0)
+
+    def link(self, peer: int) -> Link:
+        """The link to a peer, which is watched from now on."""
+        with self._lock:
+            if (link := self._links.get(peer)) is None:
+                inbox, beacon = self._peers[peer]
+                on_lost = functools.partial(self._on_lost, peer)
+                link = self._links[peer] = Link(
+                    self.context, self.door, self._loop, inbox, on_lost, self.heartbeat_timeout
+                )
+                if beacon is not None:
+                    link.listen_for_heartbeat(self._heartbeats, beacon)
+            return link
+
+    def _transfers_with(self, peer: int) -> Transfers:
+        with self._lock:
+            if peer not in self._transfers:
+                self._transfers[peer] = Transfers(
+                    self.device,
+                    self.door.host,
+                    self._loop,
+                    self._hand_on,
+                    functools.partial(self._on_lost, peer),
+                    self.heartbeat_timeout,
+                )
+            return self._transfers[peer]
+
+    def _read(self) -> None:
+        inbox = self._inbox
+        for _ in range(_MESSAGES_PER_TURN):
+            if inbox.closed or not inbox.get(_EVENTS):
+                return
+            frames = [inbox.recv(copy=False)]
+            while frames[-1].more:
+                frames.append(inbox.recv(copy=False))
+            try:
+                self._route(wire.decode(frames[0].buffer, frames[1:], self.door.badge))
+            except wire.MalformedError as error:
+                logger.warning("ignored a message at %s: %s", self.address.inbox, error)
+            except Exception:  # the descriptor is edge-triggered, so reading must go on
+                logger.exception("could not handle a message at %s", self.address.inbox)
+        self._loop.call_soon(self._read)
+
+    def _route(self, message: Message) -> None:
+        source, epoch, record, parcel, offer = message
+        if epoch != self.epoch and type(record) not in messages.TIMELESS:
+            return
+        self.messages_received += 1
+        transfers = self._transfers.get(source)
+        if type(record) is messages.Ack:
+            if transfers is not None:
+                transfers.release(record.uuid)
+            return
+        if parcel is not None and source != CALLER:
+            self.inline_bytes += parcel.inline_bytes
+        if offer is not None or (transfers is not None and transfers.busy):
+            self._transfers_with(source).receive(message)
+        else:
+            self._on_message(message)
+
+    def _hand_on(self, message: Message) -> None:
+        with self._lock:
+            if message.epoch != self.epoch:
+                return
+            if message.offer is not None:
+                self.send(message.source, messages.Ack(message.offer.uuid))
+            self._on_message(message)
+
+    def close(self, linger: float = 0.0) -> None:
+        """On the loop. `join` then waits for the transfer servers to go."""
+        if self._inbox.closed:
+            return
+        for peer in list(self._peers):
+            self.drop_peer(peer, linger)
+        if not self._loop.is_closed():
+            self._loop.remove_reader(self._inbox.fileno())
+            self._loop.remove_reader(self._beacon.fileno())
+        self._end_contexts()
+
+    def _end_contexts(self) -> None:
+        self._inbox.close(0)
+        self._beacon.close(0)
+        self.context.term()
+        self._heartbeats.term()
+
+    def join(self, timeout: float) -> None:
+        for thread in self._disposals:
+            thread.join(timeout)
+
+
+def _new_context() -> zmq.Context:
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 8192)
+    return context

@@ -1,0 +1,102 @@
+"""Messages that have arrived, by sender and tag, for a thread or a coroutine to take."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from pipeactor.comm.parcel import Parcel
+from pipeactor.errors import PipelineError
+
+Key = tuple[int, Any]
+
+
+class AbandonedError(PipelineError):
+    """The work was given up, because the ranks are restarting or closing."""
+
+
+class Mailbox:
+    """A message is removed only by the taker that returns it, so cancelling loses nothing."""
+
+    def __init__(self) -> None:
+        self.received: Counter[int] = Counter()
+        self._lock = threading.Lock()
+        self._queues: dict[Key, deque[Parcel]] = {}
+        self._wakers: dict[Key, list[Callable[[], Any]]] = {}
+        self._final_counts: dict[int, int] = {}
+        self._abandoned = False
+
+    def put(self, source: int, tag: Any, parcel: Parcel) -> None:
+        with self._lock:
+            self._queues.setdefault((source, tag), deque()).append(parcel)
+            self.received[source] += 1
+            wakers = self._wakers.pop((source, tag), ())
+        for wake in wakers:
+            wake()
+        if source in self._final_counts:
+            self._wake_all()
+
+    def expect_no_more(self, source: int, count: int) -> None:
+        """`source` has returned, after sending `count` messages here."""
+        self._final_counts[source] = count
+        self._wake_all()
+
+    def has_returned(self, source: int) -> bool:
+        return source in self._final_counts
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self._wake_all()
+
+    def awaited(self) -> list[Key]:
+        with self._lock:
+            return list(self._wakers)
+
+    def _wake_all(self) -> None:
+        with self._lock:
+            wakers, self._wakers = self._wakers, {}
+        for waiting in wakers.values():
+            for wake in waiting:
+                wake()
+
+    def _poll(self, key: Key, wake: Callable[[], Any]) -> Parcel | None:
+        with self._lock:
+            if self._abandoned:
+                raise AbandonedError("the ranks are restarting or closing")
+            if waiting := self._queues.get(key):
+                if len(waiting) == 1:
+                    del self._queues[key]
+                return waiting.popleft()
+            if self._final_counts.get(key[0]) == self.received[key[0]]:
+                raise PipelineError(f"rank {key[0]} has returned, but this rank still waits for it")
+            self._wakers.setdefault(key, []).append(wake)
+            return None
+
+    def take(self, source: int, tag: Any) -> Parcel:
+        gate = threading.Lock()
+        gate.acquire()
+        while (parcel := self._poll((source, tag), gate.release)) is None:
+            gate.acquire()
+        return parcel
+
+    async def receive(self, source: int, tag: Any) -> Parcel:
+        key, loop, woken = (source, tag), asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(woken.set)
+
+        try:
+            while (parcel := self._poll(key, wake)) is None:
+                await woken.wait()
+                woken.clear()
+        except asyncio.CancelledError:
+            with self._lock:
+                if others := [w for w in self._wakers.pop(key, ()) if w is not wake]:
+                    self._wakers[key] = others
+            raise
+        return parcel

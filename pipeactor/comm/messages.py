@@ -1,0 +1,233 @@
+"""Every message that crosses a socket. A message is one of these records and, maybe, a tree."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pipeactor.failure import Failure
+
+PROTOCOL = 1
+"""Raise it with any change below. `Hello` and `Shutdown` must keep their places and fields."""
+
+CALLER = -1
+"""The address of the program that started the ranks."""
+
+
+# Joining and leaving. These three hold in every epoch.
+
+
+class Hello(NamedTuple):
+    rank: int
+    versions: dict[str, str]
+    inbox: str
+    beacon: str
+    host: str
+    pid: int
+
+
+class Shutdown(NamedTuple):
+    """End the rank: cleanly without a reason, else as a refusal or an eviction."""
+
+    reason: str = ""
+
+
+class Connect(NamedTuple):
+    """Begin an epoch: forget all links and traffic, and use these (inbox, beacon) addresses."""
+
+    id: int
+    epoch: int
+    topology: tuple[int, int, int]
+    addresses: list[tuple[str, str]]
+    heartbeat_timeout: float
+
+
+# Between ranks.
+
+
+class Data(NamedTuple):
+    tag: Any
+
+
+class Ack(NamedTuple):
+    """The bulk of a message has been pulled, so its sender can let go."""
+
+    uuid: int
+
+
+class Credit(NamedTuple):
+    amount: int
+
+
+class Probe(NamedTuple):
+    """Follows who waits for whom. If it returns to `origin`, waiting for credit is a deadlock."""
+
+    origin: int
+    blocked_on: int
+    serial: int
+
+
+# From the caller. A record with an `id` is answered by `Done` or `Failed`.
+
+
+class Reserve(NamedTuple):
+    """Find an address for the coordinator of a stage's `jax.distributed` world."""
+
+    id: int
+
+
+class Setup(NamedTuple):
+    id: int
+    settings: dict[str, Any]
+    devices: int
+    use_mesh: bool
+    world: str | None
+    script_folder: str
+    output_files: list[Any]
+
+
+class Spawn(NamedTuple):
+    id: int
+
+
+class Returned(NamedTuple):
+    """A rank's program is over, after `sent` messages to the receiver."""
+
+    rank: int
+    sent: int
+
+
+class Measure(NamedTuple):
+    id: int
+
+
+class Load(NamedTuple):
+    id: int
+    bounds: list[int]
+    piece_stages: list[int]
+    seed: int
+
+
+class Link(NamedTuple):
+    """Tell a rank what the other ranks loaded."""
+
+    id: int
+
+
+class WarmUp(NamedTuple):
+    id: int
+
+
+class Infer(NamedTuple):
+    """One request on its way into `piece`. `key` is a packed PRNG key, if the caller gave one."""
+
+    id: int
+    piece: int
+    sequence: int | None
+    call: int
+    key: bytes | None
+
+
+class Release(NamedTuple):
+    """Free a sequence. It follows the sequence's calls through the stages."""
+
+    id: int
+    piece: int
+    sequence: int
+
+
+class Params(NamedTuple):
+    id: int
+
+
+class Step(NamedTuple):
+    """`mode` is "step", "grad" or "evaluate". `shares` is each microbatch's part of the rows."""
+
+    id: int
+    mode: str
+    step: int
+    first_microbatch: int
+    shares: list[float | None]
+
+
+class Cancel(NamedTuple):
+    step_id: int
+
+
+class Verdict(NamedTuple):
+    """The caller's decision on a step that every rank has prepared."""
+
+    commit: bool
+
+
+class Save(NamedTuple):
+    id: int
+    folder: str
+
+
+class Restore(NamedTuple):
+    """Read a checkpoint and hold it, until a `Verdict`."""
+
+    id: int
+    folder: str
+    seed: int
+
+
+class Inspect(NamedTuple):
+    id: int
+    stack: bool
+
+
+class Trace(NamedTuple):
+    """`action` is "start", "clock" or "stop"."""
+
+    id: int
+    action: str
+
+
+class Flush(NamedTuple):
+    """Answered when the work sent before it is over."""
+
+    id: int
+
+
+# To the caller.
+
+
+class Done(NamedTuple):
+    id: int
+
+
+class Failed(NamedTuple):
+    id: int
+    failure: Failure
+
+
+class Lost(NamedTuple):
+    """`rank` cannot be reached, or, if it is the sender, cannot go on."""
+
+    rank: int
+    reason: str
+
+
+class Stuck(NamedTuple):
+    """A rank program can do nothing but wait. The counts are of messages, by peer."""
+
+    waiting_for: str
+    sent: list[int]
+    received: list[int]
+
+
+class Output(NamedTuple):
+    stream: int
+    line: str
+    show: bool
+
+
+RECORDS: tuple[type[Any], ...] = (
+    *(Hello, Shutdown, Connect),
+    *(Data, Ack, Credit, Probe),
+    *(Reserve, Setup, Spawn, Returned, Measure, Load, Link, WarmUp, Infer, Release, Params),
+    *(Step, Cancel, Verdict, Save, Restore, Inspect, Trace, Flush),
+    *(Done, Failed, Lost, Stuck, Output),
+)
+TIMELESS = (Hello, Shutdown, Connect)

@@ -1,0 +1,38 @@
+"""Tagged trees between ranks, for the length of one epoch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from pipeactor import trees
+from pipeactor.comm import parcel as parcels
+from pipeactor.comm.channel import Channel
+from pipeactor.comm.mailbox import Mailbox
+from pipeactor.comm.messages import Data
+from pipeactor.comm.parcel import Parcel
+from pipeactor.topology import Topology
+
+
+class Post:
+    def __init__(self, channel: Channel, topology: Topology) -> None:
+        self.channel, self.topology = channel, topology
+        self.rank, self.epoch = channel.rank, channel.epoch
+        self.mailbox = Mailbox()
+        self.sent: Counter[int] = Counter()
+
+    def tell(self, to: int, record: Any, parcel: Parcel | None = None) -> None:
+        self.channel.send(to, record, parcel, self.epoch)
+
+    def pack(self, flat: trees.Flat, *, borrow: bool = False) -> Parcel:
+        return parcels.pack(flat, self.channel.device, borrow=borrow)
+
+    def unpack(self, parcel: Parcel, *, for_jit: bool = False) -> trees.Flat:
+        return parcels.unpack(parcel, self.channel.device, for_jit=for_jit)
+
+    def send(self, to: int, tag: Any, parcel: Parcel) -> None:
+        if to == self.rank:
+            self.mailbox.put(to, tag, parcel)
+        else:
+            self.tell(to, Data(tag), parcel)
+        self.sent[to] += 1

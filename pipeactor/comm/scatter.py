@@ -1,0 +1,115 @@
+"""scatter: the root streams each rank its own piece, a bounded number of bytes at a time."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pipeactor import checks, trees
+from pipeactor.comm import parcel as parcels
+from pipeactor.comm.collectives import Vote, agree
+from pipeactor.comm.team import Team
+from pipeactor.trees import Flat
+
+_CHUNKS_IN_FLIGHT = 2
+
+
+async def scatter(team: Team, pieces: Any, root: int, chunk_bytes: int) -> Any:
+    tag, vote = team.new_tag(), Vote([f"scatter(root={root})"])
+    with vote.checking(team):
+        chunk_bytes = checks.integer("chunk_bytes", chunk_bytes)
+        if checks.integer("root", root, 0, team.size) == team.rank:
+            plans = _plans(pieces, team.size)
+        elif pieces is not None:
+            raise ValueError(f"only the root, rank {root}, gives pieces; the others give None")
+    await agree(team, tag, vote)
+    if team.rank != root:
+        return await _receive(team, tag, root)
+    for peer in team.others():
+        await team.send(plans[peer][0], peer, tag)
+    unconfirmed: deque[int] = deque()
+    for peer in team.others():
+        for chunk in _chunks(plans[peer][1], chunk_bytes):
+            await team.send(chunk, peer, tag, borrow=True)
+            unconfirmed.append(peer)
+            if len(unconfirmed) >= _CHUNKS_IN_FLIGHT:
+                await team.recv(unconfirmed.popleft(), tag)
+    while unconfirmed:
+        await team.recv(unconfirmed.popleft(), tag)
+    return pieces[root]
+
+
+def _is_streamed(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array):
+        return not (trees.is_key(leaf) or leaf.weak_type or leaf.is_deleted())
+    plain = type(leaf) in (np.ndarray, np.memmap)
+    return plain and not leaf.dtype.hasobject and leaf.dtype.itemsize > 0
+
+
+def _plans(pieces: Any, size: int) -> list[tuple[Any, list[Any]]]:
+    """By rank: the piece with its arrays hollowed out and listed, and those arrays."""
+    if not isinstance(pieces, (list, tuple)):
+        raise TypeError(f"pieces must be a list by rank on the root, not {type(pieces).__name__}")
+    if len(pieces) != size:
+        raise ValueError(f"pieces must hold one piece for each of {size} ranks, not {len(pieces)}")
+    plans = []
+    for piece in pieces:
+        skeleton, leaves = trees.flatten(piece)
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_streamed(leaf)}
+        hollow = Flat(skeleton, [0 if i in arrays else leaf for i, leaf in enumerate(leaves)])
+        parcels.pack(hollow)  # raises now what would otherwise fail half-way
+        specs = [(i, a.shape, a.dtype, isinstance(a, jax.Array)) for i, a in arrays.items()]
+        plans.append(((skeleton, hollow.leaves, specs), list(arrays.values())))
+    return plans
+
+
+def _spans(array: Any, most: int) -> Iterator[np.ndarray]:
+    """The array's bytes in order. No more than about `most` are ever copied at once."""
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+        yield parcels.raw_bytes(array)
+    elif array.nbytes <= most or array.size == 1:
+        yield parcels.raw_bytes(np.asarray(array))
+    elif len(array) == 1:
+        yield from _spans(array[0], most)
+    else:
+        rows = max(1, most // (array.nbytes // len(array)))
+        for start in range(0, len(array), rows):
+            yield from _spans(array[start : start + rows], most)
+
+
+def _chunks(arrays: Sequence[Any], chunk_bytes: int) -> Iterator[np.ndarray]:
+    held: list[np.ndarray] = []
+    room = chunk_bytes
+    for array in arrays:
+        for span in _spans(array, chunk_bytes):
+            while len(span):
+                held.append(span[:room])
+                span, room = span[room:], room - len(held[-1])
+                if not room:
+                    yield held[0] if len(held) == 1 else np.concatenate(held)
+                    held, room = [], chunk_bytes
+    if held:
+        yield np.concatenate(held)
+
+
+async def _receive(team: Team, tag: Any, root: int) -> Any:
+    skeleton, leaves, specs = await team.recv(root, tag)
+    chunk = np.empty(0, np.uint8)
+    for index, shape, dtype, on_device in specs:
+        data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+        filled = 0
+        while filled < len(data):
+            if not len(chunk):
+                chunk = await team.recv(root, tag, read_only=True)
+                await team.send(None, root, tag)
+            count = min(len(chunk), len(data) - filled)
+            data[filled : filled + count], chunk = chunk[:count], chunk[count:]
+            filled += count
+        array = data.view(dtype).reshape(shape)
+        leaves[index] = parcels.to_device(array, team.post.channel.device) if on_device else array
+    return trees.unflatten(Flat(skeleton, leaves))

@@ -1,0 +1,68 @@
+"""Some ranks that talk among themselves, numbered from 0."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from pipeactor import trees
+from pipeactor.comm.credits import Credits
+from pipeactor.comm.post import Post
+from pipeactor.failure import Failure
+
+T = TypeVar("T")
+
+
+class Team:
+    """What the collectives run on. `name` keeps its messages apart from other teams'.
+
+    Without `credits` its coroutines block their thread and never suspend: `complete` runs them.
+    """
+
+    def __init__(
+        self, post: Post, members: Sequence[int], name: str, credits: Credits | None = None
+    ) -> None:
+        self.post, self.members, self.name, self.credits = post, list(members), name, credits
+        self.size, self.rank = len(members), self.members.index(post.rank)
+        self._rounds = itertools.count()
+
+    def others(self) -> list[int]:
+        """Starting after this rank, so that not everyone turns to rank 0 first."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def new_tag(self) -> tuple[str, int]:
+        """The tag of the next collective. All members count alike."""
+        return "collective", next(self._rounds)
+
+    def failure(self, error: BaseException) -> Failure:
+        return Failure.of(error, self.post.rank, self.post.topology)
+
+    async def send(self, tree: Any, to: int, tag: Any, *, borrow: bool = False) -> None:
+        peer, post = self.members[to], self.post
+        if self.credits is None:
+            post.send(peer, (self.name, tag), post.pack(trees.flatten(tree), borrow=borrow))
+            return
+        async with self.credits.turn(peer):
+            parcel = post.pack(trees.flatten(tree), borrow=borrow)
+            post.send(peer, (self.name, tag), parcel)
+            self.credits.spend(peer, parcel)
+
+    async def recv(self, source: int, tag: Any, *, read_only: bool = False) -> Any:
+        """With `read_only`, arrays may be of either kind and need not be writable."""
+        peer, post = self.members[source], self.post
+        if self.credits is None:
+            parcel = post.mailbox.take(peer, (self.name, tag))
+        else:
+            parcel = await post.mailbox.receive(peer, (self.name, tag))
+            self.credits.consumed(peer, parcel)
+        return trees.unflatten(post.unpack(parcel, for_jit=read_only))
+
+
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a collective of a blocking team in this thread."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        return finished.value
+    raise RuntimeError("a collective of a blocking team suspended")

@@ -1,0 +1,45 @@
+"""Everything that relies on JAX's private parts, so that a new JAX can break one file only."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import jax
+from jax._src import tree_util as _tree_util
+from jax._src.lax import lax as _lax
+
+
+def is_registered(cls: type) -> bool:
+    return cls in _tree_util._registry
+
+
+def flatten_node(node: Any) -> tuple[Any, Any]:
+    """The children and auxiliary data of an instance of a registered class."""
+    return _tree_util._registry[type(node)].to_iter(node)
+
+
+def unflatten_node(cls: type, aux: Any, children: Any) -> Any:
+    return _tree_util._registry[cls].from_iter(aux, children)
+
+
+def registration(cls: type) -> tuple[Any, tuple[Any, ...]]:
+    """`(register, args)` such that `register(cls, *args)` makes `cls` a pytree as it is here."""
+    flatten, unflatten = _tree_util._registry[cls]
+    made_by_jax = inspect.isfunction(flatten) and flatten.__module__ == _tree_util.__name__
+    captured = inspect.getclosurevars(flatten).nonlocals if made_by_jax else {}
+    if "data_fields" in captured:
+        fields = (captured["data_fields"], captured["meta_fields"])
+        return jax.tree_util.register_dataclass, fields
+    # JAX does not keep the keyed flattener where Python can ask for it.
+    with_keys = captured.get("flatten_with_keys", getattr(cls, "tree_flatten_with_keys", None))
+    return jax.tree_util.register_pytree_node, (flatten, unflatten, with_keys)
+
+
+def with_weak_type(array: Any, weak: bool = True) -> jax.Array:
+    return _lax._convert_element_type(array, array.dtype, weak_type=weak)
+
+
+def poison(connection: Any) -> None:
+    """Fail the pulls that are pending on a transfer connection."""
+    connection._poison_connection()
