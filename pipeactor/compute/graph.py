@@ -26,6 +26,14 @@ def body_of(eqn: JaxprEqn) -> Any:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
+def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
+    """Apply the equation's primitive to `args`."""
+    params = eqn.primitive.get_bind_params(eqn.params)
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*args, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
 class Graph:
     """`fn(*arrays) -> sequence of arrays`, traced once on `args` (arrays or their shapes)."""
 
@@ -61,14 +69,16 @@ class Graph:
             return values[atom]
 
         for eqn in jaxpr.eqns:
-            ins = tuple(map(read, eqn.invars))
-            if eqn.primitive.name in self._inline:
-                outs = self._add_body(body_of(eqn), ins)
-            else:
-                outs = [self._new_value(var.aval) for var in eqn.outvars]
-                self.ops.append(Op(eqn, ins, tuple(outs)))
+            outs = self._add_eqn(eqn, tuple(map(read, eqn.invars)))
             values.update(zip(eqn.outvars, outs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
+        if eqn.primitive.name in self._inline:
+            return self._add_body(body_of(eqn), ins)
+        outs = [self._new_value(var.aval) for var in eqn.outvars]
+        self.ops.append(Op(eqn, ins, tuple(outs)))
+        return outs
 
     def dependents(self, values: Iterable[int]) -> set[int]:
         """`values` and everything computed from them."""
@@ -100,10 +110,7 @@ class Graph:
         def run(*args: Any) -> list[Any]:
             values = self.constants | dict(zip(inputs, args, strict=True))
             for eqn, ins, outs in ops:
-                params = eqn.primitive.get_bind_params(eqn.params)
-                with eqn.ctx.manager:
-                    result = eqn.primitive.bind(*(values[value] for value in ins), **params)
-                results = result if eqn.primitive.multiple_results else [result]
+                results = bind(eqn, *(values[value] for value in ins))
                 values.update(zip(outs, results, strict=True))
             return [values[value] for value in outputs]
 

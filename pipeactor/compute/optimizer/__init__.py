@@ -1,0 +1,7 @@
+"""An Optax update over the whole model, of which each stage holds and computes its own share."""
+
+from pipeactor.compute.optimizer.gradient import sum_dtype
+from pipeactor.compute.optimizer.programs import Exchange
+from pipeactor.compute.optimizer.split import PendingUpdate, SplitOptimizer
+
+__all__ = ["Exchange", "PendingUpdate", "SplitOptimizer", "sum_dtype"]

@@ -1,0 +1,50 @@
+"""The gradient that the accumulated sums stand for, and its norm over all stages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+NO_NORM = np.array([0, 1], np.float32)
+"""The `partial_norm` of a stage without parameters."""
+
+
+def sum_dtype(dtype: Any) -> np.dtype:
+    """The type in which the gradient of a parameter of type `dtype` accumulates."""
+    return np.dtype(dtype if np.dtype(dtype).itemsize >= 4 else np.float32)
+
+
+def gradient(total: jax.Array, divisor: jax.Array, dtype: Any) -> jax.Array:
+    return (total / divisor.astype(total.dtype)).astype(dtype)
+
+
+def partial_norm(sums: Sequence[jax.Array], divisor: jax.Array, dtypes: Sequence[Any]) -> jax.Array:
+    """`[root, scale]`: the norm is `root / scale`, and `root` is finite iff every entry is."""
+    real = jnp.finfo(jnp.result_type(*(total.dtype for total in sums))).dtype
+
+    def measure(scale: float) -> jax.Array:
+        squares = jnp.zeros((), real)
+        for total, dtype in zip(sums, dtypes, strict=True):
+            entries = gradient(total, divisor, dtype)
+            for part in (entries.real, entries.imag) if jnp.iscomplexobj(total) else (entries,):
+                squares += jnp.sum(jnp.square(part.astype(real) * scale))
+        return jnp.stack([jnp.sqrt(squares), jnp.asarray(scale, real)])
+
+    # Only an overflow costs a second pass, at a scale where finite squares have a finite sum.
+    plain = measure(1.0)
+    safe_scale = 2.0 ** -(jnp.finfo(real).maxexp // 2 + 24)
+    return jax.lax.cond(jnp.isinf(plain[0]), lambda: measure(safe_scale), lambda: plain)
+
+
+def whole_norm(partial_norms: Sequence[np.ndarray]) -> tuple[float, bool]:
+    """The norm of the whole gradient, and whether all its entries are finite."""
+    pairs = [pair.tolist() for pair in partial_norms]
+    roots = sum(root for root, _ in pairs)
+    if not math.isfinite(roots):
+        return roots, False
+    return math.hypot(*(root / scale for root, scale in pairs)), True
