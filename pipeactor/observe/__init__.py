@@ -1,0 +1,1 @@
+"""Looking inside a pipeline: timelines and statistics."""
