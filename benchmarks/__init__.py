@@ -1,0 +1,1 @@
+"""pipeactor beside its peers. `scripts/bench` runs this package; it needs Linux."""

@@ -1,0 +1,111 @@
+"""Benchmark pipeactor beside its peers.
+
+Every contender runs in fresh processes, in turn, on the same cores. Tables give the median of
+the rounds. A lead above 1 means that pipeactor is that many times better than the row's contender.
+The exit status is 1 if a contender fails, or computes another result than the rest.
+"""
+
+import argparse
+import json
+import math
+import signal
+import sys
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from benchmarks import report, runner
+from benchmarks.machine import find_gpus
+from benchmarks.plan import Comparison, Contender
+from benchmarks.sections import comparisons
+
+
+def make_parser() -> argparse.ArgumentParser:
+    listing = [
+        f"  {each.section}: " + ", ".join(c.name + "+" * c.extra for c in each.contenders)
+        for each in comparisons()
+    ]
+    parser = argparse.ArgumentParser(
+        prog="scripts/bench",
+        description=__doc__,
+        epilog="\n".join(
+            ["sections and contenders (+ only with --all or --contenders):", *listing]
+        ),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("sections", nargs="*", help="default: all; `train` is train-small and train-large")
+    add("--contenders", metavar="NAMES", help="comma-separated, such as 'pipeactor*,jax-spmd'")
+    add("--all", action="store_true", help="also run the contenders' other settings")
+    add("--rounds", type=int, default=3, help="runs of each contender (default: 3)")
+    add("--length", type=float, default=1.0, help="make each timed loop this many times longer")
+    add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
+    add("--cpu", action="store_true", help="leave the GPUs unused")
+    add("--tiny", action="store_true", help="tiny workloads, to check that everything runs")
+    add("--timeout", type=float, default=600.0, help="seconds for one run (default: 600)")
+    return parser
+
+
+def select(args: argparse.Namespace) -> list[Comparison]:
+    def is_section(comparison: Comparison, name: str) -> bool:
+        return fnmatchcase(comparison.section, "train-*" if name == "train" else name)
+
+    def wanted(contender: Contender) -> bool:
+        if patterns:
+            return any(fnmatchcase(contender.name, pattern) for pattern in patterns)
+        return args.all or not contender.extra
+
+    chosen = comparisons(args.length, args.tiny)
+    for name in args.sections:
+        if not any(is_section(each, name) for each in chosen):
+            known = ", ".join(each.section for each in chosen)
+            raise ValueError(f"there is no section {name!r}; choose from train, {known}")
+    if args.sections:
+        chosen = [each for each in chosen if any(is_section(each, n) for n in args.sections)]
+    patterns = args.contenders.split(",") if args.contenders else []
+    for pattern in patterns:
+        if not any(fnmatchcase(c.name, pattern) for each in chosen for c in each.contenders):
+            raise ValueError(f"no contender in these sections matches {pattern!r}; see --help")
+    chosen = [replace(each, contenders=list(filter(wanted, each.contenders))) for each in chosen]
+    return [each for each in chosen if each.contenders]
+
+
+def main() -> int:
+    parser = make_parser()
+    args = parser.parse_intermixed_args()
+    if sys.platform != "linux":
+        parser.error("the benchmark pins processes to cores, which needs Linux")
+    for name in ("rounds", "length", "timeout"):
+        if not 0 < getattr(args, name) < math.inf:
+            parser.error(f"--{name} must be a positive number")
+    gpus = [] if args.cpu else find_gpus()
+    machine = report.describe_machine(gpus)
+    summaries: list[report.Json] = []
+
+    def write_json() -> None:
+        if args.json:
+            args.json.write_text(json.dumps({"machine": machine, "sections": summaries}, indent=1))
+
+    try:
+        chosen = select(args)
+        write_json()  # a bad path should not wait for the first result
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+
+    # Unwind on SIGTERM too, which ends the contender that is running.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)
+    ok = True
+    for outcome in runner.run(chosen, args.rounds, gpus, args.timeout):
+        summaries.append(report.summarise(outcome))
+        print("\n" + report.render(summaries[-1]), flush=True)
+        write_json()
+        ok &= outcome.ok
+    return 0 if ok else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

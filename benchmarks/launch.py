@@ -1,0 +1,121 @@
+"""Run one contender once, in fresh processes, and leave none behind."""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.machine import core_share
+from benchmarks.measure import Result
+from benchmarks.plan import Contender
+
+ROOT = Path(__file__).resolve().parent.parent
+# A network with loopback alone, and a PID namespace that takes every descendant down with it.
+ISOLATE = [
+    "unshare",
+    *(["--user", "--map-root-user"] if os.geteuid() else []),
+    *("--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
+    *("sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"),
+]
+
+
+class ContenderFailed(Exception):
+    pass
+
+
+@functools.cache
+def isolation_problem() -> str | None:
+    try:
+        trial = subprocess.run([*ISOLATE, "true"], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return (trial.stderr.strip() or "unshare failed") if trial.returncode else None
+
+
+def reason_to_skip(contender: Contender, gpus: list[str]) -> str | None:
+    if contender.needs and not importlib.util.find_spec(contender.needs):
+        return f"{contender.needs} is not installed"
+    if 0 < len(gpus) < contender.devices:
+        return f"it needs {contender.devices} GPUs"
+    if contender.isolated and (problem := isolation_problem()):
+        return f"it probes outside addresses, and cannot be confined to loopback here: {problem}"
+    return None
+
+
+def launch(
+    contender: Contender, workload: dict[str, Any], gpus: list[str], timeout: float
+) -> Result:
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+    }
+    if not gpus:
+        env["JAX_PLATFORMS"] = "cpu"
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench")))
+        log = stack.enter_context(open(scratch / "log", "ab"))
+        settings = workload | contender.options
+        settings |= {"scratch": str(scratch), "launched": time.monotonic()}
+        processes = []
+        for rank in range(contender.ranks):
+            command = [
+                *_placement(contender, rank, gpus),
+                *(sys.executable, "-m", f"benchmarks.contenders.{contender.module}"),
+                json.dumps(settings | {"rank": rank}),
+            ]
+            processes.append(
+                subprocess.Popen(
+                    command,
+                    cwd=ROOT,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            )
+            stack.callback(_end_group, processes[-1])
+        if problem := _wait(processes, timeout):
+            tail = (scratch / "log").read_text(errors="replace").splitlines()[-30:]
+            raise ContenderFailed("\n".join([problem, *tail]))
+        return Result(**json.loads((scratch / "result.json").read_text()))
+
+
+def _placement(contender: Contender, rank: int, gpus: list[str]) -> list[str]:
+    """The commands that put a process on its cores and its network."""
+    if contender.isolated:
+        return ISOLATE
+    if contender.ranks > 1:
+        # Without batch scheduling, gloo's threads keep preempting the one that computes.
+        cores = ",".join(map(str, core_share(rank, contender.ranks)))
+        return ["chrt", "--batch", "0", "taskset", "--cpu-list", cores]
+    if contender.one_core and not gpus:
+        return ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    return []
+
+
+def _wait(processes: list[subprocess.Popen], timeout: float) -> str | None:
+    """What went wrong, as soon as anything does: a rank may wait for ever for a failed one."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        statuses = [process.poll() for process in processes]
+        if failure := next(filter(None, statuses), None):
+            return f"exited with status {failure}"
+        if None not in statuses:
+            return None
+        time.sleep(0.1)
+    return f"no result after {timeout:g} s"
+
+
+def _end_group(process: subprocess.Popen) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

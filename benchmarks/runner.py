@@ -1,0 +1,77 @@
+"""Alternate the contenders over several rounds, and check that their answers agree."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from benchmarks.launch import ContenderFailed, launch, reason_to_skip
+from benchmarks.measure import Result
+from benchmarks.plan import Comparison
+
+
+@dataclass
+class Record:
+    """One contender's rounds on one workload."""
+
+    results: list[Result] = field(default_factory=list)
+    skipped: str | None = None
+    failed: str | None = None
+
+
+@dataclass
+class Outcome:
+    comparison: Comparison
+    records: dict[str, Record]
+    disagreements: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.disagreements and not any(r.failed for r in self.records.values())
+
+
+def run(
+    comparisons: list[Comparison], rounds: int, gpus: list[str], timeout: float
+) -> Iterator[Outcome]:
+    # Neighbours with one workload share their runs, so nothing is measured twice.
+    for _, group in groupby(comparisons, lambda c: json.dumps([c.workload, c.once, c.cpu_only])):
+        yield from _run_together(list(group), rounds, gpus, timeout)
+
+
+def _run_together(
+    group: list[Comparison], rounds: int, gpus: list[str], timeout: float
+) -> Iterator[Outcome]:
+    first = group[0]
+    gpus = [] if first.cpu_only else gpus
+    contenders = list({c.name: c for each in group for c in each.contenders}.values())
+    records = {c.name: Record(skipped=reason_to_skip(c, gpus)) for c in contenders}
+    for number in range(1 if first.once else rounds):
+        # Back and forth, so that a drift in the machine's speed favours nobody.
+        for contender in reversed(contenders) if number % 2 else contenders:
+            record = records[contender.name]
+            if record.skipped or record.failed:
+                continue
+            print(f"{first.section}, round {number + 1}: {contender.name}", file=sys.stderr)
+            try:
+                record.results.append(launch(contender, first.workload, gpus, timeout))
+            except ContenderFailed as error:
+                record.failed = str(error)
+    for comparison in group:
+        own = {c.name: records[c.name] for c in comparison.contenders}
+        # GPUs multiply float32 matrices at lower precision.
+        yield Outcome(comparison, own, disagreements(own, tolerance=5e-3 if gpus else 1e-5))
+
+
+def disagreements(records: dict[str, Record], tolerance: float) -> list[str]:
+    answers = [(name, r.answer) for name, record in records.items() for r in record.results]
+    problems = {}
+    for name, answer in answers:
+        reference_name, reference = answers[0]
+        if len(answer) != len(reference) or not all(
+            math.isfinite(a) and math.isclose(a, b, rel_tol=tolerance)
+            for a, b in zip(answer, reference, strict=True)
+        ):
+            problems[name] = f"{name} computed {answer}, but {reference_name} computed {reference}"
+    return list(problems.values())

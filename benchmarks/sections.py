@@ -1,0 +1,176 @@
+"""Every comparison that the benchmark makes."""
+
+from dataclasses import replace
+
+from benchmarks.plan import Comparison, Contender, Metric
+from benchmarks.workloads import IN_FLIGHT, STAGES, size_label
+
+KIB, MIB = 1 << 10, 1 << 20
+PLAIN = {"schedule": "1f1b", "restarts": 0, "trace": False}
+
+
+def ours(name: str, extra: bool = False, **options: object) -> Contender:
+    return Contender(f"pipeactor-{name}", "train_pipeactor", PLAIN | options, extra=extra)
+
+
+def torch_pipeline(schedule: str, extra: bool = False) -> Contender:
+    options = {"schedule": schedule}
+    return Contender(
+        f"torch-{schedule}", "train_torch_pipeline", options, "torch", STAGES, STAGES, extra=extra
+    )
+
+
+def ray(name: str, compiled: bool, pin: bool) -> Contender:
+    options = {"compiled": compiled, "pin": pin}
+    return Contender(name, "chain_ray", options, "ray", isolated=True, extra=not pin)
+
+
+def one_jax(name: str, one_core: bool, whole_batch: bool) -> Contender:
+    options = {"whole_batch": whole_batch}
+    return Contender(name, "train_jax", options, one_core=one_core, extra=one_core and whole_batch)
+
+
+CHAIN = [
+    Contender("pipeactor", "chain_pipeactor"),
+    Contender("bare", "chain_bare", {"inline_bytes": 0}),
+    Contender("bare-inline", "chain_bare", {"inline_bytes": 256 * KIB}),
+    ray("ray-compiled-graph", compiled=True, pin=True),
+    ray("ray-compiled-graph-unpinned", compiled=True, pin=False),
+    ray("ray-actors", compiled=False, pin=True),
+    ray("ray-actors-unpinned", compiled=False, pin=False),
+]
+COMPUTE = [
+    Contender("pipeactor", "compute_pipeactor"),
+    Contender("jax-one-core", "compute_jax", one_core=True),
+    Contender("jax-all-cores", "compute_jax", extra=True),
+]
+TRAIN = [
+    ours("1f1b"),
+    ours("gpipe", schedule="gpipe", extra=True),
+    ours("interleaved", schedule="interleaved", extra=True),
+    ours("zb-h1", schedule="zb-h1"),
+    ours("zb-v", schedule="zb-v"),
+    one_jax("jax-one-core", one_core=True, whole_batch=False),
+    one_jax("jax-all-cores", one_core=False, whole_batch=False),
+    one_jax("jax-one-core-whole-batch", one_core=True, whole_batch=True),
+    one_jax("jax-all-cores-whole-batch", one_core=False, whole_batch=True),
+    Contender("jax-spmd", "train_spmd", {"unroll": False}, devices=STAGES),
+    Contender("jax-spmd-unrolled", "train_spmd", {"unroll": True}, devices=STAGES, extra=True),
+    Contender("torch-one-core", "train_torch", needs="torch", one_core=True),
+    torch_pipeline("1f1b"),
+    torch_pipeline("zb-v"),
+    torch_pipeline("gpipe", extra=True),
+    torch_pipeline("interleaved", extra=True),
+    torch_pipeline("interleaved-zb", extra=True),
+]
+# Splitting the backward pass pays when the matrices are large, and unrolling when they are small.
+TRAIN_SMALL = [
+    replace(c, extra="zb" in c.name or (c.extra and "unrolled" not in c.name)) for c in TRAIN
+]
+STARTUP = [
+    c for c in TRAIN if c.name in ("pipeactor-1f1b", "jax-all-cores", "jax-spmd", "torch-1f1b")
+]
+OVERHEAD = [ours("1f1b"), ours("restarts", restarts=1), ours("trace", trace=True)]
+ALL_REDUCE = [
+    Contender("pipeactor", "all_reduce_pipeactor"),
+    Contender("torch-distributed", "all_reduce_torch", needs="torch", ranks=STAGES, devices=STAGES),
+]
+MEMORY = [
+    Contender("jax-all-cores", "memory_jax"),
+    Contender("pipeactor", "memory_pipeactor", {"stages": 4}),
+]
+GROWTH = [Contender("pipeactor", "growth_pipeactor", PLAIN)]
+GPT2 = [
+    Contender("pipeactor-1-stage", "gpt2_pipeactor", {"stages": 1}, needs="tokenizers"),
+    Contender("pipeactor-2-stages", "gpt2_pipeactor", {"stages": 2}, needs="tokenizers"),
+]
+
+
+def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
+    """`length` multiplies every timed loop. `tiny` shrinks the work, to check that it runs."""
+
+    def count(usual: int) -> int:
+        return 2 if tiny else max(1, round(usual * length))
+
+    def model(width: int, rows: int, blocks: int = 8, microbatches: int = 16) -> dict[str, int]:
+        if tiny:
+            return {"width": 16, "rows": 2, "blocks": 4, "microbatches": 4}
+        return {"width": width, "rows": rows, "blocks": blocks, "microbatches": microbatches}
+
+    def sizes(counts: dict[int, int]) -> list[tuple[int, int]]:
+        return [(size, count(n)) for size, n in counts.items() if size <= MIB or not tiny]
+
+    small = model(64, 8) | {"count": count(100), "warmup": 1 if tiny else 10}
+    large = model(512, 128) | {"count": count(2), "warmup": 1}
+    calls = sizes({KIB: 300, MIB: 80, 16 * MIB: 16})
+    reductions = sizes({4: 300, MIB: 100, 64 * MIB: 8})
+    step = [Metric("step", "ms")]
+    return [
+        Comparison(
+            "chain",
+            f"Two stages of x + 1: latency of one call, throughput with {IN_FLIGHT} in flight",
+            {"sizes": calls},
+            CHAIN,
+            [
+                Metric(f"{kind}, {size_label(size)}", unit)
+                for kind, unit in (("latency", "ms"), ("throughput", "calls/s"))
+                for size, _ in calls
+            ],
+        ),
+        Comparison(
+            "compute",
+            "Compute-bound inference: the large model's forward pass",
+            model(512, 128) | {"count": count(64)},
+            COMPUTE,
+            [Metric("throughput", "calls/s")],
+        ),
+        Comparison("train-small", "Small training step", small, TRAIN_SMALL, step),
+        Comparison(
+            "startup",
+            "Time to the first loss of the small training step",
+            small,
+            STARTUP,
+            [Metric("from launch", "s"), Metric("after imports", "s")],
+        ),
+        Comparison("train-large", "Large training step", large, TRAIN, step),
+        Comparison(
+            "overhead",
+            "Large training step with restarts=1 (a snapshot every 100 steps), and traced",
+            large,
+            OVERHEAD,
+            step,
+            ratio="share",
+        ),
+        Comparison(
+            "all-reduce",
+            "all_reduce on two ranks",
+            {"sizes": reductions},
+            ALL_REDUCE,
+            [Metric(size_label(size), "ms") for size, _ in reductions],
+        ),
+        Comparison(
+            "memory",
+            "Peak resident memory under AdamW, in one process and on four stages",
+            model(1024, 8, blocks=32, microbatches=4) | {"steps": 2},  # 1 GiB of parameters
+            MEMORY,
+            [Metric("largest process", "MiB"), Metric("caller", "MiB")],
+            ratio="share",
+            once=True,
+            cpu_only=True,
+        ),
+        Comparison(
+            "growth",
+            "The time that ten times as many take",
+            model(64, 8, microbatches=8) | {"leaves": 50, "count": count(20), "warmup": 2},
+            GROWTH,
+            [Metric(name, "times") for name in ("microbatches", "layers", "leaves")],
+            once=True,
+        ),
+        Comparison(
+            "gpt2",
+            "distilgpt2 with 8 concurrent sequences",
+            {"model": "distilbert/distilgpt2", "sequences": 8, "count": count(16)},
+            GPT2,
+            [Metric("generation", "tokens/s")],
+        ),
+    ]

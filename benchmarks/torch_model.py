@@ -1,0 +1,52 @@
+"""The benchmark's model and process group, for every contender written in torch."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.machine import visible_gpus
+from benchmarks.measure import Settings
+from benchmarks.workloads import STAGES, block_weights
+
+
+class Block(torch.nn.Module):
+    def __init__(self, index: int, width: int) -> None:
+        super().__init__()
+        self.w1, self.w2 = (
+            torch.nn.Parameter(torch.from_numpy(w).clone()) for w in block_weights(index, width)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.addmm(x, torch.tanh(x @ self.w1), self.w2)
+
+
+def blocks(indices: range, width: int) -> torch.nn.Module:
+    return torch.nn.Sequential(*(Block(index, width) for index in indices))
+
+
+def claim_device(rank: int) -> torch.device:
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    if not visible_gpus():
+        return torch.device("cpu")
+    torch.set_float32_matmul_precision("high")  # TensorFloat-32, as JAX uses by default
+    torch.cuda.set_device(rank)
+    return torch.device("cuda", rank)
+
+
+@contextmanager
+def process_group(settings: Settings) -> Iterator[torch.device]:
+    """Join the other rank over gloo, or over NCCL on GPUs."""
+    device = claim_device(settings.rank)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(
+        "gloo" if device.type == "cpu" else "nccl",
+        init_method=f"file://{settings.scratch}/store",
+        rank=settings.rank,
+        world_size=STAGES,
+    )
+    yield device
+    dist.barrier()
+    dist.destroy_process_group()
