@@ -63,8 +63,9 @@ class BranchlessGraph(Graph):
 def _guarded(eqn: JaxprEqn, numbers: Sequence[int], *args: jax.Array) -> list[jax.Array]:
     """`eqn` if the first arguments equal `numbers`, and zeros otherwise."""
     indices, operands = args[: len(numbers)], args[len(numbers) :]
+    avals: list[Any] = [var.aval for var in eqn.outvars]
     return jax.lax.cond(
         jnp.all(jnp.stack(indices) == jnp.array(numbers)),
         lambda: bind(eqn, *operands),
-        lambda: [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars],
+        lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in avals],
     )

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-NO_NORM = np.array([0, 1], np.float32)
-"""The `partial_norm` of a stage without parameters."""
+NO_NORMS = np.zeros((0, 2), np.float32)
+"""The partial norms of a stage without parameters."""
 
 
 def sum_dtype(dtype: Any) -> np.dtype:
@@ -23,7 +23,7 @@ def gradient(total: jax.Array, divisor: jax.Array, dtype: Any) -> jax.Array:
     return (total / divisor.astype(total.dtype)).astype(dtype)
 
 
-def partial_norm(sums: Sequence[jax.Array], divisor: jax.Array, dtypes: Sequence[Any]) -> jax.Array:
+def partial_norm(dtypes: Sequence[Any], divisor: jax.Array, *sums: jax.Array) -> jax.Array:
     """`[root, scale]`: the norm is `root / scale`, and `root` is finite iff every entry is."""
     real = jnp.finfo(jnp.result_type(*(total.dtype for total in sums))).dtype
 
@@ -43,7 +43,7 @@ def partial_norm(sums: Sequence[jax.Array], divisor: jax.Array, dtypes: Sequence
 
 def whole_norm(partial_norms: Sequence[np.ndarray]) -> tuple[float, bool]:
     """The norm of the whole gradient, and whether all its entries are finite."""
-    pairs = [pair.tolist() for pair in partial_norms]
+    pairs = [pair for of_stage in partial_norms for pair in of_stage.tolist()]
     roots = sum(root for root, _ in pairs)
     if not math.isfinite(roots):
         return roots, False

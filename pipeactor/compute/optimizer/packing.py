@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,21 +12,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor.compute.optimizer.gradient import sum_dtype
+from pipeactor.compute.optimizer.parts import Part
 
 
 class Packing:
-    """The format of one round, in which stage `s` sends the values `sends[s]`."""
+    """The format of one round, in which each part sends the values `sends[part]`.
 
-    def __init__(self, sends: Mapping[int, Sequence[int]], avals: Sequence[Any]) -> None:
-        self._sends = sends
+    A stage sends the vectors of its parts in order.
+    """
+
+    def __init__(self, sends: Mapping[Part, Sequence[int]], avals: Sequence[Any]) -> None:
+        self.sends = dict(sorted(sends.items()))
         self._avals = avals
-        self.values = [value for values in sends.values() for value in values]
+        self.values = [value for values in self.sends.values() for value in values]
         self._vectors = self._by_dtype(self.values)
-        sent = {stage: list(self._by_dtype(values)) for stage, values in sends.items()}
-        self._pieces = [
-            [(stage, dtypes.index(dtype)) for stage, dtypes in sent.items() if dtype in dtypes]
-            for dtype in self._vectors
-        ]
+        self._pieces: dict[np.dtype, list[tuple[int, int]]] = {d: [] for d in self._vectors}
+        counts: Counter[int] = Counter()
+        for part, values in self.sends.items():
+            for dtype in self._by_dtype(values):
+                self._pieces[dtype].append((part.stage, counts[part.stage]))
+                counts[part.stage] += 1
         self.shapes = [
             jax.ShapeDtypeStruct((sum(math.prod(avals[v].shape) for v in values),), dtype)
             for dtype, values in self._vectors.items()
@@ -38,20 +44,23 @@ class Packing:
             groups.setdefault(sum_dtype(self._avals[value].dtype), []).append(value)
         return groups
 
-    def count(self, stage: int) -> int:
-        """How many vectors `stage` sends."""
-        return len(self._by_dtype(self._sends.get(stage, ())))
+    def count(self, part: Part) -> int:
+        """How many vectors `part` sends."""
+        return len(self._by_dtype(self.sends.get(part, ())))
 
-    def pack(self, stage: int, arrays: Mapping[int, jax.Array]) -> list[jax.Array]:
-        """The vectors that `stage` sends. Traceable."""
+    def pack(self, part: Part, arrays: Mapping[int, jax.Array]) -> list[jax.Array]:
+        """The vectors that `part` sends. Traceable."""
         return [
             jnp.concatenate([arrays[value].astype(dtype).ravel() for value in values])
-            for dtype, values in self._by_dtype(self._sends.get(stage, ())).items()
+            for dtype, values in self._by_dtype(self.sends.get(part, ())).items()
         ]
 
     def join(self, gathered: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
         """All stages' vectors as one per type, of the shapes `self.shapes`."""
-        return [np.concatenate([gathered[s][i] for s, i in pieces]) for pieces in self._pieces]
+        return [
+            np.concatenate([gathered[stage][index] for stage, index in pieces])
+            for pieces in self._pieces.values()
+        ]
 
     def unpack(self, vectors: Sequence[jax.Array]) -> dict[int, jax.Array]:
         """The values in the joined vectors. Traceable."""

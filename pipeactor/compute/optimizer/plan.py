@@ -8,16 +8,17 @@ from collections.abc import Mapping, Sequence
 
 from pipeactor.compute.graph import Graph, Op
 from pipeactor.compute.optimizer.ownership import anchors, is_scalar, spread_homes
+from pipeactor.compute.optimizer.parts import Part
 
-EVERYONE = -1
+EVERYONE = Part(-1)
 """Stands for all stages, those without parameters included."""
 
 
 class Plan:
-    """An operation on a parameter's tensors runs at its stage; any other, wherever it is needed.
+    """An operation on a parameter's tensors runs in its part; any other, wherever it is needed.
 
     So only reductions of tensors, and scalar inputs, are ever sent. Arithmetic on them, such as
-    the sum over all leaves, is repeated by each stage, and costs no further round.
+    the sum over all leaves, is repeated by each part, and costs no further round.
     """
 
     def __init__(
@@ -25,40 +26,39 @@ class Plan:
         graph: Graph,
         input_homes: Mapping[int, int],
         output_homes: Sequence[int | None],
-        stages: Sequence[int],
+        parts: Sequence[Part],
         names: Sequence[str],
     ) -> None:
-        """Homes are indices of parameters, whose stages and names are `stages` and `names`."""
-        self.graph = graph
-        self._stages, self._names = stages, names
+        """Homes are indices of parameters, whose parts and names are `parts` and `names`."""
+        self.graph, self.parts, self._names = graph, parts, names
         self._ops = graph.ops_for(graph.outputs, effects=True)
         self._homes = spread_homes(graph, input_homes)
         self._refuse_unsplittable(output_homes)
-        self.rounds: list[dict[int, list[int]]] = []
-        """For each round, the values that each stage sends."""
+        self.rounds: list[dict[Part, list[int]]] = []
+        """For each round, the values that each part sends."""
         ready = self._earliest_rounds()
         for value in self._needed_elsewhere(output_homes):
             self.rounds += [{} for _ in range(len(self.rounds), ready[value])]
-            self.rounds[ready[value] - 1].setdefault(self._stage_of(value), []).append(value)
+            self.rounds[ready[value] - 1].setdefault(self._part_of(value), []).append(value)
 
-    def runner(self, op: Op) -> int:
-        """The one stage that runs `op`, if it has a home or a side effect."""
+    def runner(self, op: Op) -> Part:
+        """The one part that runs `op`, if it has a home or a side effect."""
         found = anchors(self.graph, op, self._homes)
-        return self._stages[found[0]] if found else 0
+        return self.parts[found[0]] if found else Part(0)
 
     def fingerprint(self) -> int:
         """Equal on two stages if they mean the same by the values that they exchange."""
         wiring = [(op.eqn.primitive.name, op.ins) for op in self._ops]
         return zlib.crc32(repr((wiring, self.rounds)).encode())
 
-    def _stage_of(self, value: int) -> int:
-        return self._stages[self._homes[value]]
+    def _part_of(self, value: int) -> Part:
+        return self.parts[self._homes[value]]
 
     def _refuse_unsplittable(self, output_homes: Sequence[int | None]) -> None:
         used = {value for op in self._ops for value in op.ins}.union(self.graph.outputs)
         for op in self._ops:
             name = op.eqn.primitive.name
-            self._require_one_stage(anchors(self.graph, op, self._homes), f"its `{name}`")
+            self._require_one_part(anchors(self.graph, op, self._homes), f"its `{name}`")
             if op.eqn.effects and not used.isdisjoint(op.outs):
                 raise ValueError(
                     f"optimizer cannot be split by stage: it uses the result of `{name}`, "
@@ -66,13 +66,13 @@ class Plan:
                 )
         for value, home in zip(self.graph.outputs, output_homes, strict=True):
             if home is not None and value in self._homes and not is_scalar(self.graph.avals[value]):
-                self._require_one_stage([home, self._homes[value]], "a result")
+                self._require_one_part([home, self._homes[value]], "a result")
 
-    def _require_one_stage(self, params: Sequence[int], what: str) -> None:
+    def _require_one_part(self, params: Sequence[int], what: str) -> None:
         for other in params[1:]:
-            if self._stages[other] != self._stages[params[0]]:
+            if self.parts[other] != self.parts[params[0]]:
                 one, two = (
-                    f"{self._names[p]} (stage {self._stages[p]})" for p in (params[0], other)
+                    f"{self._names[p]} (stage {self.parts[p].stage})" for p in (params[0], other)
                 )
                 raise ValueError(
                     f"optimizer cannot be split by stage: {what} needs whole tensors of both "
@@ -80,9 +80,9 @@ class Plan:
                 )
 
     def _needed_elsewhere(self, output_homes: Sequence[int | None]) -> list[int]:
-        wanted_by: dict[int, set[int]] = defaultdict(set)
+        wanted_by: dict[int, set[Part]] = defaultdict(set)
         for value, home in zip(self.graph.outputs, output_homes, strict=True):
-            wanted_by[value].add(EVERYONE if home is None else self._stages[home])
+            wanted_by[value].add(EVERYONE if home is None else self.parts[home])
         for op in reversed(self._ops):
             if op.eqn.effects or op.outs[0] in self._homes:
                 runners = {self.runner(op)}
@@ -90,23 +90,23 @@ class Plan:
                 runners = set().union(*(wanted_by[value] for value in op.outs))
             for value in op.ins:
                 wanted_by[value] |= runners
-        return [value for value in self._homes if wanted_by[value] - {self._stage_of(value)}]
+        return [value for value in self._homes if wanted_by[value] - {self._part_of(value)}]
 
     def _earliest_rounds(self) -> dict[int, int]:
-        """After how many rounds every stage can know each value."""
+        """After how many rounds every part can know each value."""
         ready: dict[int, int] = defaultdict(int)
-        ahead: dict[int, int] = {}  # the one stage, if any, that knows a value a round earlier
+        ahead: dict[int, Part] = {}  # the one part, if any, that knows a value a round earlier
         for value in self.graph.inputs:
             if value in self._homes:
-                ready[value], ahead[value] = 1, self._stage_of(value)
+                ready[value], ahead[value] = 1, self._part_of(value)
         for op in self._ops:
             if op.outs and op.outs[0] in self._homes:
-                stage = self.runner(op)
-                rounds = 1 + max(ready[v] - (ahead.get(v) == stage) for v in op.ins)
+                part = self.runner(op)
+                rounds = 1 + max(ready[v] - (ahead.get(v) == part) for v in op.ins)
             else:
                 rounds = max((ready[v] for v in op.ins), default=0)
                 last = {ahead.get(v, EVERYONE) for v in op.ins if ready[v] == rounds}
-                stage = last.pop() if len(last) == 1 else EVERYONE
+                part = last.pop() if len(last) == 1 else EVERYONE
             for value in op.outs:
-                ready[value], ahead[value] = rounds, stage
+                ready[value], ahead[value] = rounds, part
         return ready

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from pipeactor.compute.optimizer.packing import Packing
+from pipeactor.compute.optimizer.parts import Part
 from pipeactor.compute.optimizer.plan import Plan
 from pipeactor.compute.placement import Placement
 
@@ -26,57 +27,116 @@ class Program(NamedTuple):
     positions: list[int]
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
-        return self.compiled(*[arrays[position] for position in self.positions])
+        """Waits for the results, so that no two programs hold temporaries at once."""
+        results = self.compiled(*[arrays[position] for position in self.positions])
+        if results:
+            results[-1].block_until_ready()  # they all become ready together
+        return results
 
 
 class StagePrograms:
-    """Compiles slices of the plan's graph. Nothing but received scalars passes between them:
-    each recomputes the tensors it needs, which costs less than the memory to keep them.
+    """Compiles slices of the plan's graph.
+
+    Only received scalars pass between them: each recomputes the tensors that it needs.
     """
 
     def __init__(
         self, plan: Plan, stage: int, placement: Placement, inputs: Mapping[int, Any]
     ) -> None:
         """`inputs` has the shape and sharding of each graph input that this stage holds."""
-        self._stage, self._placement, self._inputs = stage, placement, inputs
-        self._graph = copy.copy(plan.graph)
-        self._graph.ops = [
-            op for op in plan.graph.ops if not op.eqn.effects or plan.runner(op) == stage
-        ]
-        self._sends = plan.rounds or [{}]
-        self._packings = [Packing(sends, plan.graph.avals) for sends in self._sends]
+        self._plan, self._placement, self._inputs = plan, placement, inputs
+        self._packings = [Packing(sends, plan.graph.avals) for sends in plan.rounds or [{}]]
         self.rounds = len(plan.rounds)
+        self.parts = sorted({Part(stage), *(part for part in plan.parts if part.stage == stage)})
+
+    def compile_sender(
+        self,
+        number: int,
+        part: Part,
+        rider: Callable[..., jax.Array] | None = None,
+        rider_inputs: Sequence[int] = (),
+    ) -> Program:
+        """The program for the vectors that `part` sends in a round, and then `rider`'s result."""
+        packing = self._packings[number]
+
+        def finish(arrays: dict[int, jax.Array]) -> list[jax.Array]:
+            vectors = packing.pack(part, arrays)
+            return [*vectors, rider(*(arrays[v] for v in rider_inputs))] if rider else vectors
+
+        shardings = [self._placement.replicated] * (packing.count(part) + (rider is not None))
+        return self._compile(
+            [*packing.sends.get(part, ()), *rider_inputs], finish, number, shardings
+        )
+
+    def compile_round(self, number: int) -> list[Program]:
+        senders = [part for part in self.parts if part in self._packings[number].sends]
+        return [self.compile_sender(number, part) for part in senders]
+
+    def compile_results(
+        self,
+        outputs: Sequence[int],
+        shardings: Sequence[Sharding],
+        *,
+        donate: Collection[int] = (),
+        effects_of: Part | None = None,
+    ) -> Program:
+        """The program for `outputs`, and for one part's side effects, after the last round."""
+
+        def finish(arrays: dict[int, jax.Array]) -> list[jax.Array]:
+            return [arrays[value] for value in outputs]
+
+        return self._compile(outputs, finish, self.rounds, shardings, donate, effects_of)
+
+    def compile_zeroing(self, inputs: Sequence[int]) -> Program:
+        """Zeroes `inputs` in place. In a program that also read them, XLA would copy them first."""
+        shardings = [self._inputs[value].sharding for value in inputs]
+
+        def finish(arrays: dict[int, jax.Array]) -> list[jax.Array]:
+            return [jnp.zeros_like(arrays[value]) for value in inputs]
+
+        return self._compile(inputs, finish, 0, shardings, set(inputs))
+
+    def rounds_off(self, outputs: Sequence[int]) -> bool:
+        """Whether `outputs` take floating-point work, whose last bit depends on XLA's fusions."""
+        graph = self._plan.graph
+        received = [value for packing in self._packings for value in packing.values]
+        results = (value for op in graph.ops_for(outputs, received) for value in op.outs)
+        return any(jnp.issubdtype(graph.avals[value].dtype, jnp.inexact) for value in results)
 
     def _compile(
         self,
         outputs: Sequence[int],
         finish: Callable[[dict[int, jax.Array]], Sequence[jax.Array]],
-        *,
-        after: int,
+        rounds_done: int,
         shardings: Sequence[Sharding],
         donate: Collection[int] = (),
-        effects: bool = False,
+        effects_of: Part | None = None,
     ) -> Program:
-        """A program for use `after` so many rounds, which returns `finish(the outputs by value)`."""
-        packings = self._packings[:after]
+        graph = copy.copy(self._plan.graph)
+        graph.ops = [
+            o for o in graph.ops if not o.eqn.effects or self._plan.runner(o) == effects_of
+        ]
+        packings = self._packings[:rounds_done]
         received = [value for packing in packings for value in packing.values]
-        ops = self._graph.ops_for(outputs, received, effects=effects)
+        ops = graph.ops_for(outputs, received, effects=True)
         read = {value for op in ops for value in op.ins}.union(outputs).difference(received)
         taken = [value for value in self._inputs if value in read or value in donate]
         given = list(dict.fromkeys([*taken, *received]))
-        body = self._graph.function(given, outputs, effects=effects)
+        body = graph.function(given, outputs, effects=True)
 
         def run(*arrays: jax.Array) -> Sequence[jax.Array]:
             rest = iter(arrays)
             values = {value: next(rest) for value in taken}
             for packing in packings:
                 values |= packing.unpack([next(rest) for _ in packing.shapes])
-            results = body(*(values[value] for value in given))
-            return finish({v: self._strong(v, x) for v, x in zip(outputs, results, strict=True)})
+            results = zip(outputs, body(*(values[value] for value in given)), strict=True)
+            # The conversion drops weak types, which a checkpoint would not keep.
+            return finish(
+                {v: jax.lax.convert_element_type(x, graph.avals[v].dtype) for v, x in results}
+            )
 
-        shapes = list(self._inputs.values())
+        shapes = [*self._inputs.values(), *(s for packing in packings for s in packing.shapes)]
         place = {value: position for position, value in enumerate(self._inputs)}
-        shapes += [shape for packing in packings for shape in packing.shapes]
         positions = [place[value] for value in taken] + list(range(len(place), len(shapes)))
         args = [shapes[position] for position in positions]
         donated = [index for index, value in enumerate(taken) if value in donate]
@@ -85,64 +145,18 @@ class StagePrograms:
             compiled = self._placement.compile(run, args, out_shardings=shardings, donate=donated)
         return Program(compiled, positions)
 
-    def _strong(self, value: int, array: Any) -> jax.Array:
-        return jax.lax.convert_element_type(array, self._graph.avals[value].dtype)
-
-    def compile_round(
-        self,
-        number: int,
-        rider: Callable[..., jax.Array] | None = None,
-        rider_inputs: Sequence[int] = (),
-    ) -> Program | None:
-        """The program for what this stage sends in a round, if anything; `rider`'s result last."""
-        sends = self._sends[number].get(self._stage, [])
-        if not sends and rider is None:
-            return None
-
-        def finish(arrays: dict[int, jax.Array]) -> list[jax.Array]:
-            vectors = self._packings[number].pack(self._stage, arrays)
-            return [*vectors, rider(*(arrays[v] for v in rider_inputs))] if rider else vectors
-
-        count = self._packings[number].count(self._stage) + (rider is not None)
-        shardings = [self._placement.replicated] * count
-        return self._compile([*sends, *rider_inputs], finish, after=number, shardings=shardings)
-
-    def compile_results(
-        self,
-        outputs: Sequence[int],
-        shardings: Sequence[Sharding],
-        *,
-        donate: Collection[int] = (),
-        zeroed: Sequence[int] = (),
-        effects: bool = False,
-    ) -> Program:
-        """The program for `outputs` after the last round; zeros like the inputs `zeroed` follow."""
-
-        def finish(arrays: dict[int, jax.Array]) -> list[jax.Array]:
-            return [arrays[value] for value in outputs] + [
-                jnp.zeros(x.shape, x.dtype) for x in like
-            ]
-
-        like = [self._inputs[value] for value in zeroed]
-        shardings = [*shardings, *(x.sharding for x in like)]
-        return self._compile(
-            outputs, finish, after=self.rounds, shardings=shardings, donate=donate, effects=effects
-        )
-
-    def rounds_off(self, outputs: Sequence[int]) -> bool:
-        """Whether `outputs` need floating-point work, whose last bit depends on how XLA fuses it."""
-        received = [value for packing in self._packings for value in packing.values]
-        results = (value for op in self._graph.ops_for(outputs, received) for value in op.outs)
-        return any(jnp.issubdtype(self._graph.avals[v].dtype, jnp.inexact) for v in results)
-
-    def send(self, program: Program | None, arrays: Sequence[Any]) -> list[np.ndarray]:
-        if program is None:
-            return []
+    def fetch(self, program: Program, arrays: Sequence[Any]) -> list[np.ndarray]:
         return [np.asarray(self._placement.local(vector)) for vector in program(arrays)]
 
-    def receive(self, number: int, gathered: Sequence[Sequence[np.ndarray]]) -> list[Any]:
-        """What to append to the arrays for later programs."""
-        return [self.argument(vector) for vector in self._packings[number].join(gathered)]
+    def run_round(
+        self, number: int, senders: Sequence[Program], arrays: list[Any], exchange: Exchange
+    ) -> None:
+        sent = [vector for program in senders for vector in self.fetch(program, arrays)]
+        self.receive(number, exchange(sent), arrays)
+
+    def receive(self, number: int, gathered: list[list[np.ndarray]], arrays: list[Any]) -> None:
+        """Append a round's vectors to `arrays`, for the later programs."""
+        arrays += map(self.argument, self._packings[number].join(gathered))
 
     def argument(self, array: np.ndarray) -> Any:
         """Within one process, a program takes a host array faster than `put` does."""

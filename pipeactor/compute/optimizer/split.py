@@ -1,7 +1,8 @@
-"""One stage's part of a whole-model Optax update."""
+"""One stage's share of a whole-model Optax update."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from pipeactor.compute.optimizer import ownership
-from pipeactor.compute.optimizer.gradient import NO_NORM, partial_norm, whole_norm
+from pipeactor.compute.optimizer.gradient import NO_NORMS, partial_norm, whole_norm
+from pipeactor.compute.optimizer.parts import Part, divide
 from pipeactor.compute.optimizer.plan import Plan
-from pipeactor.compute.optimizer.programs import Exchange, StagePrograms
+from pipeactor.compute.optimizer.programs import Exchange, Program, StagePrograms
 from pipeactor.compute.optimizer.tracing import TracedOptimizer
 from pipeactor.compute.placement import Placement
 
@@ -30,6 +32,8 @@ class SplitOptimizer:
 
     `owners` has the stage of each leaf of `model`, and `shardings` the layout of each of this
     stage's leaves. Only traces. Raises `ValueError` if the optimizer cannot be split.
+
+    Inside, a parameter, state leaf or sum goes by its value among the update graph's inputs.
     """
 
     def __init__(
@@ -43,43 +47,35 @@ class SplitOptimizer:
     ) -> None:
         traced = TracedOptimizer(optimizer, model)
         init, update, count = traced.init, traced.update, len(traced.params)
-        homes = ownership.state_owners(traced, model)
-        init_plan = Plan(init, ownership.init_input_homes(traced), homes, owners, traced.names)
-        input_homes = ownership.update_input_homes(traced, homes)
-        self._plan = Plan(update, input_homes, [*range(count), *homes], owners, traced.names)
-        self._fingerprint = np.array([init_plan.fingerprint(), self._plan.fingerprint()], np.uint32)
+        state_homes = ownership.state_owners(traced, model)
+        homes = ownership.update_input_homes(traced, state_homes)
+        init_plan, plan = _plans(traced, state_homes, owners)
+        self._fingerprint = np.array([init_plan.fingerprint(), plan.fingerprint()], np.uint32)
+        self._part = {value: plan.parts[home] for value, home in homes.items()}
 
-        mine = [index for index, owner in enumerate(owners) if owner == stage]
-        sharding_of = dict(zip(mine, shardings, strict=True))
-        held = {
-            name: index
-            for index, name in enumerate(traced.layout.slots)
-            if homes[index] is None or homes[index] in sharding_of
-        }
+        def held(values: Sequence[int]) -> list[int]:
+            return [v for v in values if v not in homes or owners[homes[v]] == stage]
+
+        state, self._divisor = update.inputs[count : -count - 1], update.inputs[-1]
+        self._params, self._sums = held(update.inputs[:count]), held(update.inputs[-count - 1 : -1])
+        names = dict(zip(state, traced.layout.slots, strict=True))
+        self._names = {value: names[value] for value in held(state)}
+        self._initial = dict(zip(state, init.outputs, strict=True))
+        self._updated = dict(zip(update.inputs[: -count - 1], update.outputs, strict=True))
         self.state: dict[str, jax.Array] = {}
         """This stage's share and the replicated leaves, by their paths in the whole state."""
-        self.state_owners = {name: homes[index] for name, index in held.items()}
+        self.state_owners = {name: homes.get(value) for value, name in self._names.items()}
         """The index of the parameter that each of them belongs to; None if replicated."""
 
-        def abstract(value: int) -> jax.ShapeDtypeStruct:
-            """Whatever has the shape of its parameter is sharded like it."""
-            aval, home = update.avals[value], input_homes.get(value)
-            sharding = placement.replicated
-            if home is not None and aval.shape == traced.params[home].shape:
-                sharding = sharding_of[home]
-            return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
-
-        self._params = [update.inputs[index] for index in mine]
-        self._old_state = {name: update.inputs[count + index] for name, index in held.items()}
-        self._sums = [update.inputs[count + len(homes) + index] for index in mine]
-        self._divisor = update.inputs[-1]
-        self._new_params = [update.outputs[index] for index in mine]
-        self._new_state = {name: update.outputs[count + index] for name, index in held.items()}
-        self._first_state = {name: init.outputs[index] for name, index in held.items()}
-        inputs = [*self._params, *self._old_state.values(), *self._sums, self._divisor]
-        self._shapes = {value: abstract(value) for value in inputs}
-        self._update = StagePrograms(self._plan, stage, placement, self._shapes)
-        init_shapes = {init.inputs[index]: abstract(update.inputs[index]) for index in mine}
+        sharding_of = dict(zip(map(homes.get, self._params), shardings, strict=True))
+        self._shapes: dict[int, Any] = {}
+        for value in held(update.inputs):
+            aval, sharding = update.avals[value], placement.replicated
+            if value in homes and aval.shape == traced.params[homes[value]].shape:
+                sharding = sharding_of[homes[value]]
+            self._shapes[value] = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
+        self._update = StagePrograms(plan, stage, placement, self._shapes)
+        init_shapes = {init.inputs[homes[value]]: self._shapes[value] for value in self._params}
         self._init = StagePrograms(init_plan, stage, placement, init_shapes)
 
     def init(self, params: Sequence[jax.Array], exchange: Exchange) -> None:
@@ -88,41 +84,30 @@ class SplitOptimizer:
         if programs.rounds or self._update.rounds:
             self._require_same_plan(exchange)
         for number in range(programs.rounds):
-            sent = programs.send(programs.compile_round(number), arrays)
-            arrays += programs.receive(number, exchange(sent))
-        state: dict[str, jax.Array] = {}
-        own, shared = self._separate_shared(programs, self._first_state)
-        for names in (own, shared) if shared else (own,):
-            outputs, shardings = [self._first_state[n] for n in names], self._shardings(names)
-            program = programs.compile_results(outputs, shardings, effects=names is own)
-            state.update(zip(names, program(arrays), strict=True))
-        self.state = jax.block_until_ready(state)
+            programs.run_round(number, programs.compile_round(number), arrays, exchange)
+        results: dict[int, jax.Array] = {}
+        for part, values in self._group(programs, list(self._names), self._initial).items():
+            outputs = [self._initial[value] for value in values]
+            program = programs.compile_results(outputs, self._shardings(values), effects_of=part)
+            results.update(zip(values, program(arrays), strict=True))
+        self.state = {name: results[value] for value, name in self._names.items()}
 
     def compile(self) -> None:
         """Compile every program that `prepare` and `apply` run."""
         programs = self._update
-        dtypes = [self._shapes[value].dtype for value in self._params]
-
-        def norm(divisor: jax.Array, *sums: jax.Array) -> jax.Array:
-            return partial_norm(sums, divisor, dtypes)
-
-        self._first_round = None
-        if self._params:
-            self._first_round = programs.compile_round(0, norm, [self._divisor, *self._sums])
+        self._first_round = [self._compile_first(part) for part in programs.parts if self._params]
         self._later_rounds = {n: programs.compile_round(n) for n in range(1, programs.rounds)}
-        self._own, self._shared = self._separate_shared(programs, self._new_state)
-        if self._shared:
-            outputs = [self._new_state[name] for name in self._shared]
-            self._update_shared = programs.compile_results(outputs, self._shardings(self._shared))
-        # JAX pairs donated inputs with outputs in order, so both are: params, state, sums.
-        donated = [*self._params, *(self._old_state[name] for name in self._own)]
-        self._apply = programs.compile_results(
-            [*self._new_params, *(self._new_state[name] for name in self._own)],
-            [self._shapes[value].sharding for value in donated],
-            donate={*donated, *self._sums},
-            zeroed=self._sums,
-            effects=True,
-        )
+        self._appliers: list[tuple[Program, list[int]]] = []
+        groups = self._group(programs, [*self._params, *self._names], self._updated)
+        for part, values in groups.items():
+            # JAX pairs donated inputs with outputs in order, so each is updated in its own place.
+            outputs = [self._updated[value] for value in values]
+            program = programs.compile_results(
+                outputs, self._shardings(values), donate=set(values), effects_of=part
+            )
+            self._appliers.append((program, values))
+        if self._sums:
+            self._appliers.append((programs.compile_zeroing(self._sums), self._sums))
 
     def prepare(
         self,
@@ -133,42 +118,55 @@ class SplitOptimizer:
     ) -> PendingUpdate:
         """Do every exchange for the gradient `sums / divisor`. Changes and donates nothing."""
         programs = self._update
-        scale = programs.argument(np.asarray(divisor, self._shapes[self._divisor].dtype))
-        arrays = [*params, *map(self.state.__getitem__, self._old_state), *sums, scale]
-        gathered = exchange(programs.send(self._first_round, arrays) or [NO_NORM])
-        arrays += programs.receive(0, gathered)
-        for number, program in self._later_rounds.items():
-            arrays += programs.receive(number, exchange(programs.send(program, arrays)))
+        scalar = programs.argument(np.asarray(divisor, self._shapes[self._divisor].dtype))
+        arrays = [*params, *[self.state[name] for name in self._names.values()], *sums, scalar]
+        sent, norms = [], []
+        for program in self._first_round:
+            *vectors, norm = programs.fetch(program, arrays)
+            sent += vectors
+            norms.append(norm)
+        gathered = exchange([*sent, np.array(norms) if norms else NO_NORMS])
+        programs.receive(0, gathered, arrays)
+        for number, senders in self._later_rounds.items():
+            programs.run_round(number, senders, arrays, exchange)
         return PendingUpdate(*whole_norm([vectors[-1] for vectors in gathered]), arrays)
 
     def apply(self, pending: PendingUpdate) -> tuple[list[jax.Array], list[jax.Array]]:
         """New parameters and zeroed sums, in the memory of the old ones. Updates `state`."""
-        state: dict[str, jax.Array] = {}
-        if self._shared:  # first, because it reads what the other program may be given to donate
-            state.update(zip(self._shared, self._update_shared(pending.arrays), strict=True))
-        results = self._apply(pending.arrays)
-        if results:
-            results[-1].block_until_ready()  # a program's outputs become ready together
-        first, last = len(self._params), len(self._params) + len(self._own)
-        state.update(zip(self._own, results[first:last], strict=True))
-        self.state = state
-        return results[:first], results[last:]
+        results: dict[int, jax.Array] = {}
+        for program, values in self._appliers:
+            results.update(zip(values, program(pending.arrays), strict=True))
+        self.state = {name: results[value] for value, name in self._names.items()}
+        return [results[value] for value in self._params], [results[value] for value in self._sums]
 
-    def _shardings(self, names: Sequence[str]) -> list[Sharding]:
-        return [self._shapes[self._old_state[name]].sharding for name in names]
+    def _shardings(self, values: Sequence[int]) -> list[Sharding]:
+        return [self._shapes[value].sharding for value in values]
 
-    def _separate_shared(
-        self, programs: StagePrograms, values: dict[str, int]
-    ) -> tuple[list[str], list[str]]:
-        """The state leaves to compute with this stage's own, and those to compute apart.
+    def _compile_first(self, part: Part) -> Program:
+        """The part's first round, which carries its share of the gradient's norm."""
+        sums = [value for value in self._sums if self._part[value] == part]
+        dtypes = [self._shapes[value].dtype for value in self._params if self._part[value] == part]
+        norm = functools.partial(partial_norm, dtypes)
+        return self._update.compile_sender(0, part, norm, [self._divisor, *sums])
 
-        Replicated leaves stay bit-identical if every stage runs the very same program for them.
-        Counts are exact in any program, so most optimizers need no second one.
+    def _group(
+        self, programs: StagePrograms, values: Sequence[int], sources: dict[int, int]
+    ) -> dict[Part | None, list[int]]:
+        """`values` by the program that makes them from `sources`, in the order to run these.
+
+        Replicated leaves come last, since all parts read the old ones. They stay bit-identical
+        because every stage runs the very same program for them, under the key None. Counts are
+        exact in any program, so most optimizers need no such program.
         """
-        replicated = [name for name, owner in self.state_owners.items() if owner is None]
-        if not programs.rounds_off([values[name] for name in replicated]):
-            return list(values), []
-        return [name for name in values if self.state_owners[name] is not None], replicated
+        groups: dict[Part | None, list[int]] = {part: [] for part in programs.parts}
+        last = programs.parts[-1]
+        inexact = programs.rounds_off([sources[v] for v in values if v not in self._part])
+        for value in values:
+            if inexact and value not in self._part:
+                groups.setdefault(None, []).append(value)
+            else:  # init has one part for the whole stage
+                groups[min(self._part.get(value, last), last)].append(value)
+        return groups
 
     def _require_same_plan(self, exchange: Exchange) -> None:
         if len({vectors[0].tobytes() for vectors in exchange([self._fingerprint])}) > 1:
@@ -176,3 +174,19 @@ class SplitOptimizer:
                 "optimizer traces differently on different stages, so they cannot exchange its "
                 "scalars; does it iterate over a set, or differ in version between hosts?"
             )
+
+
+def _plans(
+    traced: TracedOptimizer, state_homes: list[int | None], owners: Sequence[int]
+) -> tuple[Plan, Plan]:
+    """The plans for init and for an update."""
+    stages = [Part(owner) for owner in owners]
+    init = Plan(traced.init, ownership.init_input_homes(traced), state_homes, stages, traced.names)
+    inputs = ownership.update_input_homes(traced, state_homes)
+    outputs = [*range(len(owners)), *state_homes]
+    try:
+        parts = divide(traced.params, owners)
+        return init, Plan(traced.update, inputs, outputs, parts, traced.names)
+    except ValueError:
+        pass  # it may join tensors only within stages
+    return init, Plan(traced.update, inputs, outputs, stages, traced.names)

@@ -24,7 +24,8 @@ class TracedOptimizer:
     """
 
     def __init__(self, optimizer: Any, model: Any) -> None:
-        pairs, self._treedef = jax.tree.flatten_with_path(model)
+        pairs = jax.tree.leaves_with_path(model)
+        self._treedef: Any = jax.tree.structure(model)
         self._optimizer = optimizer
         self.names = [f"params{jax.tree_util.keystr(path)}" for path, _ in pairs]
         self.params = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in pairs]
