@@ -35,7 +35,8 @@ def divide(params: Sequence[Any], stages: Sequence[int]) -> list[Part]:
     for param, stage in zip(params, stages, strict=True):
         part = current[stage]
         limit = max(SMALL_PART, totals[stage] // PARTS_PER_STAGE)
-        if filled[part] >= limit // 8 and filled[part] + param.size > limit:
+        # A few small leaves, such as a bias, join the next large one rather than form a part.
+        if filled[part] > limit // 8 and filled[part] + param.size > limit:
             part = current[stage] = Part(stage, part.number + 1)
         filled[part] += param.size
         parts.append(part)

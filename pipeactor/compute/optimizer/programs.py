@@ -27,8 +27,11 @@ class Program(NamedTuple):
     positions: list[int]
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
-        """Waits for the results, so that no two programs hold temporaries at once."""
-        results = self.compiled(*[arrays[position] for position in self.positions])
+        return self.compiled(*[arrays[position] for position in self.positions])
+
+    def finish(self, arrays: Sequence[Any]) -> list[jax.Array]:
+        """Run and wait, so that no two programs hold temporaries at once."""
+        results = self(arrays)
         if results:
             results[-1].block_until_ready()  # they all become ready together
         return results

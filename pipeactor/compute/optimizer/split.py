@@ -89,7 +89,7 @@ class SplitOptimizer:
         for part, values in self._group(programs, list(self._names), self._initial).items():
             outputs = [self._initial[value] for value in values]
             program = programs.compile_results(outputs, self._shardings(values), effects_of=part)
-            results.update(zip(values, program(arrays), strict=True))
+            results.update(zip(values, program.finish(arrays), strict=True))
         self.state = {name: results[value] for value, name in self._names.items()}
 
     def compile(self) -> None:
@@ -135,7 +135,7 @@ class SplitOptimizer:
         """New parameters and zeroed sums, in the memory of the old ones. Updates `state`."""
         results: dict[int, jax.Array] = {}
         for program, values in self._appliers:
-            results.update(zip(values, program(pending.arrays), strict=True))
+            results.update(zip(values, program.finish(pending.arrays), strict=True))
         self.state = {name: results[value] for value, name in self._names.items()}
         return [results[value] for value in self._params], [results[value] for value in self._sums]
 
