@@ -7,7 +7,7 @@ import functools
 import logging
 import secrets
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import zmq
@@ -110,11 +110,11 @@ class Channel:
                 self._disposals = [*(t for t in self._disposals if t.is_alive()), thread]
                 thread.start()
 
-    def begin_epoch(self, epoch: int, peers: Mapping[int, Peer]) -> None:
-        """Start afresh with every rank: new links and new transfer servers."""
+    def begin_epoch(self, epoch: int, peers: Mapping[int, Peer], keep: Collection[int]) -> None:
+        """Start afresh, with new links and new transfer servers for all but the peers `keep`."""
         with self._lock:
             self.epoch = epoch
-            for peer in set(self._peers) - {CALLER}:
+            for peer in set(self._peers) - set(keep):
                 self.drop_peer(peer)
             self.add_peers(peers)
 
@@ -138,6 +138,10 @@ class Channel:
                 frames = wire.encode(message, self.door.badge)
             self.messages_sent += 1
             self.link(to).send(frames)
+
+    def check_size(self, record: Any, parcel: Parcel) -> None:
+        """Raise what `send` would raise about the message's header."""
+        wire.encode(Message(self.rank, self.epoch, record, parcel), self.door.badge)
 
     def send_once(self, inbox: str, record: Any) -> None:
         """Send to a process that is no peer."""

@@ -16,7 +16,8 @@ Key = tuple[int, Any]
 
 
 class AbandonedError(PipelineError):
-    """The work was given up, because the ranks are restarting or closing."""
+    def __init__(self) -> None:
+        super().__init__("the work was given up, because the ranks are restarting or closing")
 
 
 class Mailbox:
@@ -66,7 +67,7 @@ class Mailbox:
     def _poll(self, key: Key, wake: Callable[[], Any]) -> Parcel | None:
         with self._lock:
             if self._abandoned:
-                raise AbandonedError("the ranks are restarting or closing")
+                raise AbandonedError
             if waiting := self._queues.get(key):
                 if len(waiting) == 1:
                     del self._queues[key]

@@ -13,7 +13,7 @@ CALLER = -1
 """The address of the program that started the ranks."""
 
 
-# Joining and leaving. These three hold in every epoch.
+# Joining and leaving.
 
 
 class Hello(NamedTuple):
@@ -66,6 +66,13 @@ class Probe(NamedTuple):
     serial: int
 
 
+class Beat(NamedTuple):
+    """A shard tells its siblings that it is ready for their next common program, or has failed."""
+
+    epoch: int
+    failure: Failure | None
+
+
 # From the caller. A record with an `id` is answered by `Done` or `Failed`.
 
 
@@ -82,7 +89,8 @@ class Setup(NamedTuple):
     use_mesh: bool
     world: str | None
     script_folder: str
-    output_files: list[Any]
+    log_level: int
+    output_files: list[str]
 
 
 class Spawn(NamedTuple):
@@ -98,6 +106,7 @@ class Returned(NamedTuple):
 
 class Measure(NamedTuple):
     id: int
+    first_layer: int
 
 
 class Load(NamedTuple):
@@ -149,13 +158,10 @@ class Step(NamedTuple):
     shares: list[float | None]
 
 
-class Cancel(NamedTuple):
-    step_id: int
-
-
 class Verdict(NamedTuple):
-    """The caller's decision on a step that every rank has prepared."""
+    """The caller's decision on the `Step` or `Restore` `subject`. A refusal may come early."""
 
+    subject: int
     commit: bool
 
 
@@ -210,9 +216,10 @@ class Lost(NamedTuple):
 
 
 class Stuck(NamedTuple):
-    """A rank program can do nothing but wait. The counts are of messages, by peer."""
+    """A rank program can only wait for `source`. The counts are of messages, by peer."""
 
-    waiting_for: str
+    source: int
+    what: str
     sent: list[int]
     received: list[int]
 
@@ -225,9 +232,10 @@ class Output(NamedTuple):
 
 RECORDS: tuple[type[Any], ...] = (
     *(Hello, Shutdown, Connect),
-    *(Data, Ack, Credit, Probe),
+    *(Data, Ack, Credit, Probe, Beat),
     *(Reserve, Setup, Spawn, Returned, Measure, Load, Link, WarmUp, Infer, Release, Params),
-    *(Step, Cancel, Verdict, Save, Restore, Inspect, Trace, Flush),
+    *(Step, Verdict, Save, Restore, Inspect, Trace, Flush),
     *(Done, Failed, Lost, Stuck, Output),
 )
-TIMELESS = (Hello, Shutdown, Connect)
+TIMELESS = (Hello, Shutdown, Connect, Beat, Output)
+"""The records that are not dropped when the epoch changes."""

@@ -88,6 +88,10 @@ class Graph:
                 reached.update(op.outs)
         return reached
 
+    def effect_results(self) -> list[int]:
+        """What operations with side effects give. These must never be computed twice."""
+        return [value for op in self.ops if op.eqn.effects for value in op.outs]
+
     def ops_for(
         self, outputs: Iterable[int], given: Iterable[int] = (), *, effects: bool = False
     ) -> list[Op]:

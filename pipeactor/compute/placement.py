@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from pipeactor import trees
 
 MODEL_AXIS = "model"
 
@@ -22,6 +25,8 @@ class Placement:
         self.device = next(d for d in devices if d.process_index == jax.process_index())
         self.uses_mesh = use_mesh or self.size > 1
         self.replicated = self.sharding(None)
+        self.before_launch: Callable[[], Any] = lambda: None
+        """Called before a program that the replica's other processes must launch, too."""
 
     def sharding(self, spec: PartitionSpec | None) -> Sharding:
         if not self.uses_mesh:
@@ -42,11 +47,26 @@ class Placement:
         parts = [jax.device_put(array if whole else array[i], d) for d, i in indices.items()]
         return jax.make_array_from_single_device_arrays(array.shape, sharding, parts)
 
-    def local(self, array: jax.Array) -> jax.Array:
+    def copy(self, array: jax.Array) -> jax.Array:
+        """The same array in memory of its own. Unlike `jnp.copy`, this compiles nothing on a CPU."""
+        if self.device.platform != "cpu" or trees.is_key(array) or array.weak_type:
+            return jnp.copy(array)
+        parts = [jax.device_put(np.array(s.data), s.device) for s in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+
+    def adopt(self, arrays: list[Any]) -> list[Any]:
+        """A program's inputs, with those that are on another device or mesh moved here."""
+        here = self.replicated
+        return [
+            self.put(a) if isinstance(a, jax.Array) and a.sharding != here else a for a in arrays
+        ]
+
+    def local(self, array: Any) -> Any:
         """The whole of `array` on this rank's device. If sharded, every process must ask."""
-        if self.size == 1:
+        if self.size == 1 or not isinstance(array, jax.Array):
             return array
         if not array.is_fully_replicated:
+            self.before_launch()
             array = jax.jit(_identity, out_shardings=self.replicated)(array)
         return array.addressable_data(0)
 
@@ -60,7 +80,7 @@ class Placement:
     ) -> jax.stages.Compiled:
         """Compile `fn(*arrays) -> list of arrays` for `args`: arrays, or shapes with shardings.
 
-        Arguments without a sharding are replicated. XLA lays out the outputs whose sharding is None.
+        Arguments without a sharding are replicated. XLA lays out outputs whose sharding is None.
         """
         shapes = [self.abstract(arg) for arg in args]
         options: dict[str, Any] = {"donate_argnums": tuple(donate), "keep_unused": True}
@@ -70,6 +90,8 @@ class Placement:
             return jax.jit(lambda *arrays: list(fn(*arrays)), **options).lower(*shapes).compile()
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
+        if not hasattr(array, "shape"):  # a Python number
+            array = jax.typeof(array)
         sharding = getattr(array, "sharding", None)
         if not (isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh):
             sharding = self.replicated

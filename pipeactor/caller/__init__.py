@@ -1,0 +1,1 @@
+"""The caller's side: what `Pipeline`, `Trainer` and `spawn` are built from."""

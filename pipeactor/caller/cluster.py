@@ -1,0 +1,260 @@
+"""The caller's hold on its ranks: admitting, asking, watching, replacing and ending them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any
+
+from pipeactor import pickling, settings
+from pipeactor.caller.requests import Requests, fresh
+from pipeactor.caller.roster import Roster
+from pipeactor.comm import messages as m
+from pipeactor.comm import parcel as parcels
+from pipeactor.comm.channel import Channel, Peer
+from pipeactor.comm.parcel import Parcel
+from pipeactor.comm.wire import Message
+from pipeactor.errors import PipelineClosed, PipelineError, StageLost
+from pipeactor.failure import Failure
+from pipeactor.launch.base import Fleet, Launcher, Obituary
+from pipeactor.launch.process import STDERR_LINES
+from pipeactor.launch.waiting import until
+from pipeactor.stage import output
+from pipeactor.stage.actor import versions
+from pipeactor.topology import Topology
+
+logger = logging.getLogger("pipeactor")
+
+_LEAVE_SECONDS = 2.0
+_CLOSED = "the pipeline is closed"
+
+
+class Cluster:
+    """Once a rank is lost, `error` is set, and every request raises it until `replace_lost`."""
+
+    fleet: Fleet
+    channel: Channel
+
+    def __init__(
+        self, topology: Topology, devices: int, heartbeat_timeout: float, use_mesh: bool = False
+    ) -> None:
+        self.topology, self.devices = topology, devices
+        self.ranks = range(topology.size)
+        self.requests = Requests()
+        self.roster = Roster(topology.size, versions())
+        self.error: PipelineError | None = None
+        self.on_lost: Callable[[StageLost], None] = lambda error: None
+        self.on_stuck: Callable[[int, m.Stuck], None] = lambda rank, report: None
+        self._heartbeat_timeout, self._use_mesh = heartbeat_timeout, use_mesh
+        self._settings = settings.current()
+        self._loop = asyncio.get_running_loop()
+        self._lost: set[int] = set()
+        self._changed = asyncio.Event()
+        self._stderr: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=STDERR_LINES))
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._closing: asyncio.Task[None] | None = None
+
+    async def launch(self, launcher: Launcher) -> None:
+        """Start the processes. `gather` then waits for them."""
+        self.fleet = await launcher._open(self.topology, self.devices)
+        self.fleet.on_exit = self._on_exit
+        self.channel = Channel(
+            self.fleet.door, m.CALLER, self._on_message, self._declare_lost, self.fleet.port
+        )
+        self.channel.epoch = secrets.randbits(48)
+        self.channel.heartbeat_timeout = self._heartbeat_timeout
+        await self.fleet.start(self.ranks, self.channel.address.inbox)
+
+    async def gather(self, newcomers: Iterable[int]) -> None:
+        """Wait until all ranks have joined, introduce them, and start JAX in the new ones."""
+        while self.roster.missing():
+            self.check()
+            self._changed.clear()
+            await self._changed.wait()
+        topology, members = self.topology, self.roster.members
+        addresses = [(members[rank].inbox, members[rank].beacon) for rank in self.ranks]
+        shape = (topology.stages, topology.replicas, topology.shards)
+        epoch, timeout = self.channel.epoch, self._heartbeat_timeout
+        await self.ask(lambda id, _: m.Connect(id, epoch, shape, addresses, timeout))
+        worlds = {}
+        if topology.shards > 1:
+            leaders = [rank for rank in newcomers if rank % topology.shards == 0]
+            worlds = await self.ask(lambda id, _: m.Reserve(id), leaders)
+        here = (os.path.abspath(sys.path[0]), logging.root.level, output.output_files())
+
+        def setup(id: int, rank: int) -> m.Setup:
+            world = worlds.get(rank - rank % topology.shards)
+            return m.Setup(id, self._settings, self.devices, self._use_mesh, world, *here)
+
+        await self.ask(setup, newcomers)
+
+    async def replace_lost(self) -> list[int]:
+        """Start new processes for the lost ranks and their fellow shards, which it returns."""
+        ranks = sorted({r for rank in self._lost for r in self.topology.peers(rank, "shards")})
+        for rank in ranks:
+            self.channel.send(rank, m.Shutdown(f"rank {rank} was given up as lost, and replaced"))
+            self.channel.drop_peer(rank, linger=1.0)
+            self._stderr.pop(rank, None)
+        self.roster.strike(ranks)
+        self._lost.clear()
+        self.error = None
+        self.channel.epoch += 1
+        await self.fleet.start(ranks, self.channel.address.inbox)
+        return ranks
+
+    @property
+    def is_local(self) -> bool:
+        """Whether every rank is on this host."""
+        return {hello.host for hello in self.roster.members.values()} <= {os.uname().nodename}
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise fresh(self.error)
+
+    def ship(self, value: Any, what: str) -> Parcel:
+        """Code and its data for a rank, pickled unless the rank lives in this process."""
+        if (shelf := self.fleet.shelf) is not None:
+            shelf[len(shelf)] = value
+            return parcels.pack_tree(len(shelf) - 1)
+        try:
+            return parcels.pack_tree(pickling.dumps(value))
+        except Exception as error:
+            raise TypeError(f"{what} cannot be pickled for the stages: {error}") from error
+
+    async def ask(
+        self,
+        request: Callable[[int, int], Any],
+        ranks: Iterable[int] | None = None,
+        parcel: Callable[[int], Parcel] | None = None,
+    ) -> dict[int, Any]:
+        """Send `request(id, rank)` to each rank. Gives the answers, or raises the first failure."""
+        self.check()
+        id, answers = next(self.requests.ids), {}
+        for rank in self.ranks if ranks is None else ranks:
+            self.channel.send(rank, request(id, rank), parcel(rank) if parcel else None)
+            answers[rank] = self.requests.expect(id, rank)
+        trees = await asyncio.gather(*answers.values())
+        return {
+            rank: tree and parcels.unpack_tree(tree)
+            for rank, tree in zip(answers, trees, strict=True)
+        }
+
+    def tell_all(self, record: Any) -> None:
+        if self.error is None:
+            for rank in self.ranks:
+                self.channel.send(rank, record)
+
+    def start_task(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """A task that `close` cancels and waits for."""
+        task = self._loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _on_message(self, message: Message) -> None:
+        source, _, record, parcel, _ = message
+        if type(record) is m.Done:
+            self.requests.answer(record.id, source, parcel)
+        elif type(record) is m.Failed:
+            self.requests.answer(record.id, source, Failure(*record.failure).error())
+        elif type(record) is m.Hello:
+            self._on_hello(record)
+        elif type(record) is m.Lost:
+            self._declare_lost(record.rank, record.reason)
+        elif type(record) is m.Stuck:
+            self.on_stuck(source, record)
+        elif type(record) is m.Output:
+            if record.stream == output.STDERR:
+                self._stderr[source].append(record.line)
+            if record.show:
+                output.show(source, record.stream, record.line)
+
+    def _on_hello(self, hello: m.Hello) -> None:
+        if self._closing is not None:
+            self.channel.send_once(hello.inbox, m.Shutdown())
+        elif reason := self.roster.admit(hello):
+            logger.warning("%s", self.roster.refusals[-1])
+            self.channel.send_once(hello.inbox, m.Shutdown(f"refused: {reason}"))
+        else:
+            self.channel.add_peers({hello.rank: Peer(hello.inbox, hello.beacon)})
+            self.channel.link(hello.rank)
+            self._changed.set()
+
+    def _on_exit(self, rank: int) -> None:
+        def declare() -> None:
+            if epoch == self.channel.epoch:  # else it has been replaced meanwhile
+                self._declare_lost(rank, "its process ended")
+
+        epoch = self.channel.epoch
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(declare)
+
+    def _declare_lost(self, rank: int, reason: str) -> None:
+        if self._closing is None and rank in self.ranks:
+            if not self._lost:
+                self.start_task(self._mourn(rank, reason))
+            self._lost.add(rank)
+
+    async def _mourn(self, rank: int, reason: str) -> None:
+        obituary = await self.fleet.obituary(rank)
+        error = _lost_error(self.topology, rank, reason, obituary, self._stderr.get(rank, ()))
+        self.fail(error)
+        self.on_lost(error)
+
+    def fail(self, error: PipelineError) -> None:
+        if not isinstance(self.error, PipelineClosed):
+            self.error = error
+            self.requests.fail_all(error)
+            self._changed.set()
+
+    async def close(self) -> None:
+        """Ends within about 5 s, whatever the ranks do. Cancelling the wait does not stop it."""
+        if self._closing is None:
+            self.fail(PipelineClosed(_CLOSED))
+            self._closing = self._loop.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        tasks = list(self._tasks)
+        for task in tasks:
+            task.cancel()
+        channel: Channel | None = getattr(self, "channel", None)
+        try:
+            if channel is not None:
+                for rank in self.roster.members:
+                    channel.send(rank, m.Shutdown())
+                await until(lambda: not set(channel.linked) - self._lost, _LEAVE_SECONDS)
+        finally:
+            try:
+                if hasattr(self, "fleet"):
+                    # A rank whose sockets have closed is only a moment from its end.
+                    orderly = channel and not (channel.linked or self.roster.missing())
+                    await self.fleet.close(0.5 if orderly else 0.0)
+            finally:
+                if channel is not None:
+                    channel.close()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _lost_error(
+    topology: Topology, rank: int, reason: str, obituary: Obituary, forwarded: Sequence[str]
+) -> StageLost:
+    code = obituary.exit_code
+    if code is not None and code >= 0:
+        reason = f"its process ended with exit code {code}"
+    elif code is not None:
+        name = signal.Signals(-code).name if -code in signal.Signals.__members__.values() else ""
+        reason = f"its process was killed by signal {-code} {name}".rstrip()
+    stderr = "\n".join(obituary.stderr or forwarded)
+    message = f"{topology.describe(rank)} is lost: {reason}"
+    if stderr:
+        message += f"\n\nIts last lines of stderr:\n{stderr}"
+    stage = topology.coords(rank)[0]
+    return StageLost(message, rank=rank, stage=stage, exit_code=code, stderr=stderr)

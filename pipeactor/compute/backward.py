@@ -1,0 +1,106 @@
+"""A piece's backward pass: whole, or cut into the input gradient and a deferred weight gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pipeactor.compute.forward import Forward
+from pipeactor.compute.graph import CALLS, REMAT, Graph
+from pipeactor.compute.programs import Program
+
+
+class Backward:
+    """Traced once, for gradients at the positions `given` among y's arrays.
+
+    `program` takes the parameters, the saved values, the gradients and, unless `split`, the sums.
+    It gives the gradients of x at the positions `reached`, and then the new sums or, if `split`,
+    the intermediates. `deferred` then takes the parameters, the values at `deferred_places` and
+    the sums. `fused` is the forward program and `program` in one, for the piece with the loss.
+    """
+
+    def __init__(
+        self, forward: Forward, given: Sequence[int], sums: Sequence[Any], split: bool
+    ) -> None:
+        self._forward, self._given, self._split = forward, given, split
+        self.reached: tuple[int, ...] = ()
+        machine, count = forward.run.machine, len(forward.run.slots)
+        placement = machine.placement
+        sources = [*forward.graph.inputs[:count], *forward.saved]
+        sources += [forward.results[i] for i in given]
+        shapes = [_shape(forward.graph.avals[value]) for value in sources]
+        args = [placement.abstract(array) for array in (*shapes, *sums)]
+        self.graph = graph = Graph(self._trace, args, CALLS | REMAT if split else CALLS)
+
+        parameters, known = graph.inputs[:count], graph.inputs[: len(sources)]
+        old_sums = graph.inputs[len(sources) :]
+        of_inputs, new_sums = graph.outputs[: len(self.reached)], graph.outputs[len(self.reached) :]
+        shardings = [placement.replicated] * len(of_inputs)
+        sum_shardings = [placement.abstract(array).sharding for array in sums]
+        if split:
+            kept = self._kept_for_later(known[count:], of_inputs, new_sums)
+            fresh = [value for value in kept if value not in {*known, *of_inputs}]
+            places = {value: i for i, value in enumerate([*known, *of_inputs, *fresh])}
+            self.deferred_places = [places[value] for value in kept]
+            later = [*parameters, *kept, *old_sums]
+            donate = range(len(later) - len(sums), len(later))
+            self.deferred = Program(machine, graph.function(later, new_sums), sum_shardings, donate)
+            self._function = graph.function(known, [*of_inputs, *fresh], effects=True)
+            shardings += [None] * len(fresh)
+            sums = ()
+        else:
+            self._function = graph.function(graph.inputs, graph.outputs, effects=True)
+            shardings += sum_shardings
+        self.program = Program(machine, self._function, shardings, _after(known, sums))
+        if split:
+            shardings = shardings[: len(of_inputs)] + [None] * len(self.deferred_places)
+        donate = _after(forward.graph.inputs, sums)
+        self.fused = Program(machine, self._fused, forward.result_shardings + shardings, donate)
+
+    def _trace(self, *args: Any) -> list[Any]:
+        forward, source = self._forward, iter(args)
+        parameters = [next(source) for _ in forward.run.slots]
+        saved = [next(source) for _ in forward.saved]
+        gradients = {position: next(source) for position in self._given}
+        if forward.objective is not None:
+            gradients = {0: jnp.ones((), forward.graph.avals[forward.results[0]].dtype)}
+        of_parameters, of_inputs = forward.pull_back(parameters, saved, gradients)
+        if forward.objective is not None:  # a microbatch of weight zero adds nothing, not even NaN
+            of_parameters = [jnp.where(saved[-1] != 0, g, jnp.zeros_like(g)) for g in of_parameters]
+        self.reached = tuple(of_inputs)
+        pairs = zip(source, of_parameters, strict=True)
+        return [*of_inputs.values(), *(total + g.astype(total.dtype) for total, g in pairs)]
+
+    def _kept_for_later(
+        self, data: Sequence[int], of_inputs: Sequence[int], new_sums: Sequence[int]
+    ) -> list[int]:
+        """What the weight gradient reads, among what exists once the input gradient is done."""
+        graph = self.graph
+        varying = graph.dependents([*data, *graph.effect_results()])
+        done = graph.ops_for(of_inputs, effects=True)
+        at_hand = {*data, *(value for op in done for value in op.outs if value in varying)}
+        read = (value for op in graph.ops_for(new_sums, at_hand) for value in op.ins)
+        return list(dict.fromkeys(value for value in read if value in at_hand))
+
+    def _fused(self, *args: Any) -> list[Any]:
+        forward = self._forward
+        inputs, sums = args[: len(forward.graph.inputs)], args[len(forward.graph.inputs) :]
+        results = forward.function(*inputs)
+        values = [*inputs, *results]
+        known = [*inputs[: len(forward.run.slots)], *(values[i] for i in forward.saved_places)]
+        rest = self._function(*known, *sums)
+        if self._split:
+            values = [*known, *rest]
+            rest = [*rest[: len(self.reached)], *(values[i] for i in self.deferred_places)]
+        return [*results[: len(forward.results)], *rest]
+
+
+def _shape(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _after(first: Sequence[Any], then: Sequence[Any]) -> range:
+    return range(len(first), len(first) + len(then))

@@ -1,0 +1,152 @@
+"""Making a layer's parameters, and reading its options about them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec, Sharding
+
+from pipeactor import trees
+from pipeactor.compute.graph import Graph
+from pipeactor.compute.placement import MODEL_AXIS, Placement
+from pipeactor.compute.resident import LeafInfo, flatten_params
+from pipeactor.compute.signature import is_inexact, is_numeric
+from pipeactor.layer import Layer, Shared
+
+
+@dataclasses.dataclass
+class Draft:
+    """A layer's parameters before they are placed. An array may still be only a shape."""
+
+    leaves: list[Any]
+    rebuild: Callable[[list[Any]], Any]
+    ties: dict[int, str]
+    recipe: Graph | None = None
+    """Computes, from the key, the leaves that are only shapes."""
+
+    def arrays(self) -> dict[int, Any]:
+        return {
+            position: leaf
+            for position, leaf in enumerate(self.leaves)
+            if is_numeric(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+        }
+
+
+def is_function(option: Any) -> bool:
+    """Whether an option is to be called. A module is callable too, but it is a tree."""
+    is_leaf = jax.tree_util.all_leaves([option])
+    return callable(option) and (is_leaf or isinstance(option, jax.tree_util.Partial))
+
+
+def draft(layer: Layer, key: Callable[[], jax.Array], *, postpone: bool = False) -> Draft:
+    """With `postpone`, an `init` that can be traced is not run yet."""
+    init = layer.init
+    if init is None:
+        return _draft_of(layer, layer.params)
+    if not postpone:
+        return _draft_of(layer, init(key()))
+    drafts = []
+
+    def traced(key: jax.Array) -> list[Any]:
+        made = _draft_of(layer, init(key))
+        drafts.append(made)
+        tracers = [leaf for leaf in made.leaves if isinstance(leaf, jax.core.Tracer)]
+        made.leaves = [_shape(x) if isinstance(x, jax.core.Tracer) else x for x in made.leaves]
+        return tracers
+
+    try:
+        recipe = Graph(traced, [key()])
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the key's value
+        return _draft_of(layer, init(key()))
+    return dataclasses.replace(drafts[0], recipe=recipe)
+
+
+def _shape(array: Any) -> jax.ShapeDtypeStruct:
+    weak = getattr(array, "weak_type", False)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=weak)
+
+
+def _draft_of(layer: Layer, params: Any) -> Draft:
+    leaves, rebuild = flatten_params(layer, params)
+    ties = {position: leaf.name for position, leaf in enumerate(leaves) if isinstance(leaf, Shared)}
+    leaves = [leaf.array if isinstance(leaf, Shared) else leaf for leaf in leaves]
+    return Draft(leaves, rebuild, ties)
+
+
+def describe(index: int, layer: Layer, made: Draft) -> list[LeafInfo]:
+    tree = made.rebuild(made.leaves)
+    if layer.jit:
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+        trainable = _per_leaf("trainable", layer.trainable, made)
+    else:
+        paths, trainable = trees.paths(trees.flatten(tree)), [False] * len(made.leaves)
+    infos = []
+    for position, array in made.arrays().items():
+        flag, dtype = trainable[position], array.dtype
+        if flag is not None and not isinstance(flag, (bool, np.bool_)):
+            raise TypeError(f"trainable must hold bools, but has {flag!r} for {paths[position]}")
+        if layer.jit and not trees.is_key(array):
+            dtype = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+        flag, tie = bool(flag) and is_inexact(array), made.ties.get(position)
+        infos.append(LeafInfo(index, position, paths[position], array.shape, dtype, flag, tie))
+    return infos
+
+
+def _per_leaf(name: str, option: Any, made: Draft) -> list[Any]:
+    """Spread a prefix tree, or the one that a function gives, over the leaves."""
+    params = made.rebuild(made.leaves)
+    prefix = option(params) if is_function(option) else option
+    values, treedef = jax.tree.flatten(
+        prefix, is_leaf=lambda node: node is None or isinstance(node, PartitionSpec)
+    )
+    try:
+        subtrees = treedef.flatten_up_to(params)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} is not a prefix tree of the layer's params: {error}") from None
+    return [v for v, tree in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(tree)]
+
+
+def shardings(
+    layer: Layer, made: Draft, infos: Sequence[LeafInfo], placement: Placement
+) -> list[Sharding]:
+    if layer.specs is None:
+        return [placement.replicated] * len(infos)
+    specs = _per_leaf("specs", layer.specs, made)
+    for info in infos:
+        _check_spec(specs[info.position], info, placement.size)
+    return [placement.sharding(specs[info.position]) for info in infos]
+
+
+def _check_spec(spec: Any, info: LeafInfo, devices: int) -> None:
+    if spec is None:
+        return
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(f"specs must hold PartitionSpecs, but has {spec!r} for {info}")
+    if len(spec) > len(info.shape):
+        raise ValueError(f"specs gives {spec} for {info}, which has the shape {info.shape}")
+    for size, entry in zip(info.shape, spec, strict=False):
+        axes = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+        if any(axis != MODEL_AXIS for axis in axes):
+            raise ValueError(f"specs gives {spec} for {info}, but the only axis is {MODEL_AXIS!r}")
+        if size % math.prod(devices for _ in axes):
+            raise ValueError(
+                f"specs gives {spec} for {info}, of shape {info.shape}, but the axis "
+                f"{MODEL_AXIS!r} has {devices} devices, which do not divide {size}"
+            )
+
+
+def checksum(made: Draft) -> int:
+    """Shows whether two processes made the same parameters."""
+    constants = made.recipe.constants.values() if made.recipe else ()
+    total = 0
+    for array in (*made.arrays().values(), *constants):
+        if not isinstance(array, jax.ShapeDtypeStruct):
+            data = jax.random.key_data(array) if trees.is_key(array) else array
+            total = zlib.crc32(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data, total)
+    return total

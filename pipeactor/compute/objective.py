@@ -1,0 +1,108 @@
+"""The user's loss, in the one form that the rest of training uses: a total and its weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeactor import trees
+from pipeactor.compute.signature import is_numeric
+from pipeactor.failure import blame
+from pipeactor.trees import Flat
+
+
+class Objective(NamedTuple):
+    loss: Callable[..., Any]
+    has_aux: bool
+
+    def trace(self, y: Any, targets: Any, share: Any) -> tuple[jax.Array, jax.Array, Any]:
+        """`(total, weight, metrics)`. `share` is the microbatch's part of the batch's rows."""
+        with blame("loss"):
+            result = self.loss(y, targets)
+        with blame("loss", argument=True):
+            metrics = None
+            if self.has_aux:
+                if not _is_pair(result):
+                    raise TypeError("with has_aux=True, loss must return (loss, metrics)")
+                result, metrics = result
+            if _is_pair(result):
+                weight = jax.lax.stop_gradient(_scalar(result[1], "the weight in "))
+                return _scalar(result[0], "the total in "), weight, metrics
+            if share is None:
+                raise ValueError(
+                    "loss returned a mean, but a microbatch's leaves disagree on axis 0, so its "
+                    "number of rows is unknown; return (total, weight) instead"
+                )
+            mean = _scalar(result, "")
+            return mean * share, jnp.asarray(share, mean.dtype), metrics
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2
+
+
+def _scalar(value: Any, part: str) -> jax.Array:
+    is_number = is_numeric(value) or isinstance(value, trees.NUMBERS)
+    if not is_number or np.shape(value) != () or trees.is_key(value) or jnp.iscomplexobj(value):
+        raise ValueError(
+            f"loss must return a real scalar or a pair (total, weight) of them, but {part}its "
+            f"result is {trees.describe_leaf(value)}; for metrics, pass has_aux=True"
+        )
+    dtype = jnp.result_type(value)
+    wide = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 4
+    return jnp.asarray(value).astype(dtype if wide else jnp.float32)
+
+
+@dataclass
+class Tally:
+    """Sums over microbatches, in float64. `metrics` holds each metric times its weight."""
+
+    total: float = 0.0
+    weight: float = 0.0
+    metrics: Flat | None = None
+
+    @classmethod
+    def of(cls, total: Any, weight: Any, metrics: Flat) -> Tally:
+        weight = float(np.asarray(weight))
+        if weight == 0:  # its total and its metrics may well be NaN
+            return cls()
+        leaves = [
+            np.asarray(leaf, np.float64) * weight if is_numeric(leaf) else leaf
+            for leaf in metrics.leaves
+        ]
+        return cls(float(np.asarray(total)), weight, Flat(metrics.skeleton, leaves))
+
+    def add(self, other: Tally) -> None:
+        self.total += other.total
+        self.weight += other.weight
+        if self.metrics is None or other.metrics is None:
+            self.metrics = self.metrics or other.metrics
+            return
+        ours, theirs = self.metrics, other.metrics
+        if list(map(np.shape, ours.leaves)) != list(map(np.shape, theirs.leaves)):
+            with blame("loss", argument=True):
+                raise ValueError(
+                    "the metrics that loss returns must have the same shapes in every microbatch, "
+                    f"but are {trees.describe(ours)} and then {trees.describe(theirs)}"
+                )
+        pairs = zip(ours.leaves, theirs.leaves, strict=True)
+        self.metrics = Flat(ours.skeleton, [a + b if is_numeric(a) else a for a, b in pairs])
+
+    @property
+    def loss(self) -> float:
+        return self.total / self.weight if self.weight else float("nan")
+
+    def mean_metrics(self) -> Any:
+        def mean(leaf: Any) -> Any:
+            if not is_numeric(leaf):
+                return leaf
+            return leaf / self.weight if np.ndim(leaf) else float(leaf) / self.weight
+
+        if self.metrics is None or not self.weight:
+            return None
+        return trees.map_leaves(mean, trees.unflatten(self.metrics))

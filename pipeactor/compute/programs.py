@@ -1,0 +1,96 @@
+"""Compiling and launching, with the hooks that a stage needs around both."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import jax
+
+from pipeactor.compute.placement import Placement
+from pipeactor.compute.signature import Abstract, abstract
+from pipeactor.trees import Flat
+
+T = TypeVar("T")
+
+_SIGNATURES_KEPT = 512
+
+
+@dataclass
+class Machine:
+    """A rank's devices, as the programs see them."""
+
+    placement: Placement
+    compiling: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    on_new_signature: Callable[[str, int], None] = lambda where, count: None
+    unify: Callable[[Flat], Flat] = lambda flat: flat
+    """Gives every process of the stage replica the same result of a plain layer."""
+    postponed: list[Callable[[], None]] | None = field(default=None, repr=False)
+    """While this is a list, programs only propagate shapes, and queue their compilation here."""
+
+
+class Program:
+    """`fn(*arrays) -> arrays`, compiled for the arguments of its first call."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        fn: Callable[..., Sequence[Any]],
+        out_shardings: Sequence[Any],
+        donate: Sequence[int] = (),
+    ) -> None:
+        self._machine, self._fn = machine, fn
+        self._out_shardings, self._donate = out_shardings, donate
+        self._compiled: Any = None
+
+    def __call__(self, args: Sequence[Any]) -> list[Any]:
+        """Run to completion, so that an error belongs to this call and a span covers the work."""
+        machine = self._machine
+        if machine.postponed is not None:
+            return self._propagate(args, machine.postponed)
+        if self._compiled is None:
+            self._compile(args)
+        machine.placement.before_launch()
+        results = self._compiled(*args)
+        for result in results:
+            result.block_until_ready()
+        return results
+
+    def _compile(self, args: Sequence[Any]) -> None:
+        if self._compiled is None:
+            with self._machine.compiling():
+                self._compiled = self._machine.placement.compile(
+                    self._fn, args, out_shardings=self._out_shardings, donate=self._donate
+                )
+
+    def _propagate(self, args: Sequence[Any], postponed: list[Any]) -> list[Abstract]:
+        placement = self._machine.placement
+        shapes = [placement.abstract(arg) for arg in args]
+        postponed.append(lambda: self._compile(shapes))
+        with placement.tracing():
+            return [abstract(result) for result in jax.eval_shape(self._fn, *shapes)]
+
+
+class SignatureCache(Generic[T]):
+    """What was traced for recent signatures. It is bounded, since each holds machine code."""
+
+    def __init__(self, machine: Machine, where: str) -> None:
+        self._machine, self._where = machine, where
+        self._entries: OrderedDict[Hashable, T] = OrderedDict()
+        self._misses = 0
+
+    def get(self, key: Hashable, trace: Callable[[], T]) -> T:
+        entry = self._entries.get(key)
+        if entry is not None:
+            self._entries.move_to_end(key)
+            return entry
+        with self._machine.compiling(), self._machine.placement.tracing():
+            entry = self._entries[key] = trace()
+        if len(self._entries) > _SIGNATURES_KEPT:
+            self._entries.popitem(last=False)
+        self._misses += 1
+        self._machine.on_new_signature(self._where, self._misses)
+        return entry

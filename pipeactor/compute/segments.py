@@ -1,0 +1,207 @@
+"""Running layers forward: each run of jitted layers as one program, plain layers one by one."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pipeactor import trees
+from pipeactor.compute import signature
+from pipeactor.compute.graph import Graph
+from pipeactor.compute.programs import Machine, Program, SignatureCache
+from pipeactor.compute.resident import Resident
+from pipeactor.compute.signature import Abstract, Signature
+from pipeactor.compute.weights import Weights
+from pipeactor.failure import Blame, blame
+from pipeactor.trees import Flat
+
+
+class Update(enum.Enum):
+    """What becomes of a layer's new state."""
+
+    DROP = enum.auto()
+    REPLACE = enum.auto()
+    """It replaces the old one in `states`, which itself stays intact."""
+    IN_PLACE = enum.auto()
+    """As REPLACE, but the old one is private and may be overwritten."""
+
+
+class Call(NamedTuple):
+    states: dict[int, Flat]
+    key: Any
+    train: bool
+    update: Update
+
+
+class Run:
+    """Consecutive jitted layers, and how their arguments line up as one list of arrays."""
+
+    def __init__(self, residents: Sequence[Resident], weights: Weights, machine: Machine) -> None:
+        self.residents, self.weights, self.machine = residents, weights, machine
+        self.slots = sorted({slot for resident in residents for slot in resident.slots.values()})
+        self.stateful = [resident.index for resident in residents if resident.has_state]
+        self.wants_key = any(resident.wants_key for resident in residents)
+        self.layer = residents[0].index if len(residents) == 1 else None
+        if len(residents) > 1:
+            self.where = f"one of layers {residents[0].index} to {residents[-1].index}"
+        else:
+            self.where = residents[0].where if residents else "loss"
+
+    def parameters(self) -> list[Any]:
+        arrays = self.weights.arrays
+        return [arrays[slot] for slot in self.slots]
+
+    def inputs(self, x: Flat, call: Call, *more: Flat) -> tuple[tuple[Signature, ...], list[Any]]:
+        """The signatures and arrays of x, each state, the key, and `more`."""
+        try:
+            layout, arrays = signature.split(x)
+        except Exception as error:
+            first = self.residents[0] if self.residents else None
+            raise Blame(first.where if first else "loss", first and first.index) from error
+        layouts = [layout]
+        key = [trees.flatten(call.key)] if self.wants_key else []
+        for flat in (*(call.states[index] for index in self.stateful), *key, *more):
+            layout, others = signature.split(flat)
+            layouts.append(layout)
+            arrays += others
+        return tuple(layouts), self.machine.placement.adopt(arrays)
+
+    def shapes(self, layouts: Sequence[Signature]) -> list[Any]:
+        shapes = [*self.parameters(), *(shape for layout in layouts for shape in layout.shapes())]
+        return [self.machine.placement.abstract(shape) for shape in shapes]
+
+    def trace(
+        self, layouts: Sequence[Signature], args: Sequence[Any], train: bool
+    ) -> tuple[Any, list[Any], list[Any]]:
+        """Apply the layers to `parameters() + inputs()`. Gives y, the new states, and `more`."""
+        source = iter(args)
+        arrays = dict(zip(self.slots, source, strict=False))
+        x, *rest = [trees.unflatten(layout.fill(source)) for layout in layouts]
+        states = {index: rest.pop(0) for index in self.stateful}
+        key = rest.pop(0) if self.wants_key else None
+        for resident in self.residents:
+            x, state = resident.trace(arrays, x, states.get(resident.index), key, train)
+            if resident.has_state:
+                states[resident.index] = state
+        return x, list(states.values()), rest
+
+    def outputs(self, layouts: Sequence[Signature], results: Iterator[Any], call: Call) -> Flat:
+        """Take y and then the new states from a program's results."""
+        y = layouts[0].fill(map(self.machine.placement.local, results))
+        for index, layout in zip(self.stateful, layouts[1:], strict=False):
+            call.states[index] = layout.fill(results)
+        return y
+
+
+class _Traced(NamedTuple):
+    graph: Graph
+    layouts: list[Signature]
+    program: Program
+
+
+class JittedSegment:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._cache: SignatureCache[_Traced] = SignatureCache(run.machine, run.where)
+
+    def __call__(self, x: Flat, call: Call) -> Flat:
+        run = self.run
+        try:
+            traced, arrays = self.traced(x, call)
+            return run.outputs(traced.layouts, iter(traced.program(run.parameters() + arrays)), call)
+        except Blame:
+            raise
+        except Exception as error:
+            raise Blame(run.where, run.layer) from error
+
+    def traced(self, x: Flat, call: Call) -> tuple[_Traced, list[Any]]:
+        layouts, arrays = self.run.inputs(x, call)
+        key = (layouts, call.train, call.update if self.run.stateful else Update.DROP)
+        return self._cache.get(key, lambda: self._trace(*key)), arrays
+
+    def _trace(self, layouts: Sequence[Signature], train: bool, update: Update) -> _Traced:
+        run, out_layouts = self.run, []
+
+        def forward(*args: Any) -> list[Any]:
+            y, states, _ = run.trace(layouts, args, train)
+            results = []
+            for tree in [y] if update is Update.DROP else [y, *states]:
+                layout, arrays = signature.split_traced(tree)
+                out_layouts.append(layout)
+                results += arrays
+            return results
+
+        graph = Graph(forward, run.shapes(layouts))
+        donate = []
+        if update is Update.IN_PLACE:
+            # Only a buffer that a new state fits into is of use.
+            room = Counter(_size(graph, value) for value in graph.outputs[out_layouts[0].array_count :])
+            first = len(run.slots) + layouts[0].array_count
+            count = sum(layout.array_count for layout in layouts[1 : 1 + len(run.stateful)])
+            for position in range(first, first + count):
+                if room[size := _size(graph, graph.inputs[position])]:
+                    room[size] -= 1
+                    donate.append(position)
+        function = graph.function(graph.inputs, graph.outputs, effects=True)
+        replicated = [run.machine.placement.replicated] * len(graph.outputs)
+        return _Traced(graph, out_layouts, Program(run.machine, function, replicated, donate))
+
+
+def _size(graph: Graph, value: int) -> tuple[Any, Any]:
+    return graph.avals[value].shape, graph.avals[value].dtype
+
+
+class PlainSegment:
+    def __init__(self, resident: Resident, weights: Weights, machine: Machine) -> None:
+        self._resident, self._weights, self._machine = resident, weights, machine
+
+    def __call__(self, x: Flat, call: Call) -> Flat:
+        resident, machine = self._resident, self._machine
+        if machine.postponed is not None:
+            x = Flat(x.skeleton, [_zeros(leaf) for leaf in x.leaves])
+        with blame(resident.where, resident.index):
+            state = None
+            if resident.has_state:
+                state = trees.unflatten(call.states[resident.index])
+                if call.update is not Update.IN_PLACE:
+                    state = copy.deepcopy(state)
+            arrays = {slot: self._weights.whole(slot) for slot in resident.slots.values()}
+            y, state = resident.call(arrays, trees.unflatten(x), state, call.key, call.train)
+            if resident.has_state and call.update is not Update.DROP:
+                call.states[resident.index] = trees.flatten(state)
+            skeleton, leaves = trees.flatten(y)
+            if call.train:  # the backward pass reads them later, and the layer may reuse a buffer
+                leaves = [np.array(leaf) if type(leaf) is np.ndarray else leaf for leaf in leaves]
+        return machine.unify(Flat(skeleton, leaves))
+
+
+def _zeros(leaf: Any) -> Any:
+    if type(leaf) is not Abstract:
+        return leaf
+    return jax.numpy.zeros(leaf.shape, leaf.dtype)
+
+
+Segment = JittedSegment | PlainSegment
+
+
+def segments(residents: Sequence[Resident], weights: Weights, machine: Machine) -> list[Segment]:
+    made: list[Segment] = []
+    for jit, group in itertools.groupby(residents, lambda resident: resident.jit):
+        if jit:
+            made.append(JittedSegment(Run(list(group), weights, machine)))
+        else:
+            made += [PlainSegment(resident, weights, machine) for resident in group]
+    return made
+
+
+def private_copy(state: Flat, machine: Machine) -> Flat:
+    copy_array = machine.placement.copy
+    leaves = [copy_array(x) if isinstance(x, jax.Array) else copy.deepcopy(x) for x in state.leaves]
+    return Flat(state.skeleton, leaves)

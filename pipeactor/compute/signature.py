@@ -1,0 +1,102 @@
+"""What a compiled program depends on: a tree without the values of its arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeactor import pickling, trees
+from pipeactor.trees import Flat
+
+_NEVER_NARROWED = frozenset(
+    map(np.dtype, ("bool", "int8", "uint8", "int32", "uint32", "float16", "bfloat16", "float32"))
+)
+
+
+@dataclass(frozen=True)
+class Abstract:
+    """Stands in for an array while shapes are propagated and nothing runs."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    weak_type: bool
+
+
+@dataclass(frozen=True)
+class Static:
+    """A leaf that is not traced. Comparing pickles works for unhashable values, too."""
+
+    identity: Any
+    value: Any = field(compare=False)
+
+
+class Signature(NamedTuple):
+    skeleton: bytes
+    entries: tuple[Any, ...]
+    """For each leaf, a `Static` or an array's (shape, dtype, weak_type)."""
+
+    @property
+    def array_count(self) -> int:
+        return sum(type(entry) is tuple for entry in self.entries)
+
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        arrays = (entry for entry in self.entries if type(entry) is tuple)
+        return [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in arrays]
+
+    def fill(self, arrays: Iterable[Any]) -> Flat:
+        """Put arrays back. Given an iterator, it takes only as many as it needs."""
+        source = iter(arrays)
+        leaves = [next(source) if type(entry) is tuple else entry.value for entry in self.entries]
+        return Flat(self.skeleton, leaves)
+
+
+def split(flat: Flat) -> tuple[Signature, list[Any]]:
+    """The signature, and the leaves that are traced, in the dtypes that JAX gives them."""
+    entries: list[Any] = []
+    arrays = []
+    for leaf in flat.leaves:
+        cls = type(leaf)
+        if cls is np.ndarray and leaf.dtype in _NEVER_NARROWED:
+            entries.append((leaf.shape, leaf.dtype, False))
+        elif cls is Abstract or isinstance(leaf, jax.Array):
+            entries.append((leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)))
+        elif cls in trees.NUMBERS:
+            if cls is int:
+                trees.narrowed(np.int64(leaf))
+            entries.append(((), jax.dtypes.canonicalize_dtype(cls), cls is not bool))
+        elif is_numeric(leaf):
+            if isinstance(leaf, np.ma.MaskedArray):
+                raise TypeError("a jitted layer cannot take a masked array: it would lose the mask")
+            leaf = trees.narrowed(leaf)
+            entries.append((leaf.shape, leaf.dtype, False))
+        else:
+            entries.append(Static(leaf if cls is str else (pickling.dumps(leaf),), leaf))
+            continue
+        arrays.append(leaf)
+    return Signature(flat.skeleton, tuple(entries)), arrays
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether the leaf is an array that JAX can hold."""
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return leaf.dtype.kind in "biufc" or leaf.dtype.type.__module__ == "ml_dtypes"
+    return isinstance(leaf, jax.Array)
+
+
+def is_inexact(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def split_traced(tree: Any) -> tuple[Signature, list[jax.Array]]:
+    """`split` inside a trace. Every number becomes the JAX array that it would be after a cut."""
+    signature, arrays = split(trees.flatten(tree))
+    return signature, [a if isinstance(a, jax.Array) else jnp.asarray(a) for a in arrays]
+
+
+def abstract(array: Any) -> Abstract:
+    return Abstract(array.shape, array.dtype, getattr(array, "weak_type", False))

@@ -1,0 +1,136 @@
+"""The parameters and layer state that one rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from pipeactor import layer as layers
+from pipeactor import trees
+from pipeactor.compute import loading, signature
+from pipeactor.compute.keys import Keys
+from pipeactor.compute.placement import Placement
+from pipeactor.compute.resident import LeafInfo, Resident
+from pipeactor.failure import blame
+from pipeactor.layer import Layer
+from pipeactor.trees import Flat
+
+
+class Weights:
+    """Each array has a slot; the places of a tied leaf on this rank share one.
+
+    Attributes:
+        arrays, infos, shardings: By slot. A plain layer's arrays stay as given, with no sharding.
+        states: The state of the layers that have one, by layer.
+        checksums: Of what each layer's `init` made, if several processes must agree on it.
+    """
+
+    def __init__(
+        self,
+        owned: Mapping[int, Layer],
+        keys: Keys,
+        placement: Placement,
+        *,
+        compare: bool = False,
+        shapes_only: bool = False,
+    ) -> None:
+        self.placement = placement
+        self.residents: dict[int, Resident] = {}
+        self.arrays: list[Any] = []
+        self.infos: list[LeafInfo] = []
+        self.shardings: list[Sharding | None] = []
+        self.states: dict[int, Flat] = {}
+        self.checksums: dict[int, int] = {}
+        self.tie_slots: dict[str, int] = {}
+        self._keys, self._compare, self._shapes_only = keys, compare, shapes_only
+        for index, layer in sorted(owned.items()):
+            self._load(index, layer)
+
+    def _load(self, index: int, layer: Layer) -> None:
+        where, placement = layers.describe(index, layer), self.placement
+        postpone = layer.jit and (placement.size > 1 or self._shapes_only)
+        with blame(f"init of {where}", index):
+            made = loading.draft(layer, lambda: self._keys.for_init(index), postpone=postpone)
+            if layer.state is not None:
+                state = layer.state() if loading.is_function(layer.state) else layer.state
+                self.states[index] = self.place_state(trees.flatten(state), layer.jit)
+        with blame(where, index, argument=True):
+            infos = loading.describe(index, layer, made)
+            shardings = loading.shardings(layer, made, infos, placement)
+            if self._compare and layer.init is not None:
+                self.checksums[index] = loading.checksum(made)
+            arrays = self._make(index, made, infos, shardings) if layer.jit else None
+        slots = {}
+        for i, info in enumerate(infos):
+            slot = len(self.arrays)
+            if info.tie is not None:
+                slot = self.tie_slots.setdefault(info.tie, slot)
+            if slot == len(self.arrays):
+                self.infos.append(info)
+                self.arrays.append(_read_only(made.leaves[info.position]))
+                self.shardings.append(None)
+            if arrays is not None and self.shardings[slot] is None:
+                first = self.infos[slot] is info
+                self.shardings[slot] = shardings[i]
+                self.arrays[slot] = arrays[i] if first else self.place(slot, self.arrays[slot])
+            slots[info.position] = slot
+        self.residents[index] = Resident(index, layer, made.leaves, made.rebuild, infos, slots)
+
+    def _make(
+        self, index: int, made: loading.Draft, infos: list[LeafInfo], shardings: list[Sharding]
+    ) -> list[Any]:
+        if self._shapes_only:
+            return [signature.Abstract(info.shape, info.dtype, False) for info in infos]
+        leaves = [made.leaves[info.position] for info in infos]
+        pending = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
+        computed: dict[int, Any] = {}
+        if pending and (recipe := made.recipe):
+            # Each device computes only its own part, so no leaf is ever whole anywhere.
+            key = self.placement.put(self._keys.for_init(index))
+            run = recipe.function(recipe.inputs, recipe.outputs)
+            layouts = [shardings[i] for i in pending]
+            program = self.placement.compile(run, [key], out_shardings=layouts)
+            self.placement.before_launch()
+            computed = dict(zip(pending, program(key), strict=True))
+        return [
+            computed[i] if i in computed else self._own(leaf, shardings[i])
+            for i, leaf in enumerate(leaves)
+        ]
+
+    def place(self, slot: int, array: Any) -> Any:
+        """A whole array, laid out as that slot is."""
+        sharding = self.shardings[slot]
+        return _read_only(array) if sharding is None else self._own(array, sharding)
+
+    def _own(self, array: Any, sharding: Sharding) -> jax.Array:
+        """A copy that nobody else can change, and that a program may be given to overwrite."""
+        if isinstance(array, (np.ndarray, np.generic)):
+            array = trees.narrowed(array)
+        elif isinstance(array, trees.NUMBERS):
+            array = jnp.asarray(array)
+        return self.placement.copy(self.placement.put(array, sharding))
+
+    def place_state(self, state: Flat, jit: bool) -> Flat:
+        if not jit:
+            return state
+        layout, arrays = signature.split(state)
+        return layout.fill([self._own(array, self.placement.replicated) for array in arrays])
+
+    def whole(self, slot: int) -> Any:
+        return self.placement.local(self.arrays[slot])
+
+    def params(self) -> dict[int, Any]:
+        arrays = [self.whole(slot) for slot in range(len(self.arrays))]
+        return {index: resident.params(arrays) for index, resident in self.residents.items()}
+
+
+def _read_only(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        array = array.view()
+        array.flags.writeable = False
+    return array

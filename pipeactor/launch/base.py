@@ -1,0 +1,55 @@
+"""What every launcher provides."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pipeactor.comm.door import Door
+from pipeactor.topology import Topology
+
+
+class Obituary(NamedTuple):
+    """`exit_code` is negative for a signal, and None while the process runs or if unknown."""
+
+    exit_code: int | None = None
+    stderr: Sequence[str] = ()
+
+
+class Fleet(abc.ABC):
+    """The processes of one pipeline or `spawn`.
+
+    Attributes:
+        door, port: Where the caller listens.
+        shelf: If the ranks share the caller's process, objects are put here instead of pickled.
+        on_exit: Set by the caller. Call it, from any thread, when a rank's process ends by itself.
+    """
+
+    door: Door
+    port = 0
+    shelf: dict[int, Any] | None = None
+    on_exit: Callable[[int], None]
+
+    @abc.abstractmethod
+    async def start(self, ranks: Sequence[int], coordinator: str) -> None:
+        """Start these ranks, after ending any that ran under their numbers before."""
+
+    async def obituary(self, rank: int) -> Obituary:
+        """What is known about a lost rank, within half a second."""
+        return Obituary()
+
+    @abc.abstractmethod
+    async def close(self, grace: float) -> None:
+        """Give the ranks `grace` seconds to leave, end those that remain, and free everything."""
+
+
+class Launcher(abc.ABC):
+    """A description of how to start ranks. One launcher can serve many pipelines."""
+
+    @abc.abstractmethod
+    async def _open(self, topology: Topology, devices: int) -> Fleet: ...
+
+    def _default_ranks(self, devices: int) -> int | None:
+        """How many ranks there is room for, or None if the user has to say."""
+        return None

@@ -1,0 +1,53 @@
+"""Ranks that something else starts."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pipeactor.comm import addresses
+from pipeactor.comm import token as tokens
+from pipeactor.comm.door import Door
+from pipeactor.launch.base import Fleet, Launcher
+from pipeactor.topology import Topology
+
+logger = logging.getLogger("pipeactor")
+
+
+@dataclass(frozen=True)
+class External(Launcher):
+    """Listens at `address` for `python -m pipeactor.stage --rank N`, started in any order.
+
+    >>> Pipeline(layers, stages=2, launcher=External("127.0.0.1:7700"))
+
+    Args:
+        token: The shared secret. The default is PIPEACTOR_TOKEN, and then the file
+            `~/.config/pipeactor/token`, which is made on first use.
+    """
+
+    address: str = "127.0.0.1:7700"
+    token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        addresses.split_address(self.address)
+        if self.token is not None and not isinstance(self.token, str):
+            raise TypeError(f"token must be a str, not {type(self.token).__name__}")
+        if self.token is not None and not self.token.strip():
+            raise ValueError("token must not be empty")
+
+    async def _open(self, topology: Topology, devices: int) -> Fleet:
+        host, port = addresses.split_address(self.address)
+        return _ExternalFleet(Door(tokens.find(self.token), host=addresses.resolve(host)), port)
+
+
+class _ExternalFleet(Fleet):
+    def __init__(self, door: Door, port: int) -> None:
+        self.door, self.port = door, port
+
+    async def start(self, ranks: Sequence[int], coordinator: str) -> None:
+        address = coordinator.removeprefix("tcp://")
+        logger.info("waiting at %s for someone to start ranks %s", address, list(ranks))
+
+    async def close(self, grace: float) -> None:
+        """The processes are not ours to end. They leave when they are told to."""

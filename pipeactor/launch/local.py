@@ -1,0 +1,100 @@
+"""One child process per rank."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pipeactor.comm import token
+from pipeactor.comm.door import Door
+from pipeactor.launch import resources
+from pipeactor.launch.base import Fleet, Launcher, Obituary
+from pipeactor.launch.folder import SocketFolder
+from pipeactor.launch.process import StageProcess
+from pipeactor.launch.waiting import until
+from pipeactor.stage import output
+from pipeactor.topology import Topology
+
+_EXIT_CODE_SECONDS = 0.4
+_KILL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Local(Launcher):
+    """Starts one child process per rank on this machine. Nothing forks or imports your script.
+
+    >>> Pipeline(layers, launcher=Local(platform="cpu", env={"OMP_NUM_THREADS": "1"}))
+
+    Args:
+        platform: "cpu", "gpu" or "tpu", unless JAX_PLATFORMS is set. By default JAX chooses.
+        env: Environment variables for the ranks, on top of this process's own.
+    """
+
+    platform: str | None = None
+    env: Mapping[str, str] | None = None
+
+    async def _open(self, topology: Topology, devices: int) -> Fleet:
+        return _LocalFleet(self, topology)
+
+    def _default_ranks(self, devices: int) -> int:
+        return len(resources.cores())
+
+
+class _LocalFleet(Fleet):
+    def __init__(self, launcher: Local, topology: Topology) -> None:
+        self._launcher, self._topology = launcher, topology
+        self._folder = SocketFolder()
+        self.door = Door(token.fresh(), folder=self._folder.path)
+        self._processes: dict[int, StageProcess] = {}
+        self._ending: list[StageProcess] = []
+
+    async def start(self, ranks: Sequence[int], coordinator: str) -> None:
+        await self._end([self._processes.pop(r) for r in ranks if r in self._processes], 0.0)
+        for rank in ranks:
+            self._start(rank, coordinator)
+
+    def _start(self, rank: int, coordinator: str) -> None:
+        def on_exit() -> None:
+            if rank in self._processes:  # else it was we who ended it
+                self.on_exit(rank)
+
+        cores = resources.share_of(resources.cores(), rank, self._topology.size)
+        show = functools.partial(output.show, rank)
+        self._processes[rank] = StageProcess(
+            rank, coordinator, self._environment(), show, on_exit, cores
+        )
+
+    def _environment(self) -> dict[str, str]:
+        own = dict(self._launcher.env or {})
+        env = {**os.environ, **own, token.VARIABLE: self.door.token}
+        # The ranks import what the caller can, such as the modules beside its script.
+        folders = [own.get("PYTHONPATH"), *(os.path.abspath(folder) for folder in sys.path)]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        if self._launcher.platform:
+            env.setdefault("JAX_PLATFORMS", self._launcher.platform)
+        return env
+
+    async def obituary(self, rank: int) -> Obituary:
+        if (process := self._processes.get(rank)) is None:
+            return Obituary()
+        await until(lambda: not process.running, _EXIT_CODE_SECONDS)
+        return process.obituary()
+
+    async def close(self, grace: float) -> None:
+        processes, self._processes = list(self._processes.values()), {}
+        try:
+            await self._end(processes, grace)
+        finally:
+            self._folder.remove()
+
+    async def _end(self, processes: Sequence[StageProcess], grace: float) -> None:
+        self._ending = ending = [*(p for p in self._ending if p.running), *processes]
+        try:
+            await until(lambda: not any(process.running for process in ending), grace)
+        finally:
+            for process in ending:
+                process.kill()
+        await until(lambda: not any(process.running for process in ending), _KILL_SECONDS)

@@ -1,0 +1,16 @@
+"""Waiting on the loop for something that only a thread or another process knows."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+
+_POLL_SECONDS = 0.005
+
+
+async def until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)
+    return condition()

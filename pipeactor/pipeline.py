@@ -1,0 +1,235 @@
+"""Inference across processes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
+from typing import Any, Self, TypeVar
+
+from pipeactor import checks
+from pipeactor.caller import deadlines, plan, streaming
+from pipeactor.caller.cluster import Cluster
+from pipeactor.caller.deployment import Deployment, Worker
+from pipeactor.caller.inference import Inference
+from pipeactor.caller.recovery import Recovery
+from pipeactor.caller.sequence import Sequence
+from pipeactor.caller.turnstile import Turnstile
+from pipeactor.comm import messages as m
+from pipeactor.cut import even_cut
+from pipeactor.errors import PipelineClosed, PipelineError
+from pipeactor.launch.base import Launcher
+from pipeactor.layer import Layer
+from pipeactor.stage.training import Regimen
+from pipeactor.topology import Topology
+
+T = TypeVar("T")
+
+
+class Pipeline:
+    """A list of layers, cut into stages that run in processes of their own.
+
+    >>> async with Pipeline(layers, stages=2) as pipe:
+    ...     y = await pipe(x)
+
+    Args:
+        stages: A count, or a list of layer counts. By default one per layer, as far as this
+            machine's accelerators, or else its cores, go.
+        replicas: Copies of the whole pipeline, which share the requests.
+        shards, devices: One stage replica is `shards` processes with `devices` devices each.
+        launcher: Who starts the ranks. By default `Local()`.
+        seed: Decides the keys that `init` and the layers get.
+        example: One input, by which the cut is balanced and the stages compile at start.
+        max_in_flight: How many requests may be inside at once. Further callers wait.
+        timeout: Seconds for one call or step, its wait in line included.
+        heartbeat_timeout: Seconds of silence after which a stage counts as lost.
+        start_timeout: Seconds for all ranks to be ready.
+        restarts: How often a lost stage is replaced before `StageLost` is final.
+    """
+
+    _cluster: Cluster
+    _deployment: Deployment
+    _recovery: Recovery
+    _inference: Inference
+
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        *,
+        stages: int | list[int] | tuple[int, ...] | None = None,
+        replicas: int = 1,
+        shards: int = 1,
+        devices: int = 1,
+        launcher: Launcher | None = None,
+        seed: int = 0,
+        example: Any = None,
+        max_in_flight: int | None = None,
+        timeout: float | None = None,
+        heartbeat_timeout: float = 10.0,
+        start_timeout: float = 600.0,
+        restarts: int = 0,
+    ) -> None:
+        self._layers = plan.checked_layers(layers)
+        self._launcher = plan.checked_launcher(launcher)
+        self._devices = checks.integer("devices", devices)
+        self._seed = checks.integer("seed", seed, -(2**63), 2**64)
+        self._example = example
+        self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
+        self._heartbeat_timeout = checks.seconds("heartbeat_timeout", heartbeat_timeout)
+        self._start_timeout = checks.seconds("start_timeout", start_timeout)
+        self._restarts = checks.integer("restarts", restarts, 0)
+        copies = Topology(1, replicas, shards).size
+        pieces, size = len(self._place_pieces(1)), len(self._layers)
+        self._counts: list[int] | None = None
+        if isinstance(stages, (list, tuple)):
+            if pieces > 1:
+                raise ValueError("a schedule with several pieces per stage takes stages as a count")
+            self._counts = plan.checked_counts(stages, size)
+            stages = len(stages)
+        count = plan.stage_count(stages, size, pieces, self._launcher, self._devices, copies)
+        self._topology = Topology(count, replicas, shards)
+        if max_in_flight is None:
+            max_in_flight = max(8, 4 * count) * replicas
+        max_in_flight = checks.integer("max_in_flight", max_in_flight)
+        # Shards must take requests in the same order, but several pieces are fed from several sides.
+        self._turnstile = Turnstile(1 if pieces > 1 and shards > 1 else max_in_flight)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._running = self._closed = False
+
+    def _place_pieces(self, stages: int) -> tuple[int, ...]:
+        """The stage of each piece of the model."""
+        return tuple(range(stages))
+
+    def _regimen(self) -> Regimen | None:
+        return None
+
+    async def start(self) -> Self:
+        """Start the ranks and load the layers. If that fails, no process is left."""
+        if self._closed:
+            raise PipelineClosed("the pipeline is closed, and cannot be started again")
+        if self._loop is not None:
+            raise PipelineError("the pipeline has already been started")
+        self._loop = asyncio.get_running_loop()
+        use_mesh = any(layer.specs is not None for layer in self._layers)
+        self._cluster = Cluster(self._topology, self._devices, self._heartbeat_timeout, use_mesh)
+        try:
+            async with deadlines.starting(self._cluster, self._start_timeout):
+                await self._deploy()
+            self._cluster.check()
+        except BaseException:
+            await self.aclose()
+            raise
+        self._recovery = Recovery(
+            self._deployment, self._restarts, self._start_timeout, self._reinstate
+        )
+        self._inference = Inference(
+            self._deployment, self._recovery, self._turnstile, self._timeout
+        )
+        self._running = True
+        return self
+
+    async def _deploy(self) -> None:
+        cluster, piece_stages = self._cluster, self._place_pieces(self._topology.stages)
+        counts = self._counts or even_cut(len(self._layers), len(piece_stages))
+        self._deployment = Deployment(
+            cluster, self._layers, counts, piece_stages, self._seed, self._regimen()
+        )
+        await cluster.launch(self._launcher)
+        await cluster.gather(cluster.ranks)
+        await self._deployment.load(cluster.ranks)
+
+    async def _reinstate(self) -> None:
+        """After lost ranks have been replaced, bring back what the model had become."""
+
+    async def aclose(self) -> None:
+        """End the ranks. Calls in flight raise `PipelineClosed`. Closing twice is harmless."""
+        if self._loop is not None and not self._closed:
+            self._check_loop()
+        self._running, self._closed = False, True
+        if self._loop is asyncio.get_running_loop():
+            await self._cluster.close()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            raise PipelineError("a pipeline belongs to the event loop that started it")
+
+    def _check_running(self) -> None:
+        if self._closed:
+            raise PipelineClosed("the pipeline is closed")
+        if not self._running:
+            raise PipelineClosed("the pipeline has not started: use `async with` or `await start()`")
+        self._check_loop()
+
+    @property
+    def workers(self) -> list[Worker]:
+        """By rank: `.rank`, `.stage`, `.replica`, `.shard`, `.pid`, `.host` and `.layers`."""
+        if not hasattr(self, "_inference"):
+            raise PipelineClosed("the pipeline has not started, so it has no workers")
+        return list(self._deployment.workers)
+
+    async def __call__(self, x: Any, *, key: Any = None) -> Any:
+        """The model's output. `key` is for layers that take one; by default each call's is new."""
+        self._check_running()
+        return await self._inference.call(x, key)
+
+    def map(
+        self, xs: Iterable[Any] | AsyncIterable[Any], *, key: Any = None
+    ) -> AsyncGenerator[Any, None]:
+        """The outputs for `xs`, in order. It reads at most `max_in_flight` items ahead."""
+        self._check_running()
+        if not isinstance(xs, (Iterable, AsyncIterable)):
+            raise TypeError(f"xs must be an iterable or an async iterable, not {type(xs).__name__}")
+        return streaming.stream(self._inference, xs, key)
+
+    def sequence(self) -> Sequence:
+        """An `async with` block whose calls update a private copy of the layers' state."""
+        self._check_running()
+        return Sequence(self._inference)
+
+    async def params(self) -> list[Any]:
+        """Each layer's parameters, as NumPy arrays. A tied leaf appears at each of its places."""
+
+        async def fetch() -> list[Any]:
+            topology = self._topology
+            ranks = [rank for rank in self._cluster.ranks if topology.coords(rank)[1] == 0]
+            shares = await self._cluster.ask(lambda id, _: m.Params(id), ranks)
+            return self._deployment.by_layer(shares.values())
+
+        self._check_running()
+        async with deadlines.within(self._cluster, self._timeout, "params()"):
+            return await self._alone(fetch)
+
+    async def _alone(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Run an operation in its turn, with no request inside, again if a rank is replaced."""
+        await self._turnstile.enter(alone=True)
+        settled = False
+        try:
+            result = await self._recovery.retrying(operation)
+            settled = not self._has_chores()
+            return result
+        finally:
+            if settled or self._closed:
+                self._turnstile.leave(alone=True)
+            else:
+                task = self._cluster.start_task(self._settle())
+                task.add_done_callback(lambda _: self._turnstile.leave(alone=True))
+
+    async def _settle(self) -> None:
+        """The ranks may still be at an operation that its caller has left. The next must wait."""
+        with contextlib.suppress(PipelineError):
+            await self._recovery.retrying(lambda: self._cluster.ask(lambda id, _: m.Flush(id)))
+            if self._has_chores():
+                await self._do_chores()
+
+    def _has_chores(self) -> bool:
+        """Whether there is work that must come before the next operation, unseen by callers."""
+        return False
+
+    async def _do_chores(self) -> None:
+        pass

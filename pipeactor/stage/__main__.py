@@ -1,0 +1,106 @@
+"""`python -m pipeactor.stage`: one rank in a process of its own."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import faulthandler
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pipeactor.comm import addresses, token
+from pipeactor.comm.door import Door
+from pipeactor.stage.actor import Actor
+from pipeactor.stage.output import Echo
+
+DEFAULT_COORDINATOR = "127.0.0.1:7700"
+_RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "RANK")
+_PARENT_CHECK_SECONDS = 0.5
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m pipeactor.stage",
+        description="Serve one rank for a program that uses pipeactor.External.",
+    )
+    inherited = next((os.environ[name] for name in _RANK_VARIABLES if os.environ.get(name)), None)
+    parser.add_argument(
+        "--rank", type=int, default=inherited, help=f"default: {', '.join(_RANK_VARIABLES)}"
+    )
+    parser.add_argument(
+        "--coordinator",
+        metavar="HOST:PORT",
+        default=os.environ.get("PIPEACTOR_COORDINATOR") or DEFAULT_COORDINATOR,
+        help=f"where the program listens; default: PIPEACTOR_COORDINATOR, {DEFAULT_COORDINATOR}",
+    )
+    parser.add_argument(
+        "--host",
+        metavar="ADDRESS",
+        help="the address to listen on; default: the one that routes to the coordinator",
+    )
+    # Given by a launcher that is this process's parent, and captures its output.
+    parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+    if args.rank is None:
+        parser.error(f"give --rank, or set one of {', '.join(_RANK_VARIABLES)}")
+    if not 0 <= args.rank < 2**31:
+        parser.error(f"--rank {args.rank} is out of range: ranks are numbered from 0")
+    return args
+
+
+def find_door(args: argparse.Namespace) -> tuple[Door, str]:
+    """How to listen, and the coordinator's ZeroMQ address."""
+    if args.coordinator.startswith("ipc://"):
+        folder = os.path.dirname(args.coordinator.removeprefix("ipc://"))
+        return Door(token.find(None), folder=folder), args.coordinator
+    name, port = addresses.split_address(args.coordinator)
+    coordinator = addresses.resolve(name)
+    host = addresses.resolve(args.host) if args.host else addresses.route_to(coordinator)
+    if addresses.is_wildcard(host):
+        raise ValueError(f"--host {args.host} is no address that other ranks could connect to")
+    return Door(token.find(None), host=host), f"tcp://{addresses.join_address(coordinator, port)}"
+
+
+async def serve(args: argparse.Namespace) -> NoReturn:
+    echo = Echo(args.rank) if args.parent is None else None
+    try:
+        actor = Actor(args.rank, *find_door(args), echo=echo)
+    except (ValueError, OSError) as error:
+        leave(str(error))
+    loop = asyncio.get_running_loop()
+
+    def check_parent() -> None:
+        # A process that the parent forked would keep the lifeline open.
+        if os.getppid() != args.parent:
+            actor.end("the program that started this stage is gone")
+        loop.call_later(_PARENT_CHECK_SECONDS, check_parent)
+
+    if args.parent is not None:
+        check_parent()
+    leave(await actor.serve())
+
+
+def leave(reason: str) -> NoReturn:
+    """Exit at once: user code may still run, and a thread that waits for a pull cannot be joined."""
+    try:
+        if reason:
+            print(f"pipeactor.stage: {reason}", file=sys.stderr)
+        logging.shutdown()
+        sys.stdout.flush()
+    finally:
+        os._exit(1 if reason else 0)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    faulthandler.enable()
+    asyncio.run(serve(args))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""The compute thread: it takes the rank's requests one at a time, in order."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from pipeactor import pickling, settings
+from pipeactor.comm import messages as m
+from pipeactor.comm import parcel as parcels
+from pipeactor.comm.mailbox import AbandonedError
+from pipeactor.comm.parcel import Parcel
+from pipeactor.compute.placement import Placement
+from pipeactor.failure import Failure, blame
+from pipeactor.stage.model import Model
+from pipeactor.stage.rank_program import RankProgram
+from pipeactor.stage.session import Outgoing, Session, done
+from pipeactor.stage.training import Regimen, Training
+from pipeactor.stage.world import World
+
+Handler = Callable[[Session, Any, Any], Outgoing | None]
+
+
+class Jobs:
+    """`shelf` holds the objects that a caller in the same process hands over unpickled."""
+
+    placement: Placement
+
+    def __init__(self, world: World, shelf: Mapping[int, Any]) -> None:
+        self.model: Model | None = None
+        self.training: Training | None = None
+        self.program: RankProgram | None = None
+        self._world, self._shelf = world, shelf
+        self._regimen: Regimen | None = None
+        self._queue: queue.SimpleQueue[tuple[Session, Any, Parcel | None] | None]
+        self._queue = queue.SimpleQueue()
+        self._settings = contextlib.ExitStack()
+        self._stopped = False
+        self._handlers: dict[type, Handler] = {
+            m.Reserve: lambda session, request, _: done(request, world.reserve()),
+            m.Setup: self._setup,
+            m.Spawn: self._spawn,
+            m.Load: self._load,
+            m.Link: self._link,
+            m.Flush: lambda session, request, _: done(request),
+        }
+        self.thread = threading.Thread(target=self._work, name="pipeactor-compute", daemon=True)
+        self.thread.start()
+
+    def submit(self, session: Session, request: Any, parcel: Parcel | None) -> None:
+        self._queue.put((session, request, parcel))
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._queue.put(None)
+        if self.program is not None:
+            self.program.cancel()
+
+    def _work(self) -> None:
+        with self._settings:
+            while (job := self._queue.get()) is not None and not self._stopped:
+                with contextlib.suppress(AbandonedError):
+                    self._run(*job)
+                del job  # hold no request's arrays while idle
+        self.model = self.training = self.program = None
+        self._handlers.clear()
+
+    def _run(self, session: Session, request: Any, parcel: Parcel | None) -> None:
+        post = session.post
+        if type(request) is m.Connect:
+            session.lockstep.begin_epoch(post)
+        elif post.epoch != post.channel.epoch:
+            return
+        elif type(request) is m.Step:
+            self._step(session, request, parcel)
+        else:
+            try:
+                with session.lockstep.together():
+                    outgoing = self._handlers[type(request)](session, request, parcel)
+                if outgoing is not None:
+                    post.tell(*outgoing)
+            except BaseException as error:
+                failure = Failure.of(error, post.rank, post.topology)
+                post.tell(m.CALLER, m.Failed(request.id, failure))
+
+    def _step(self, session: Session, request: m.Step, parcel: Any) -> None:
+        assert self.training is not None
+        try:
+            self.training.step(session, request, parcel)
+        except AbandonedError:
+            raise
+        except BaseException as error:
+            # Past the agreement, the others go on and count on this rank.
+            if session.post.epoch == session.post.channel.epoch:
+                traceback.print_exc()
+            summary = Failure.of(error, session.rank, session.topology).summary
+            session.post.tell(m.CALLER, m.Lost(session.rank, f"its update failed with {summary}"))
+
+    def _unwrap(self, parcel: Parcel, what: str) -> Any:
+        shipped = parcels.unpack_tree(parcel)
+        parcel.frames.clear()
+        with blame(f"unpickling {what}"):
+            return self._shelf[shipped] if isinstance(shipped, int) else pickling.loads(shipped)
+
+    def _setup(self, session: Session, request: m.Setup, _: Any) -> Outgoing:
+        if hasattr(self, "placement"):  # an interrupted recovery has begun again
+            return done(request)
+        with blame("starting JAX", argument=True), session.recorder.span("load"):
+            self.placement = placement = self._world.start(request, session.topology)
+        placement.before_launch = session.lockstep.beat
+        session.post.channel.device = placement.device
+        self._settings.enter_context(settings.applied_to_thread(request.settings))
+        self._settings.enter_context(jax.default_device(placement.device))
+        return done(request)
+
+    def _spawn(self, session: Session, request: m.Spawn, parcel: Parcel) -> Outgoing:
+        main = self._unwrap(parcel, "the rank program")
+        self.program = RankProgram(session)
+        result = self.program.run(main, self.placement)
+        sent = [session.post.sent[rank] for rank in range(session.topology.size)]
+        with blame("returning the rank program's result"):
+            return done(request, (result, sent))
+
+    def _load(self, session: Session, request: m.Load, parcel: Parcel) -> Outgoing:
+        with session.recorder.span("load"):
+            layers, self._regimen = self._unwrap(parcel, "the layers")
+            self.model = model = Model(session, request, layers, self.placement)
+        self._handlers |= {m.Infer: model.infer, m.Release: model.release, m.Params: model.params}
+        return done(request, (model.entries(), model.weights.checksums))
+
+    def _link(self, session: Session, request: m.Link, parcel: Parcel) -> Outgoing:
+        assert self.model is not None
+        self.model.link(session, parcels.unpack_tree(parcel))
+        if self._regimen is not None:
+            self.training = self.training or Training(session, self.model, self._regimen)
+            self.training.start_optimizer(session)
+        return done(request)

@@ -1,0 +1,90 @@
+"""Keeps the processes of one stage replica launching the same programs.
+
+A sharded program waits inside XLA for every process. So before each launch the shards exchange a
+beat, and one that has failed says so in its place. Shards are only ever replaced together, so beats
+outlive a restart elsewhere: a shard that is behind learns of the new epoch from the next beat.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+from collections.abc import Iterator
+
+from pipeactor.comm import parcel as parcels
+from pipeactor.comm.mailbox import AbandonedError
+from pipeactor.comm.messages import Beat
+from pipeactor.comm.parcel import Parcel
+from pipeactor.comm.post import Post
+from pipeactor.comm.wire import Message
+from pipeactor.failure import Failure
+from pipeactor.trees import Flat
+
+
+class Lockstep:
+    def __init__(self) -> None:
+        self.siblings: list[int] = []
+        self._post: Post
+        self._beats: dict[int, queue.SimpleQueue[Message]] = {}
+        self._early: dict[int, Message] = {}
+        self._agreed: Failure | None = None
+
+    def on_beat(self, message: Message) -> None:
+        self._beats.setdefault(message.source, queue.SimpleQueue()).put(message)
+
+    def begin_epoch(self, post: Post) -> None:
+        self._post = post
+        self.siblings = [r for r in post.topology.peers(post.rank, "shards") if r != post.rank]
+        self.beat()
+
+    def beat(self, failure: Failure | None = None, parcel: Parcel | None = None) -> Parcel | None:
+        """Raises the first shard's failure, if any. Else gives the first sibling's parcel."""
+        if not self.siblings:
+            return None
+        for sibling in self.siblings:
+            self._post.channel.send(sibling, Beat(self._post.epoch, failure), parcel)
+        beats = [self._next_beat(sibling) for sibling in self.siblings]
+        failures = [Failure(*beat.record.failure) for beat in beats if beat.record.failure]
+        if failures := failures + ([failure] if failure else []):
+            self._agreed = min(failures, key=lambda failure: failure.rank)
+            raise self._agreed.error()
+        return beats[0].parcel
+
+    def _next_beat(self, sibling: int) -> Message:
+        while True:
+            beats = self._beats.setdefault(sibling, queue.SimpleQueue())
+            message = self._early.pop(sibling, None) or beats.get()
+            if message.record.epoch == self._post.epoch:
+                return message
+            if message.record.epoch > self._post.epoch:
+                self._early[sibling] = message
+                raise AbandonedError
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """A block that ends the same way on every shard."""
+        return self._together() if self.siblings else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except BaseException as error:
+                if self._agreed is not None:
+                    raise self._agreed.error()  # noqa: B904 - it brings its own cause
+                self.beat(Failure.of(error, self._post.rank, self._post.topology))
+            else:
+                self.beat()
+        finally:
+            self._agreed = None
+
+    def unify(self, flat: Flat) -> Flat:
+        """The first shard's tree, since plain Python need not give the same result twice."""
+        if not self.siblings:
+            return flat
+        if self._post.rank < self.siblings[0]:
+            self.beat(parcel=parcels.pack(flat))
+            return flat
+        parcel = self.beat()
+        assert parcel is not None
+        return self._post.unpack(parcel)

@@ -1,0 +1,60 @@
+"""Leaves that are tied across stages. The earliest place owns the leaf and its optimizer state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pipeactor.comm.team import complete
+from pipeactor.compute.catalog import Catalog
+from pipeactor.compute.weights import Weights
+from pipeactor.stage.session import Session
+
+
+def spread(
+    session: Session,
+    catalog: Catalog,
+    weights: Weights,
+    names: Iterable[str],
+    owned: Callable[[int], Any],
+) -> dict[int, Any]:
+    """Send `owned(slot)` to the other holders of each tie. Gives what came here, by slot."""
+    team, received = session.stages, {}
+    held = _held(catalog, weights, names)
+    for name, slot, (owner, *others) in held:
+        if owner == session.stage and others:
+            value = owned(slot)
+            for stage in others:
+                complete(team.send(value, stage, ("value", name)))
+    for name, slot, (owner, *_) in held:
+        if owner != session.stage:
+            received[slot] = complete(team.recv(owner, ("value", name)))
+    return received
+
+
+def share_values(session: Session, catalog: Catalog, weights: Weights, names: Iterable[str]) -> None:
+    """Give every holder the owner's bits."""
+    for slot, value in spread(session, catalog, weights, names, weights.whole).items():
+        weights.arrays[slot] = weights.place(slot, value)
+
+
+def collect_gradients(
+    session: Session, catalog: Catalog, weights: Weights, names: Iterable[str], sums: dict[int, Any]
+) -> None:
+    """Add every holder's sum to the owner's."""
+    team, placement = session.stages, weights.placement
+    held = _held(catalog, weights, names)
+    for name, slot, (owner, *_) in held:
+        if owner != session.stage:
+            complete(team.send(placement.local(sums[slot]), owner, ("gradient", name), borrow=True))
+    for name, slot, (owner, *others) in held:
+        for stage in others if owner == session.stage else ():
+            theirs = complete(team.recv(stage, ("gradient", name)))
+            sums[slot] = sums[slot] + placement.put(theirs, sums[slot].sharding)
+
+
+def _held(
+    catalog: Catalog, weights: Weights, names: Iterable[str]
+) -> list[tuple[str, int, list[int]]]:
+    slots = weights.tie_slots
+    return [(name, slots[name], catalog.holders(name)) for name in names if name in slots]

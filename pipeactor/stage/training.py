@@ -1,0 +1,232 @@
+"""A training step as a transaction.
+
+The ranks run their actions, then max-reduce their status. Only if all is well do they combine
+gradients and prepare the update, which changes nothing. The caller then decides, so that
+`step_count` is right at once even when the step is cancelled.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from pipeactor import schedules, trees
+from pipeactor.comm import collectives
+from pipeactor.comm.collectives import Vote
+from pipeactor.comm.messages import CALLER, Failed, Step
+from pipeactor.comm.parcel import Parcel
+from pipeactor.comm.team import complete
+from pipeactor.compute.objective import Objective, Tally
+from pipeactor.compute.piece import TrainingPiece
+from pipeactor.compute.programs import Program
+from pipeactor.errors import StageError
+from pipeactor.failure import Blame, Failure, blame
+from pipeactor.stage import replication, ties
+from pipeactor.stage.executor import Executor
+from pipeactor.stage.model import Model
+from pipeactor.stage.session import Session, done
+
+
+class Regimen(NamedTuple):
+    objective: Objective
+    optimizer: Any
+    schedule: str
+    chunks: int | None
+
+
+class Training:
+    def __init__(self, session: Session, model: Model, regimen: Regimen) -> None:
+        from pipeactor.compute.optimizer import SplitOptimizer  # Optax is slow to import
+
+        self._model, self._regimen = model, regimen
+        weights, catalog = model.weights, model.catalog
+        self._sums: dict[int, Any] = {}
+        """By slot. Empty while they would have to be zeroed."""
+        self._trainable = [slot for slot, info in enumerate(weights.infos) if info.trainable]
+        self._ties = [name for name, (first, *_) in catalog.ties.items() if first.trainable]
+        last = len(model.piece_stages) - 1
+        self.pieces = {
+            piece: TrainingPiece(
+                residents,
+                weights,
+                model.machine,
+                regimen.objective if piece == last else None,
+                self._sums,
+            )
+            for piece, residents in model.residents.items()
+        }
+        self._zeros: dict[tuple[int, ...], Program] = {}
+        self.trained, shapes = catalog.trained()
+        owners = [catalog.layer_stages[info.layer] for info in self.trained]
+        self._owned = [
+            weights.residents[info.layer].slots[info.position]
+            for info, owner in zip(self.trained, owners, strict=True)
+            if owner == session.stage
+        ]
+        shardings = [weights.shardings[slot] for slot in self._owned]
+        with blame("optimizer", argument=True):
+            self.optimizer = SplitOptimizer(
+                regimen.optimizer, shapes, owners, session.stage, weights.placement, shardings
+            )
+
+    def start_optimizer(self, session: Session) -> None:
+        with blame("optimizer", argument=True), session.recorder.span("compile"):
+            session.lockstep.beat()
+            self.optimizer.init(self._parameters(), lambda values: self._exchange(session, values))
+            self.optimizer.compile()
+
+    def _parameters(self) -> list[Any]:
+        return [self._model.weights.arrays[slot] for slot in self._owned]
+
+    def _exchange(self, session: Session, values: Any, failure: Failure | None = None) -> list[Any]:
+        team = session.stages
+        with session.recorder.span("reduce"):
+            vote = Vote(["optimizer"], values, failure)
+            gathered = complete(collectives.agree(team, team.new_tag(), vote))
+        session.lockstep.beat()
+        return gathered
+
+    def zero_missing_sums(self) -> None:
+        slots = tuple(slot for slot in self._trainable if slot not in self._sums)
+        if not slots:
+            return
+        if slots not in self._zeros:
+            weights = self._model.weights
+            infos = [weights.infos[slot] for slot in slots]
+            self._zeros[slots] = Program(
+                self._model.machine,
+                lambda: [jnp.zeros(info.shape, _sum_dtype(info.dtype)) for info in infos],
+                [weights.shardings[slot] for slot in slots],
+            )
+        self._sums.update(zip(slots, self._zeros[slots]([]), strict=True))
+
+    def step(self, session: Session, step: Step, parcel: Parcel) -> None:
+        """Only rank 0 answers, except that gradients come from every stage."""
+        answers = session.speaks_for_stage and (session.stage == 0 or step.mode == "grad")
+        update = None
+        try:
+            executor, tally = self._run(session, step, parcel)
+            result: dict[str, Any] = {"loss": tally.loss, "aux": tally.mean_metrics()}
+            if step.mode != "evaluate":
+                self._combine_gradients(session)
+            if step.mode == "grad":
+                result["grads"] = self._gradients(session, tally.weight)
+            elif step.mode == "step":
+                update = self._prepare(session, executor, tally, result)
+            reply = done(step, result) if answers else None
+        except StageError as error:  # every rank has this same one
+            failure = Failure.of(error, session.rank, session.topology)
+            reply = done(step)._replace(record=Failed(step.id, failure))
+        if answers and reply is not None:
+            session.post.tell(CALLER, reply.record, reply.parcel)
+        if session.wait_for_verdict() and update is not None:
+            self._apply(session, *update)
+        elif step.mode != "evaluate":
+            self._sums.clear()
+
+    def _run(self, session: Session, step: Step, parcel: Parcel) -> tuple[Executor, Tally]:
+        inputs, targets, failure = [], [], None
+        try:
+            with session.lockstep.together():
+                inputs, targets = self._batch(session, parcel)
+                if step.mode != "evaluate":
+                    self.zero_missing_sums()
+        except Exception as error:
+            failure = Failure.of(error, session.rank, session.topology)
+        executor = Executor(session, self._model, self.pieces, step, inputs, targets)
+        executor.failure, executor.draining = failure, failure is not None
+        if step.shares:
+            name, chunks, stages = *self._regimen[2:], session.topology.stages
+            schedule = schedules.build(name, stages, len(step.shares), chunks)
+            executor.run(schedule.actions[session.stage])
+        return executor, self._agree(session, executor)
+
+    def _batch(self, session: Session, parcel: Parcel) -> tuple[Any, Any]:
+        plain = 0 in self.pieces and self.pieces[0].begins_plain
+        return trees.unflatten(session.post.unpack(parcel, for_jit=not plain))
+
+    def _agree(self, session: Session, executor: Executor) -> Tally:
+        """Raises the same StageError on every rank, or gives them all the same sums."""
+        team, ours = session.everyone, executor.tally
+        counts = session.shard == 0 and ours.metrics is not None
+        value = (ours.total, ours.weight, *ours.metrics) if counts and ours.metrics else None
+        with session.recorder.span("reduce"):
+            values = complete(
+                collectives.agree(team, team.new_tag(), Vote(["step"], value, executor.failure))
+            )
+        tally = Tally()
+        try:
+            for total, weight, skeleton, leaves in filter(None, values):
+                tally.add(Tally(total, weight, trees.Flat(skeleton, leaves)))
+        except Blame as error:  # the replicas' metrics differ in shape, as every rank has just seen
+            raise team.failure(error).error()  # noqa: B904 - it brings its own cause
+        return tally
+
+    def _combine_gradients(self, session: Session) -> None:
+        model, sums = self._model, self._sums
+        if not self._ties and session.replicas.size == 1:
+            return
+        with session.recorder.span("reduce"):
+            ties.collect_gradients(session, model.catalog, model.weights, self._ties, sums)
+            if session.replicas.size > 1:
+                totals = replication.sum_arrays(session.replicas, [sums[s] for s in self._owned])
+                sums.update(zip(self._owned, totals, strict=True))
+
+    def _gradients(self, session: Session, weight: float) -> dict[int, Any] | None:
+        """By layer, its tree of gradients. The owner of a tied leaf has given the others its sum."""
+        if session.replica != 0:
+            return None
+        weights = self._model.weights
+        totals = {slot: weights.placement.local(self._sums[slot]) for slot in self._owned}
+        totals |= ties.spread(session, self._model.catalog, weights, self._ties, totals.__getitem__)
+        gradients = {
+            slot: np.asarray(np.asarray(total) / (weight or 1.0), weights.infos[slot].dtype)
+            for slot, total in totals.items()
+        }
+        return {
+            index: resident.only({i: gradients.get(slot) for i, slot in resident.slots.items()})
+            for index, resident in weights.residents.items()
+        }
+
+    def _prepare(
+        self, session: Session, executor: Executor, tally: Tally, result: dict[str, Any]
+    ) -> tuple[Any, dict[int, trees.Flat]] | None:
+        states, failure = executor.states, None
+        if states and session.replicas.size > 1:
+            try:
+                states = replication.merge_states(session.replicas, states, self._model.weights)
+            except (ValueError, TypeError) as error:  # the replicas' states differ in shape
+                failure = Failure.of(error, session.rank, session.topology)
+        sums = [self._sums[slot] for slot in self._owned]
+        session.lockstep.beat()
+        with session.recorder.span("update"):
+            pending = self.optimizer.prepare(
+                self._parameters(),
+                sums,
+                tally.weight,
+                lambda values: self._exchange(session, values, failure),
+            )
+        usable = pending.finite and math.isfinite(tally.loss)
+        result.update(grad_norm=pending.grad_norm if tally.weight else 0.0, skipped=not usable)
+        return (pending, states) if usable else None
+
+    def _apply(self, session: Session, pending: Any, states: dict[int, trees.Flat]) -> None:
+        weights = self._model.weights
+        session.lockstep.beat()
+        with session.recorder.span("update"):
+            self._sums.clear()
+            parameters, sums = self.optimizer.apply(pending)
+            for slot, parameter in zip(self._owned, parameters, strict=True):
+                weights.arrays[slot] = parameter
+            self._sums.update(zip(self._owned, sums, strict=True))
+            weights.states.update(states)
+        if self._ties:
+            with session.recorder.span("reduce"):
+                ties.share_values(session, self._model.catalog, weights, self._ties)
+
+
+def _sum_dtype(dtype: Any) -> Any:
+    return dtype if dtype.itemsize >= 4 else jnp.float32

@@ -1,0 +1,114 @@
+"""Training across processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pipeactor import checks, schedules
+from pipeactor.caller import batches, deadlines, steps
+from pipeactor.compute.objective import Objective
+from pipeactor.layer import Layer
+from pipeactor.pipeline import Pipeline
+from pipeactor.stage.training import Regimen
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """`step` is `step_count` afterwards. `aux` holds the loss's metrics, with `has_aux`."""
+
+    loss: float
+    grad_norm: float
+    step: int
+    skipped: bool
+    aux: Any = None
+
+
+class Trainer(Pipeline):
+    """A `Pipeline` that also trains. Every step applies on all ranks or on none.
+
+    >>> async with Trainer(layers, loss, optax.adamw(1e-3), stages=2) as trainer:
+    ...     result = await trainer.step(x, targets)
+
+    Args:
+        loss: `loss(y, targets)`: the mean over the microbatch's rows, or `(total, weight)`.
+        optimizer: Any Optax transformation. It sees the list that `params()` gives, with None at
+            frozen leaves and at all but the earliest place of a tied leaf.
+        schedule: "gpipe", "1f1b", "interleaved", "zb-h1" or "zb-v".
+        microbatches: How many pieces each replica cuts its part of the batch into.
+        chunks: Pieces of the model per stage under "interleaved"; 2 by default.
+        has_aux: `loss` returns `(that, metrics)`.
+        snapshot_every: With `restarts`, the most steps that a recovery has to replay.
+        snapshot_dir: Where snapshots go. Every rank must see it. On one host it is optional.
+        pipeline_options: Those of `Pipeline`.
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        loss: Callable[..., Any],
+        optimizer: Any,
+        *,
+        schedule: str = "1f1b",
+        microbatches: int = 8,
+        chunks: int | None = None,
+        has_aux: bool = False,
+        snapshot_every: int = 100,
+        snapshot_dir: str | os.PathLike[str] | None = None,
+        **pipeline_options: Any,
+    ) -> None:
+        checks.function("loss", loss)
+        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+            raise TypeError(
+                f"optimizer must be an Optax transformation like optax.sgd(0.1), not {optimizer!r}"
+            )
+        objective = Objective(loss, checks.flag("has_aux", has_aux))
+        self._training = Regimen(objective, optimizer, schedule, chunks)
+        self._microbatches = checks.integer("microbatches", microbatches)
+        self._snapshot_every = checks.integer("snapshot_every", snapshot_every)
+        self._step_count = 0
+        super().__init__(layers, **pipeline_options)
+
+    def _place_pieces(self, stages: int) -> tuple[int, ...]:
+        return schedules.piece_stages(self._training.schedule, stages, self._training.chunks)
+
+    def _regimen(self) -> Regimen:
+        return self._training
+
+    @property
+    def step_count(self) -> int:
+        """The number of updates applied so far."""
+        return self._step_count
+
+    async def step(self, x: Any, targets: Any) -> StepResult:
+        """Compute the batch's gradient and apply the optimizer, unless it is not finite."""
+        (result,) = await self._run("step", x, targets)
+        return StepResult(step=self._step_count, **result)
+
+    async def value_and_grad(self, x: Any, targets: Any) -> tuple[float, list[Any]]:
+        """The loss and the gradient that `step` would see. Nothing changes."""
+        results = await self._run("grad", x, targets)
+        return results[0]["loss"], self._deployment.by_layer(r["grads"] for r in results)
+
+    async def evaluate(self, x: Any, targets: Any) -> float:
+        """The loss with `train=False`, without a backward pass."""
+        (result,) = await self._run("evaluate", x, targets)
+        return result["loss"]
+
+    async def _run(self, mode: str, x: Any, targets: Any) -> list[Any]:
+        self._check_running()
+        count = self._microbatches * self._topology.replicas
+        orders = steps.orders(self._deployment, batches.cut(x, targets, count))
+
+        async def attempt() -> list[Any]:
+            return await steps.run(
+                self._deployment, mode, self._step_count, orders, lambda: self._committed(orders)
+            )
+
+        async with deadlines.within(self._cluster, self._timeout, "the step"):
+            return await self._alone(attempt)
+
+    def _committed(self, orders: list[steps.Order]) -> None:
+        self._step_count += 1
