@@ -19,7 +19,7 @@ _CLASSES: dict[str, type[errors.StageError]] = {
 }
 
 
-class Blame(Exception):  # noqa: N818
+class Blame(Exception):
     """Carries an exception from user code, as its cause, up to where it is reported."""
 
     def __init__(self, where: str, layer: int | None = None, *, argument: bool = False) -> None:
@@ -112,5 +112,7 @@ def _pickle(error: BaseException) -> bytes:
             return b""
         return data if len(data) <= _LARGEST_PICKLE else b""
 
-    parts = attempt((type(error), error.args, vars(error))) or attempt((type(error), error.args, {}))
+    parts = attempt((type(error), error.args, vars(error))) or attempt(
+        (type(error), error.args, {})
+    )
     return pickling.dumps((attempt(error), parts))

@@ -25,7 +25,9 @@ class Shared:
         if not isinstance(self.name, str):
             raise TypeError(f"a Shared leaf's name must be a str, not {type(self.name).__name__}")
         if not (hasattr(self.array, "shape") and hasattr(self.array, "dtype")):
-            raise TypeError(f"Shared({self.name!r}) needs an array, not {type(self.array).__name__}")
+            raise TypeError(
+                f"Shared({self.name!r}) needs an array, not {type(self.array).__name__}"
+            )
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 Plain cloudpickle sends such a class without its registration with JAX, shows its metaclass no
 fields (an Equinox module would have no leaves), and overwrites its methods when it comes back.
+It also copies the sentinels that such classes keep in their static data.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import dataclasses
 import importlib
 import io
 import pickle
+import sys
 import threading
 import uuid
 import weakref
@@ -43,12 +45,12 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
         if not isinstance(obj, type):
-            return reduced
+            return _sentinel(obj) if reduced is NotImplemented else reduced
         if reduced is NotImplemented:
             if not _registered_from_outside(obj):
                 return reduced
             name = (obj.__module__, obj.__qualname__)
-            return _import_class, name, compat.registration(obj), None, None, _register
+            return _import, name, compat.registration(obj), None, None, _register
         if len(reduced) < 6:  # a built-in type
             return reduced
         make, args, state, _, _, set_state = reduced
@@ -56,6 +58,16 @@ class _Pickler(cloudpickle.Pickler):
         fields = _field_outline(obj) if is_pytree and dataclasses.is_dataclass(obj) else {}
         rest = (set_state, state, set(vars(obj)), compat.registration(obj) if is_pytree else None)
         return _begin_class, (_id_of(obj), make, args, fields), rest, None, None, _finish_class
+
+
+def _sentinel(obj: Any) -> Any:
+    """An empty object that a module keeps by name is compared with `is`, so it goes by name."""
+    module = type(obj).__module__
+    if module != "__main__" and module in sys.modules and getattr(obj, "__dict__", None) == {}:
+        for name, value in vars(sys.modules[module]).items():
+            if value is obj:
+                return _import, (module, name)
+    return NotImplemented
 
 
 def _id_of(cls: type) -> str:
@@ -85,7 +97,7 @@ def _field_outline(cls: Any) -> dict[str, dict[Any, Any]]:
     }
 
 
-def _import_class(module: str, qualified_name: str) -> Any:
+def _import(module: str, qualified_name: str) -> Any:
     return reduce(getattr, qualified_name.split("."), importlib.import_module(module))
 
 

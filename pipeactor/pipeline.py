@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Self, TypeVar
 
 from pipeactor import checks
-from pipeactor.caller import deadlines, plan, streaming
+from pipeactor.caller import deadlines, observation, plan, rehearsal, streaming
 from pipeactor.caller.cluster import Cluster
 from pipeactor.caller.deployment import Deployment, Worker
 from pipeactor.caller.inference import Inference
@@ -136,7 +137,15 @@ class Pipeline:
         )
         await cluster.launch(self._launcher)
         await cluster.gather(cluster.ranks)
+        example = self._rehearsal()
+        if example is not None:
+            await rehearsal.fit(self._deployment, example, recut=self._counts is None)
         await self._deployment.load(cluster.ranks)
+        if example is not None:
+            await rehearsal.warm_up(self._deployment, example)
+
+    def _rehearsal(self) -> rehearsal.Example | None:
+        return None if self._example is None else rehearsal.Example(self._example)
 
     async def _reinstate(self) -> None:
         """After lost ranks have been replaced, bring back what the model had become."""
@@ -163,7 +172,9 @@ class Pipeline:
         if self._closed:
             raise PipelineClosed("the pipeline is closed")
         if not self._running:
-            raise PipelineClosed("the pipeline has not started: use `async with` or `await start()`")
+            raise PipelineClosed(
+                "the pipeline has not started: use `async with` or `await start()`"
+            )
         self._check_loop()
 
     @property
@@ -204,6 +215,16 @@ class Pipeline:
         self._check_running()
         async with deadlines.within(self._cluster, self._timeout, "params()"):
             return await self._alone(fetch)
+
+    async def stats(self) -> observation.Stats:
+        """What each rank has done so far, by rank. It answers while the stages compute."""
+        self._check_running()
+        return await self._recovery.retrying(lambda: observation.stats(self._deployment))
+
+    def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractAsyncContextManager[None]:
+        """An `async with` block whose timeline is written to `path`: Chrome's JSON, or ".svg"."""
+        self._check_running()
+        return observation.trace(self._deployment, self._recovery, path)
 
     async def _alone(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Run an operation in its turn, with no request inside, again if a rank is replaced."""

@@ -61,7 +61,9 @@ class _Run:
 
     async def results(self, program: parcels.Parcel) -> list[Any]:
         cluster = self._cluster
-        return await asyncio.gather(*(cluster.start_task(self._one(r, program)) for r in cluster.ranks))
+        return await asyncio.gather(
+            *(cluster.start_task(self._one(r, program)) for r in cluster.ranks)
+        )
 
     async def _one(self, rank: int, program: parcels.Parcel) -> Any:
         cluster = self._cluster
@@ -84,6 +86,9 @@ class _Run:
             if awaited is None or awaited.sent[rank] != waiter.received[waiter.source]:
                 return
             rank = waiter.source
-        waits = [f"rank {r} waits for rank {self._stuck[r].source} in {self._stuck[r].what}" for r in sorted(circle)]
+        waits = [
+            f"rank {r} waits for rank {self._stuck[r].source} in {self._stuck[r].what}"
+            for r in sorted(circle)
+        ]
         stage = self._cluster.topology.coords(rank)[0]
         self._cluster.fail(StageError(f"deadlock: {'; '.join(waits)}", rank=rank, stage=stage))

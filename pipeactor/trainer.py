@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeactor import checks, schedules
-from pipeactor.caller import batches, deadlines, steps
+from pipeactor.caller import batches, deadlines, rehearsal, steps
 from pipeactor.compute.objective import Objective
 from pipeactor.layer import Layer
 from pipeactor.pipeline import Pipeline
@@ -42,6 +42,7 @@ class Trainer(Pipeline):
         has_aux: `loss` returns `(that, metrics)`.
         snapshot_every: With `restarts`, the most steps that a recovery has to replay.
         snapshot_dir: Where snapshots go. Every rank must see it. On one host it is optional.
+        example_targets: The targets that go with `example`, which is a whole batch.
         pipeline_options: Those of `Pipeline`.
     """
 
@@ -57,6 +58,7 @@ class Trainer(Pipeline):
         has_aux: bool = False,
         snapshot_every: int = 100,
         snapshot_dir: str | os.PathLike[str] | None = None,
+        example_targets: Any = None,
         **pipeline_options: Any,
     ) -> None:
         checks.function("loss", loss)
@@ -68,6 +70,7 @@ class Trainer(Pipeline):
         self._training = Regimen(objective, optimizer, schedule, chunks)
         self._microbatches = checks.integer("microbatches", microbatches)
         self._snapshot_every = checks.integer("snapshot_every", snapshot_every)
+        self._example_targets = example_targets
         self._step_count = 0
         super().__init__(layers, **pipeline_options)
 
@@ -76,6 +79,12 @@ class Trainer(Pipeline):
 
     def _regimen(self) -> Regimen:
         return self._training
+
+    def _rehearsal(self) -> rehearsal.Example | None:
+        if self._example is None:
+            return None
+        count = self._microbatches * self._topology.replicas
+        return rehearsal.Example(self._example, self._example_targets, count)
 
     @property
     def step_count(self) -> int:

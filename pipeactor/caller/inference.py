@@ -26,7 +26,11 @@ class Inference:
     """A request keeps its place until the stages are done with it, even if it was cancelled."""
 
     def __init__(
-        self, deployment: Deployment, recovery: Recovery, turnstile: Turnstile, timeout: float | None
+        self,
+        deployment: Deployment,
+        recovery: Recovery,
+        turnstile: Turnstile,
+        timeout: float | None,
     ) -> None:
         self.cluster, self.recovery, self.timeout = deployment.cluster, recovery, timeout
         self.turnstile = turnstile
@@ -120,4 +124,6 @@ def _packed_key(key: Any) -> bytes | None:
         return pickling.dumps((np.asarray(jax.random.key_data(key)), jax.random.key_impl(key)))
     if isinstance(key, trees.ARRAYS) and key.dtype == np.uint32 and key.ndim == 1:
         return pickling.dumps((np.asarray(key), None))
-    raise TypeError(f"key must be one PRNG key, like jax.random.key(0), not {trees.describe_leaf(key)}")
+    raise TypeError(
+        f"key must be one PRNG key, like jax.random.key(0), not {trees.describe_leaf(key)}"
+    )

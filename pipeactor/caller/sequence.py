@@ -49,7 +49,9 @@ class Sequence:
         self._previous = over
         try:
             try:
-                y = await self._inference.call(x, key, (self._id, self._replica), self._before_sending)
+                y = await self._inference.call(
+                    x, key, (self._id, self._replica), self._before_sending
+                )
             except Exception:
                 await self._after(previous)
                 raise

@@ -31,7 +31,9 @@ def orders(deployment: Deployment, batch: batches.Batch) -> list[Order]:
         for span in spans:
             inputs = list(batch.inputs[span]) if stage == first else None
             targets = list(batch.targets[span]) if stage == last else None
-            order = Order(span.start, list(batch.shares[span]), parcels.pack_tree((inputs, targets)))
+            order = Order(
+                span.start, list(batch.shares[span]), parcels.pack_tree((inputs, targets))
+            )
             made += [order] * topology.shards
     return made
 

@@ -45,7 +45,7 @@ class Transfers:
             device.client, address, [address], transfer_size=_CHUNK_BYTES
         )
         self._address = self._server.address()
-        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._sharding = jax.sharding.make_single_device_sharding(device)
         self._loop, self._on_arrival, self._on_fault = loop, on_arrival, on_fault
         self._patience = patience
         self._offered: dict[int, list[jax.Array]] = {}

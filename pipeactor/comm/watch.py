@@ -34,7 +34,7 @@ class Monitor:
 
     def events(self) -> Iterator[tuple[int, int]]:
         """The pending (event, value) pairs."""
-        while not self._events.closed and self._events.get(zmq.EVENTS):
+        while not self._events.closed and int(self._events.get(zmq.EVENTS)) & zmq.POLLIN:
             yield struct.unpack("=HI", self._events.recv_multipart()[0])
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ class Placement:
 
     def sharding(self, spec: PartitionSpec | None) -> Sharding:
         if not self.uses_mesh:
-            return jax.sharding.SingleDeviceSharding(self.device)
+            return jax.sharding.make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, PartitionSpec() if spec is None else spec)
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:

@@ -98,7 +98,9 @@ class Resident:
                 error.add_note(f"If that array is a parameter: {_MUTATED}")
             raise
         after, new_structure = flatten(params)
-        if new_structure != structure or any(a is not b for a, b in zip(before, after, strict=True)):
+        if new_structure != structure or any(
+            a is not b for a, b in zip(before, after, strict=True)
+        ):
             raise ValueError(_MUTATED)
         if not self.has_state:
             return result, None

@@ -115,7 +115,9 @@ class JittedSegment:
         run = self.run
         try:
             traced, arrays = self.traced(x, call)
-            return run.outputs(traced.layouts, iter(traced.program(run.parameters() + arrays)), call)
+            return run.outputs(
+                traced.layouts, iter(traced.program(run.parameters() + arrays)), call
+            )
         except Blame:
             raise
         except Exception as error:
@@ -142,7 +144,9 @@ class JittedSegment:
         donate = []
         if update is Update.IN_PLACE:
             # Only a buffer that a new state fits into is of use.
-            room = Counter(_size(graph, value) for value in graph.outputs[out_layouts[0].array_count :])
+            room = Counter(
+                _size(graph, value) for value in graph.outputs[out_layouts[0].array_count :]
+            )
             first = len(run.slots) + layouts[0].array_count
             count = sum(layout.array_count for layout in layouts[1 : 1 + len(run.stateful)])
             for position in range(first, first + count):

@@ -79,7 +79,8 @@ class _InProcessFleet(Fleet):
 
     def _start(self, rank: int, coordinator: str) -> None:
         self._threads[rank] = _ActorThread(
-            lambda: Actor(rank, self.door, coordinator, shelf=self.shelf), lambda: self.on_exit(rank)
+            lambda: Actor(rank, self.door, coordinator, shelf=self.shelf),
+            lambda: self.on_exit(rank),
         )
         self._threads[rank].start()
 

@@ -103,7 +103,9 @@ class Actor:
         if self._own_process:
             self._lifeline.end_process_with_it()
         inbox, beacon = self._channel.address
-        hello = m.Hello(self._rank, versions(), inbox, beacon or "", socket.gethostname(), os.getpid())
+        hello = m.Hello(
+            self._rank, versions(), inbox, beacon or "", socket.gethostname(), os.getpid()
+        )
         self._channel.add_peers({m.CALLER: Peer(self._coordinator)})
         self._channel.send(m.CALLER, hello)
 

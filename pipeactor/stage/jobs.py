@@ -18,6 +18,7 @@ from pipeactor.comm.mailbox import AbandonedError
 from pipeactor.comm.parcel import Parcel
 from pipeactor.compute.placement import Placement
 from pipeactor.failure import Failure, blame
+from pipeactor.stage import checkpoints, rehearsal
 from pipeactor.stage.model import Model
 from pipeactor.stage.rank_program import RankProgram
 from pipeactor.stage.session import Outgoing, Session, done
@@ -48,6 +49,10 @@ class Jobs:
             m.Spawn: self._spawn,
             m.Load: self._load,
             m.Link: self._link,
+            m.Measure: lambda *job: rehearsal.measure(self, *job),
+            m.WarmUp: lambda *job: rehearsal.warm_up(self, *job),
+            m.Save: lambda *job: checkpoints.save(self, *job),
+            m.Restore: lambda *job: checkpoints.restore(self, *job),
             m.Flush: lambda session, request, _: done(request),
         }
         self.thread = threading.Thread(target=self._work, name="pipeactor-compute", daemon=True)
@@ -102,7 +107,7 @@ class Jobs:
             summary = Failure.of(error, session.rank, session.topology).summary
             session.post.tell(m.CALLER, m.Lost(session.rank, f"its update failed with {summary}"))
 
-    def _unwrap(self, parcel: Parcel, what: str) -> Any:
+    def unwrap(self, parcel: Parcel, what: str) -> Any:
         shipped = parcels.unpack_tree(parcel)
         parcel.frames.clear()
         with blame(f"unpickling {what}"):
@@ -120,7 +125,7 @@ class Jobs:
         return done(request)
 
     def _spawn(self, session: Session, request: m.Spawn, parcel: Parcel) -> Outgoing:
-        main = self._unwrap(parcel, "the rank program")
+        main = self.unwrap(parcel, "the rank program")
         self.program = RankProgram(session)
         result = self.program.run(main, self.placement)
         sent = [session.post.sent[rank] for rank in range(session.topology.size)]
@@ -129,7 +134,7 @@ class Jobs:
 
     def _load(self, session: Session, request: m.Load, parcel: Parcel) -> Outgoing:
         with session.recorder.span("load"):
-            layers, self._regimen = self._unwrap(parcel, "the layers")
+            layers, self._regimen = self.unwrap(parcel, "the layers")
             self.model = model = Model(session, request, layers, self.placement)
         self._handlers |= {m.Infer: model.infer, m.Release: model.release, m.Params: model.params}
         return done(request, (model.entries(), model.weights.checksums))

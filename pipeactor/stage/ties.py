@@ -32,7 +32,9 @@ def spread(
     return received
 
 
-def share_values(session: Session, catalog: Catalog, weights: Weights, names: Iterable[str]) -> None:
+def share_values(
+    session: Session, catalog: Catalog, weights: Weights, names: Iterable[str]
+) -> None:
     """Give every holder the owner's bits."""
     for slot, value in spread(session, catalog, weights, names, weights.whole).items():
         weights.arrays[slot] = weights.place(slot, value)

@@ -1,0 +1,1 @@
+"""Asking the ranks what they do and did."""

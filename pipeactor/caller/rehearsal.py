@@ -1,0 +1,1 @@
+"""Balancing the cut and compiling ahead, from an example."""

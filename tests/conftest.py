@@ -1,0 +1,51 @@
+import gc
+import os
+import threading
+import time
+
+import jax
+import psutil
+import pytest
+from hypothesis import settings
+
+from tests.support import Signal
+
+# Several devices for the tests in this process. Stages in other processes start with one.
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run whole grids, not seeded samples")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_configuration(tmp_path_factory):
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("configuration"))
+
+
+def _held():
+    me = psutil.Process()
+    return {
+        *(f"process {child.pid}" for child in me.children(recursive=True)),
+        *(f"thread {t.name} {t.ident}" for t in threading.enumerate() if "pipeactor" in t.name),
+        *(f"socket {s.laddr}" for s in me.net_connections("all") if s.laddr),
+    }
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left():
+    """Fails a test that leaves a process, a thread of ours or a bound socket."""
+    before = _held()
+    yield
+    deadline = time.monotonic() + 5
+    while (left := _held() - before) and time.monotonic() < deadline:
+        gc.collect()
+    assert not left
+
+
+@pytest.fixture
+def signal_named(tmp_path):
+    return lambda name: Signal(tmp_path / name)
