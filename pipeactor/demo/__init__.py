@@ -1,0 +1,1 @@
+"""What `pipeactor demo` trains: a small byte-level transformer, and its text."""
