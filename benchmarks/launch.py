@@ -56,6 +56,7 @@ def launch(
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "PYTHONDONTWRITEBYTECODE": "",  # or only pipeactor, installed editable, lacks bytecode
     }
     if not gpus:
         env["JAX_PLATFORMS"] = "cpu"

@@ -1,0 +1,96 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks import report, runner, workloads
+from benchmarks.launch import ROOT
+from benchmarks.measure import Result, Settings
+from benchmarks.plan import Comparison, Contender, Metric
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+
+
+def bench(*arguments):
+    command = [sys.executable, "-m", "benchmarks", "--tiny", "--cpu", "--rounds", "1", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170)
+
+
+def answers(section, contenders, tmp_path):
+    done = bench(section, "--contenders", ",".join(contenders), "--json", tmp_path / "run.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    [summary] = json.loads((tmp_path / "run.json").read_text())["sections"]
+    assert list(summary["answers"]) == contenders
+    for metric in summary["metrics"].values():
+        assert list(metric["contenders"]) == contenders
+    return Settings(**summary["workload"]), summary["answers"].values()
+
+
+def test_the_chains_add_two(tmp_path):
+    settings, found = answers("chain", ["pipeactor", "bare"], tmp_path)
+    expected = [workloads.fingerprint(workloads.payload(size) + 2) for size, _ in settings.sizes]
+    for answer in found:
+        np.testing.assert_allclose(answer, np.ravel(expected), rtol=1e-6)
+
+
+def test_the_training_steps_give_the_losses_of_sgd_by_hand(tmp_path):
+    settings, found = answers(
+        "train-small", ["pipeactor-1f1b", "jax-one-core", "jax-spmd"], tmp_path
+    )
+    inputs, targets = workloads.batch(settings)
+    blocks = [workloads.block_weights(i, settings.width) for i in range(settings.blocks)]
+    expected = []
+    for _ in range(3):
+        x, saved = inputs, []
+        for w1, w2 in blocks:
+            saved.append((x, hidden := np.tanh(x @ w1)))
+            x = x + hidden @ w2
+        expected.append(np.mean((x - targets) ** 2))
+        grad = 2 * (x - targets) / x.size
+        for (w1, w2), (x, hidden) in zip(blocks[::-1], saved[::-1], strict=True):
+            inner = grad @ w2.T * (1 - hidden**2)
+            w2 -= workloads.LEARNING_RATE * hidden.T @ grad
+            grad = grad + inner @ w1.T
+            w1 -= workloads.LEARNING_RATE * x.T @ inner
+    for answer in found:
+        np.testing.assert_allclose(answer, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("wrong", [[1.0, 2.1], [1.0], [1.0, float("nan")]])
+def test_another_answer_is_a_disagreement(wrong):
+    given = {"a": [1.0, 2.0], "b": [1.0, 2.000001], "c": wrong}
+    records = {name: runner.Record([Result(answer=answer)]) for name, answer in given.items()}
+    [problem] = runner.disagreements(records, tolerance=1e-5)
+    assert problem.startswith("c computed")
+
+
+@pytest.mark.parametrize(
+    ("unit", "ratio", "cell"),
+    [("ms", "lead", "4.00x"), ("calls/s", "lead", "0.25x"), ("MiB", "share", "400.0%")],
+)
+def test_ratios_compare_medians_the_right_way_up(unit, ratio, cell):
+    rounds = {"pipeactor": [1.0, 2.0, 90.0], "peer": [8.0, 7.0, 9.0]}
+    contenders = [Contender(name, "") for name in rounds]
+    comparison = Comparison("section", "Title", {}, contenders, [Metric("m", unit)], ratio)
+    records = {name: runner.Record([Result({"m": v}) for v in rounds[name]]) for name in rounds}
+    text = report.render(report.summarise(runner.Outcome(comparison, records, [])))
+    [row] = [line.split("|")[2:-1] for line in text.splitlines() if line.startswith("| peer")]
+    assert [each.strip() for each in row] == ["8.00", "7.00 to 9.00", cell]
+
+
+def test_a_contender_that_gives_no_result_fails_the_run():
+    done = bench("compute", "--contenders", "jax-one-core", "--timeout", "0.01")
+    assert done.returncode == 1
+    assert "FAILED jax-one-core:\n    no result after 0.01 s" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["chian"], "no section 'chian'"), (["chain", "--contenders", "torch*"], "matches 'torch*'")],
+)
+def test_a_wrong_name_is_refused(arguments, message):
+    done = bench(*arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
