@@ -5,25 +5,53 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import weakref
 from collections.abc import AsyncIterator
 
 from pipeactor.caller.cluster import Cluster
-from pipeactor.errors import StageTimeout
+from pipeactor.comm import messages as m
+from pipeactor.comm import parcel as parcels
+from pipeactor.errors import StageLost, StageTimeout
+from pipeactor.observe import activity
+from pipeactor.observe.activity import Activities, Activity
 
 logger = logging.getLogger("pipeactor")
 
 _SLOW_START_SECONDS = 15.0
+_ANSWER_SECONDS = 0.5
+
+Inquiry = asyncio.Task[Activities]
+_inquiries: weakref.WeakKeyDictionary[Cluster, Inquiry] = weakref.WeakKeyDictionary()
+"""Those under way. Many calls that time out together share one."""
 
 
 @contextlib.asynccontextmanager
-async def within(cluster: Cluster, seconds: float | None, what: str) -> AsyncIterator[None]:
+async def within(
+    cluster: Cluster, seconds: float | None, what: str, call: int | None = None
+) -> AsyncIterator[None]:
+    """`call` is the number of the inference call, if the block is one."""
+    if seconds is None:
+        yield
+        return
+    loop, inquiry = asyncio.get_running_loop(), None
+
+    def expire() -> None:
+        # Ask first: a cancelled step tells the ranks to drop it, and they would be found idle.
+        nonlocal inquiry
+        inquiry = _inquire(cluster)
+        deadline.reschedule(loop.time())
+
+    timer = loop.call_later(seconds, expire)
     try:
-        async with asyncio.timeout(seconds) as deadline:
+        async with asyncio.timeout(None) as deadline:
             yield
     except TimeoutError:
         if not deadline.expired():
             raise
-        raise await _timeout(cluster, f"{what} took longer than {seconds:g} s") from None
+        headline = f"{what} took longer than {seconds:g} s"
+        raise _timeout(cluster, headline, await _answers(inquiry), call) from None
+    finally:
+        timer.cancel()
 
 
 @contextlib.asynccontextmanager
@@ -33,7 +61,10 @@ async def starting(cluster: Cluster, seconds: float) -> AsyncIterator[None]:
     async def report() -> None:
         while True:
             await asyncio.sleep(_SLOW_START_SECONDS)
-            logger.warning("still starting: %s", _missing(cluster))
+            answers = await _answers(_inquire(cluster))
+            occupied = {rank: a for rank, a in answers.items() if a is None or a.doing}
+            state = _missing(cluster) or "; ".join(_lines(cluster, occupied))
+            logger.warning("still starting: %s", state or "the layers are on their way")
 
     reporter = cluster.start_task(report())
     try:
@@ -43,13 +74,66 @@ async def starting(cluster: Cluster, seconds: float) -> AsyncIterator[None]:
         reporter.cancel()
 
 
+def _inquire(cluster: Cluster) -> Inquiry | None:
+    """Ask every rank what it is doing. They cannot be asked until all have been introduced."""
+    if cluster.error is not None or cluster.roster.missing():
+        return None
+    if (inquiry := _inquiries.get(cluster)) is not None and not inquiry.done():
+        return inquiry
+    id = next(cluster.requests.ids)
+    futures = [cluster.requests.expect(id, rank) for rank in cluster.ranks]
+    cluster.tell_all(m.Inspect(id, True))
+
+    async def collect() -> Activities:
+        try:
+            await asyncio.wait(futures, timeout=_ANSWER_SECONDS)
+        finally:
+            for rank in cluster.ranks:
+                cluster.requests.forget(id, rank)
+        answers: dict[int, Activity | None] = dict.fromkeys(cluster.ranks)
+        for rank, future in enumerate(futures):
+            if future.done() and not future.exception() and (parcel := future.result()):
+                answers[rank] = parcels.unpack_tree(parcel)
+        return answers
+
+    inquiry = _inquiries[cluster] = cluster.start_task(collect())
+    inquiry.add_done_callback(lambda _: _inquiries.pop(cluster, None))
+    return inquiry
+
+
+async def _answers(inquiry: Inquiry | None) -> Activities:
+    if inquiry is None:
+        return {}
+    await asyncio.wait([inquiry])
+    return {} if inquiry.cancelled() else inquiry.result()
+
+
 def _missing(cluster: Cluster) -> str:
-    if missing := cluster.roster.missing():
-        return f"ranks {missing} have not joined"
-    return f"ranks {cluster.requests.silent_ranks()} are not ready"
+    missing = cluster.roster.missing()
+    return f"ranks {missing} have not joined" if missing else ""
 
 
-async def _timeout(cluster: Cluster, headline: str) -> StageTimeout:
-    rank = (cluster.roster.missing() or cluster.requests.silent_ranks() or [0])[0]
-    lines = [f"{headline}: {_missing(cluster)}", *cluster.roster.refusals]
-    return StageTimeout("\n".join(lines), rank=rank, stage=cluster.topology.coords(rank)[0])
+def _lines(cluster: Cluster, answers: Activities) -> list[str]:
+    describe = cluster.topology.describe
+    return [f"{describe(rank)} {activity.describe(answer)}" for rank, answer in answers.items()]
+
+
+def _timeout(
+    cluster: Cluster, headline: str, answers: Activities, call: int | None
+) -> StageTimeout:
+    rank: int | None
+    if missing := _missing(cluster):
+        rank, lines = cluster.roster.missing()[0], [f"{headline}: {missing}"]
+        lines += cluster.roster.refusals
+    elif isinstance(cluster.error, StageLost):
+        rank, lines = cluster.error.rank, [f"{headline}: {cluster.error}"]
+    elif not answers:
+        rank, lines = None, [headline]
+    else:
+        rank = activity.holder(answers, call)
+        lines = [f"{headline}: {cluster.topology.describe(rank)} held the work"]
+        lines += [f"  {line}" for line in _lines(cluster, answers)]
+        if (answer := answers[rank]) is not None and answer.stack:
+            lines += ["", f"The stack of rank {rank} (most recent call last):", answer.stack]
+    stage = None if rank is None else cluster.topology.coords(rank)[0]
+    return StageTimeout("\n".join(lines), rank=rank, stage=stage)

@@ -52,7 +52,7 @@ class Inference:
         passage = self._pass(lambda id: m.Infer(id, 0, *fields), x, sequence, before_sending)
         if self.timeout is None:
             return parcels.unpack_tree(await passage)
-        async with deadlines.within(self.cluster, self.timeout, "the call"):
+        async with deadlines.within(self.cluster, self.timeout, "the call", fields[1]):
             return parcels.unpack_tree(await passage)
 
     async def _pass(

@@ -15,12 +15,13 @@ from pipeactor.comm.channel import Channel, Peer
 from pipeactor.comm.door import Door
 from pipeactor.comm.post import Post
 from pipeactor.comm.wire import Message
+from pipeactor.stage import inspection
 from pipeactor.stage.jobs import Jobs
 from pipeactor.stage.lifeline import Lifeline
 from pipeactor.stage.lockstep import Lockstep
 from pipeactor.stage.output import Echo
 from pipeactor.stage.recorder import Recorder
-from pipeactor.stage.session import Session
+from pipeactor.stage.session import Session, done
 from pipeactor.stage.world import World
 from pipeactor.topology import Topology
 from pipeactor.version import __version__
@@ -70,6 +71,7 @@ class Actor:
             m.Probe: self._on_flow_control,
             m.Connect: self._connect,
             m.Setup: self._on_setup,
+            m.Inspect: self._inspect,
             m.Verdict: lambda message: self._session.on_verdict(*message.record),
             m.Returned: lambda message: self._session.post.mailbox.expect_no_more(*message.record),
             m.Shutdown: lambda message: self.end(message.record.reason),
@@ -132,6 +134,10 @@ class Actor:
     def _on_flow_control(self, message: Message) -> None:
         if (program := self._jobs.program) is not None:
             program.on_flow_control(message)
+
+    def _inspect(self, message: Message) -> None:
+        account = inspection.activity if message.record.stack else inspection.counters
+        self._channel.send(*done(message.record, account(self._session, self._jobs)))
 
     def _connect(self, message: Message) -> None:
         request, channel = message.record, self._channel

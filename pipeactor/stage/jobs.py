@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -37,6 +38,9 @@ class Jobs:
         self.model: Model | None = None
         self.training: Training | None = None
         self.program: RankProgram | None = None
+        self.unfinished: dict[int, Any] = {}
+        self.current: tuple[Any, float] | None = None
+        """The request that is running, and since when."""
         self._world, self._shelf = world, shelf
         self._regimen: Regimen | None = None
         self._queue: queue.SimpleQueue[tuple[Session, Any, Parcel | None] | None]
@@ -59,6 +63,7 @@ class Jobs:
         self.thread.start()
 
     def submit(self, session: Session, request: Any, parcel: Parcel | None) -> None:
+        self.unfinished[id(request)] = request
         self._queue.put((session, request, parcel))
 
     def stop(self) -> None:
@@ -70,8 +75,11 @@ class Jobs:
     def _work(self) -> None:
         with self._settings:
             while (job := self._queue.get()) is not None and not self._stopped:
+                self.current = job[1], time.perf_counter()
                 with contextlib.suppress(AbandonedError):
                     self._run(*job)
+                self.current = None
+                del self.unfinished[id(job[1])]
                 del job  # hold no request's arrays while idle
         self.model = self.training = self.program = None
         self._handlers.clear()
@@ -79,6 +87,7 @@ class Jobs:
     def _run(self, session: Session, request: Any, parcel: Parcel | None) -> None:
         post = session.post
         if type(request) is m.Connect:
+            self._world.host = post.channel.door.host
             session.lockstep.begin_epoch(post)
         elif post.epoch != post.channel.epoch:
             return

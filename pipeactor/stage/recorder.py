@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-WORK = frozenset(
-    {"forward", "backward", "input gradient", "weight gradient", "compile", "update", "load"}
-)
-"""The kinds of span that count as busy. In the others the rank waits for somebody."""
+_BUSY, _COMPILING, _IDLE = range(3)
+_ACCOUNTS = {"compile": _COMPILING, "load": _COMPILING, "wait": _IDLE, "reduce": _IDLE}
+"""Any other kind of span is work."""
+
+
+class Times(NamedTuple):
+    busy_s: float
+    compile_s: float
+    idle_s: float
 
 
 class Span:
@@ -18,26 +23,50 @@ class Span:
         self.recorder, self.kind, self.detail = recorder, kind, detail
 
     def __enter__(self) -> None:
-        self.start = time.perf_counter()
-        self.recorder.open.append(self)
+        recorder = self.recorder
+        self.start = recorder.switch(self.kind)
+        recorder.open.append(self)
 
     def __exit__(self, *_: object) -> None:
-        recorder, end = self.recorder, time.perf_counter()
+        recorder = self.recorder
         recorder.open.pop()
-        if self.kind in WORK and not any(span.kind in WORK for span in recorder.open):
-            recorder.busy_s += end - self.start
-        if recorder.trace is not None:
-            recorder.trace.append((self.kind, self.start, end, self.detail))
+        end = recorder.switch(recorder.open[-1].kind if recorder.open else "wait")
+        if self.kind == "load":
+            recorder.forget_idle_time()
+        if (trace := recorder.trace) is not None:
+            trace.append((self.kind, self.start, end, self.detail))
 
 
 class Recorder:
-    """The compute thread opens and closes spans; the loop may look at any time."""
+    """The compute thread opens and closes spans; the loop may look at any time.
+
+    Each moment counts for the innermost open span alone.
+    """
 
     def __init__(self) -> None:
-        self.started = time.perf_counter()
-        self.busy_s = 0.0
         self.open: list[Span] = []
         self.trace: list[tuple[str, float, float, dict[str, Any]]] | None = None
+        # Replaced whole, so that another thread never sees half of a change.
+        self._ledger = [0.0, 0.0, 0.0], _IDLE, time.perf_counter()
 
     def span(self, kind: str, **detail: Any) -> Span:
         return Span(self, kind, detail)
+
+    def switch(self, kind: str) -> float:
+        """From now on, which is returned, time counts for this kind of span."""
+        totals, now = self._totals()
+        self._ledger = totals, _ACCOUNTS.get(kind, _BUSY), now
+        return now
+
+    def forget_idle_time(self) -> None:
+        totals, account, since = self._ledger
+        self._ledger = [*totals[:_IDLE], 0.0], account, since
+
+    def times(self) -> Times:
+        return Times(*self._totals()[0])
+
+    def _totals(self) -> tuple[list[float], float]:
+        totals, account, since = self._ledger
+        totals, now = totals.copy(), time.perf_counter()
+        totals[account] += now - since
+        return totals, now

@@ -1,0 +1,88 @@
+"""What the ranks have done so far, as numbers and as a table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_HEADINGS = (
+    *("rank", "stage", "layers", "busy s", "idle s", "busy", "compile s"),
+    *("pulled", "inline", "pinned", "sequences"),
+)
+
+
+@dataclass(frozen=True)
+class RankStats:
+    """One rank's totals since its process loaded its layers.
+
+    Attributes:
+        busy_s: Running layers and updates.
+        idle_s: Waiting: for work, for a neighbour, or in a reduction.
+        compile_s: Loading, tracing and compiling, which is neither busy nor idle.
+        bytes_pulled, bytes_inline: Received from other ranks, by pulls and inside messages.
+        bytes_pinned: Offered to other ranks, and not yet pulled.
+        sequences: How many sequences have state here.
+    """
+
+    rank: int
+    stage: int
+    layers: list[int]
+    busy_s: float
+    compile_s: float
+    idle_s: float
+    bytes_pulled: int
+    bytes_inline: int
+    bytes_pinned: int
+    sequences: int
+
+    @property
+    def busy_fraction(self) -> float:
+        return self.busy_s / (self.busy_s + self.idle_s) if self.busy_s else 0.0
+
+
+class Stats(list[RankStats]):
+    """A list by rank, which prints as a table."""
+
+    @property
+    def bottleneck(self) -> RankStats | None:
+        """The busiest rank, or None before any work."""
+        return max((rank for rank in self if rank.busy_s), key=lambda r: r.busy_s, default=None)
+
+    def __str__(self) -> str:
+        rows = [_HEADINGS, *map(_cells, self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        return "\n".join([*lines, self._verdict()])
+
+    __repr__ = __str__
+
+    def _verdict(self) -> str:
+        if (worst := self.bottleneck) is None:
+            return "bottleneck: none yet, since no stage has run anything"
+        mean = sum(rank.busy_s for rank in self) / len(self)
+        return (
+            f"bottleneck: stage {worst.stage} (rank {worst.rank}), "
+            f"with {worst.busy_s / mean:.2f} times the mean busy time"
+        )
+
+
+def _cells(rank: RankStats) -> tuple[str, ...]:
+    return (
+        *(str(rank.rank), str(rank.stage), _ranges(rank.layers)),
+        *(f"{rank.busy_s:.3f}", f"{rank.idle_s:.3f}", f"{rank.busy_fraction:.0%}"),
+        f"{rank.compile_s:.2f}",
+        *map(_size, (rank.bytes_pulled, rank.bytes_inline, rank.bytes_pinned)),
+        str(rank.sequences),
+    )
+
+
+def _ranges(indices: list[int]) -> str:
+    firsts = [i for i in indices if i - 1 not in indices]
+    lasts = [i for i in indices if i + 1 not in indices]
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def _size(count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> shift:
+            return f"{count / (1 << shift):.1f} {unit}"
+    return f"{count} B"
