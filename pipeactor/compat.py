@@ -6,8 +6,11 @@ import inspect
 from typing import Any
 
 import jax
+from jax._src import distributed as _distributed
 from jax._src import tree_util as _tree_util
+from jax._src import xla_bridge as _xla_bridge
 from jax._src.lax import lax as _lax
+from jax._src.lib import _jax
 
 
 def is_registered(cls: type) -> bool:
@@ -38,6 +41,17 @@ def registration(cls: type) -> tuple[Any, tuple[Any, ...]]:
 
 def with_weak_type(array: Any, weak: bool = True) -> jax.Array:
     return _lax._convert_element_type(array, array.dtype, weak_type=weak)
+
+
+def listen_for_gloo_on(host: str) -> None:
+    """Before the backend starts. By itself gloo takes whatever the machine's name resolves to."""
+
+    def make_client() -> Any:
+        client: Any = _distributed.global_state.client
+        return _xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=host))
+
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        _xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
 def poison(connection: Any) -> None:

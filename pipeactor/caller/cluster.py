@@ -14,8 +14,10 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from pipeactor import pickling, settings
+from pipeactor.caller import reachability
 from pipeactor.caller.requests import Requests, fresh
 from pipeactor.caller.roster import Roster
+from pipeactor.comm import descriptors
 from pipeactor.comm import messages as m
 from pipeactor.comm import parcel as parcels
 from pipeactor.comm.channel import Channel, Peer
@@ -63,6 +65,7 @@ class Cluster:
 
     async def launch(self, launcher: Launcher) -> None:
         """Start the processes. `gather` then waits for them."""
+        descriptors.make_room(self.topology.size)
         self.fleet = await launcher._open(self.topology, self.devices)
         self.fleet.on_exit = self._on_exit
         self.channel = Channel(
@@ -79,6 +82,7 @@ class Cluster:
             self._changed.clear()
             await self._changed.wait()
         topology, members = self.topology, self.roster.members
+        await reachability.move_off_loopback(members, self.ask)
         addresses = [(members[rank].inbox, members[rank].beacon) for rank in self.ranks]
         shape = (topology.stages, topology.replicas, topology.shards)
         epoch, timeout = self.channel.epoch, self._heartbeat_timeout
@@ -231,6 +235,8 @@ class Cluster:
                 for rank in self.roster.members:
                     channel.send(rank, m.Shutdown())
                 await until(lambda: not set(channel.linked) - self._lost, _LEAVE_SECONDS)
+                if stuck := sorted(set(channel.linked) - self._lost):
+                    logger.warning("ranks %s did not leave in %g s", stuck, _LEAVE_SECONDS)
         finally:
             try:
                 if hasattr(self, "fleet"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import re
 import socket
 
 
@@ -30,6 +31,19 @@ def resolve(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
+def is_loopback_alias(host: str) -> bool:
+    """Whether a name that other hosts may know this one by means loopback here, like 127.0.1.1."""
+    means_loopback = re.fullmatch(r"[\d.]+|.*:.*|.*(localhost|loopback).*", host, re.IGNORECASE)
+    return not means_loopback and is_loopback(resolve(host))
+
+
+def for_listening(host: str) -> str:
+    """The address to bind so that whoever connects to `host` gets through."""
+    if not is_loopback_alias(host):
+        return resolve(host)
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
@@ -45,5 +59,12 @@ def family(address: str) -> socket.AddressFamily:
 def route_to(address: str) -> str:
     """This host's own address on its route to `address`. It asks the kernel and sends nothing."""
     with socket.socket(family(address), socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 1))
+        try:
+            probe.connect((address, 1))
+        except OSError as error:
+            raise OSError(error.errno, f"no route to {address}: {error.strerror}") from None
         return str(probe.getsockname()[0])
+
+
+def is_this_host(address: str) -> bool:
+    return is_loopback(address) or is_wildcard(address) or route_to(address) == address

@@ -16,7 +16,7 @@ from pipeactor.comm import messages, wire
 from pipeactor.comm.door import Door
 from pipeactor.comm.link import Link
 from pipeactor.comm.messages import CALLER
-from pipeactor.comm.parcel import Parcel
+from pipeactor.comm.parcel import Parcel, pack_tree
 from pipeactor.comm.transfer import Transfers
 from pipeactor.comm.wire import Message
 
@@ -202,12 +202,22 @@ class Channel:
             if transfers is not None:
                 transfers.release(record.uuid)
             return
+        if type(record) is messages.Move:
+            self._move(record, epoch)
+            return
         if parcel is not None and source != CALLER:
             self.inline_bytes += parcel.inline_bytes
         if offer is not None or (transfers is not None and transfers.busy):
             self._transfers_with(source).receive(message)
         else:
             self._on_message(message)
+
+    def _move(self, request: messages.Move, epoch: int) -> None:
+        self.epoch = epoch  # the `Connect` that begins it comes next
+        if self.door.movable:
+            self.door.host = request.host
+            self.address = Peer(self.door.listen(self._inbox), self.door.listen(self._beacon))
+        self.send(CALLER, messages.Done(request.id), pack_tree(tuple(self.address)))
 
     def _hand_on(self, message: Message) -> None:
         with self._lock:

@@ -24,9 +24,18 @@ class Door:
     secret that is checked before anything is parsed.
     """
 
-    def __init__(self, token: str, *, host: str = "127.0.0.1", folder: str | None = None) -> None:
+    def __init__(
+        self,
+        token: str,
+        *,
+        host: str = "127.0.0.1",
+        folder: str | None = None,
+        movable: bool = False,
+    ) -> None:
         self.token = token
         self.host = host
+        self.movable = movable
+        """Whether `host` was only a guess, which the caller may correct."""
         self.folder = folder
         secret = token.encode(errors="surrogateescape")
         if folder is None:

@@ -31,8 +31,15 @@ class Shutdown(NamedTuple):
     reason: str = ""
 
 
+class Move(NamedTuple):
+    """Listen on `host` too, since other hosts cannot reach loopback. Answered with the addresses."""
+
+    id: int
+    host: str
+
+
 class Connect(NamedTuple):
-    """Begin an epoch: forget all links and traffic, and use these (inbox, beacon) addresses."""
+    """Begin an epoch: forget links and traffic, and use these (inbox, beacon) addresses."""
 
     id: int
     epoch: int
@@ -166,8 +173,12 @@ class Verdict(NamedTuple):
 
 
 class Save(NamedTuple):
+    """`action` is "begin", "write", "commit", "discard", or "remove" for the whole folder."""
+
     id: int
+    action: str
     folder: str
+    generation: str
 
 
 class Restore(NamedTuple):
@@ -175,7 +186,6 @@ class Restore(NamedTuple):
 
     id: int
     folder: str
-    seed: int
 
 
 class Inspect(NamedTuple):
@@ -231,11 +241,11 @@ class Output(NamedTuple):
 
 
 RECORDS: tuple[type[Any], ...] = (
-    *(Hello, Shutdown, Connect),
+    *(Hello, Shutdown, Connect, Move),
     *(Data, Ack, Credit, Probe, Beat),
     *(Reserve, Setup, Spawn, Returned, Measure, Load, Link, WarmUp, Infer, Release, Params),
     *(Step, Verdict, Save, Restore, Inspect, Trace, Flush),
     *(Done, Failed, Lost, Stuck, Output),
 )
-TIMELESS = (Hello, Shutdown, Connect, Beat, Output)
+TIMELESS = (Hello, Shutdown, Connect, Move, Beat, Output)
 """The records that are not dropped when the epoch changes."""

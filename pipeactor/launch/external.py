@@ -22,6 +22,8 @@ class External(Launcher):
     >>> Pipeline(layers, stages=2, launcher=External("127.0.0.1:7700"))
 
     Args:
+        address: HOST:PORT. A host name that resolves to loopback here, as a machine's own often
+            does, means every interface: the other hosts know it by another address.
         token: The shared secret. The default is PIPEACTOR_TOKEN, and then the file
             `~/.config/pipeactor/token`, which is made on first use.
     """
@@ -38,7 +40,7 @@ class External(Launcher):
 
     async def _open(self, topology: Topology, devices: int) -> Fleet:
         host, port = addresses.split_address(self.address)
-        return _ExternalFleet(Door(tokens.find(self.token), host=addresses.resolve(host)), port)
+        return _ExternalFleet(Door(tokens.find(self.token), host=addresses.for_listening(host)), port)
 
 
 class _ExternalFleet(Fleet):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class InProcess(Launcher):
         return _InProcessFleet()
 
     def _default_ranks(self, devices: int) -> int:
-        return len(resources.cores())
+        return resources.survey(os.environ, None).room(devices)
 
 
 class _ActorThread(threading.Thread):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import os
 import sys
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 
 from pipeactor.comm import token
 from pipeactor.comm.door import Door
-from pipeactor.launch import resources
+from pipeactor.launch import assignment, environment, resources
 from pipeactor.launch.base import Fleet, Launcher, Obituary
 from pipeactor.launch.folder import SocketFolder
 from pipeactor.launch.process import StageProcess
@@ -30,22 +31,37 @@ class Local(Launcher):
 
     Args:
         platform: "cpu", "gpu" or "tpu", unless JAX_PLATFORMS is set. By default JAX chooses.
+            Each rank gets its own accelerators, or else its share of the cores.
         env: Environment variables for the ranks, on top of this process's own.
     """
 
     platform: str | None = None
     env: Mapping[str, str] | None = None
 
+    def __post_init__(self) -> None:
+        environment.check_platform(self.platform)
+        object.__setattr__(self, "env", environment.checked_env(self.env))
+
     async def _open(self, topology: Topology, devices: int) -> Fleet:
-        return _LocalFleet(self, topology)
+        return _LocalFleet(self, topology, devices, await asyncio.to_thread(self._hardware))
 
     def _default_ranks(self, devices: int) -> int:
-        return len(resources.cores())
+        return self._hardware().room(devices)
+
+    def _hardware(self) -> resources.Hardware:
+        return resources.survey({**os.environ, **(self.env or {})}, self.platform)
 
 
 class _LocalFleet(Fleet):
-    def __init__(self, launcher: Local, topology: Topology) -> None:
-        self._launcher, self._topology = launcher, topology
+    def __init__(
+        self, launcher: Local, topology: Topology, devices: int, hardware: resources.Hardware
+    ) -> None:
+        self._launcher, self._hardware = launcher, hardware
+        self._assignments = assignment.assign(hardware, topology, devices)
+        # Kept, so that a replacement starts as the first did, whatever the caller changes.
+        self._inherited = dict(os.environ)
+        # The ranks import what the caller can, such as the modules beside its script.
+        self._import_path = [os.path.abspath(folder) for folder in sys.path]
         self._folder = SocketFolder()
         self.door = Door(token.fresh(), folder=self._folder.path)
         self._processes: dict[int, StageProcess] = {}
@@ -61,21 +77,17 @@ class _LocalFleet(Fleet):
             if rank in self._processes:  # else it was we who ended it
                 self.on_exit(rank)
 
-        cores = resources.share_of(resources.cores(), rank, self._topology.size)
-        show = functools.partial(output.show, rank)
-        self._processes[rank] = StageProcess(
-            rank, coordinator, self._environment(), show, on_exit, cores
+        env = environment.worker_environment(
+            self._inherited,
+            self._launcher.env or {},
+            self._launcher.platform,
+            self._assignments[rank],
+            self.door.token,
+            self._import_path,
         )
-
-    def _environment(self) -> dict[str, str]:
-        own = dict(self._launcher.env or {})
-        env = {**os.environ, **own, token.VARIABLE: self.door.token}
-        # The ranks import what the caller can, such as the modules beside its script.
-        folders = [own.get("PYTHONPATH"), *(os.path.abspath(folder) for folder in sys.path)]
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-        if self._launcher.platform:
-            env.setdefault("JAX_PLATFORMS", self._launcher.platform)
-        return env
+        cores = assignment.cores_of(self._hardware, rank, len(self._assignments))
+        show = functools.partial(output.show, rank)
+        self._processes[rank] = StageProcess(rank, coordinator, env, show, on_exit, cores)
 
     async def obituary(self, rank: int) -> Obituary:
         if (process := self._processes.get(rank)) is None:

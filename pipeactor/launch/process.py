@@ -21,7 +21,10 @@ _POLL_SECONDS = 0.1
 
 
 class StageProcess:
-    """`on_line(stream, line)` and `on_exit()` are called from a thread of its own."""
+    """`on_line(stream, line)` and `on_exit()` are called from a thread of its own.
+
+    If `tied`, the kernel kills the process when the thread that started it ends.
+    """
 
     def __init__(
         self,
@@ -31,10 +34,13 @@ class StageProcess:
         on_line: Callable[[int, str], None],
         on_exit: Callable[[], None],
         cores: Sequence[int] = (),
+        *,
+        tied: bool = False,
     ) -> None:
         self._on_line, self._on_exit = on_line, on_exit
         self._stderr: deque[str] = deque(maxlen=STDERR_LINES)
         options = ["--rank", str(rank), "--coordinator", coordinator, "--parent", str(os.getpid())]
+        options += ["--tied"] if tied else []
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-P", "-m", "pipeactor.stage", *options],
             env=env,

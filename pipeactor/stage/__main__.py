@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import ctypes
 import faulthandler
 import logging
 import os
@@ -12,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pipeactor.comm import addresses, token
+from pipeactor.comm import addresses, descriptors, token
 from pipeactor.comm.door import Door
 from pipeactor.stage.actor import Actor
 from pipeactor.stage.output import Echo
@@ -20,6 +21,7 @@ from pipeactor.stage.output import Echo
 DEFAULT_COORDINATOR = "127.0.0.1:7700"
 _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "RANK")
 _PARENT_CHECK_SECONDS = 0.5
+_PR_SET_PDEATHSIG = 1
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -27,10 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         prog="python -m pipeactor.stage",
         description="Serve one rank for a program that uses pipeactor.External.",
     )
-    inherited = next((os.environ[name] for name in _RANK_VARIABLES if os.environ.get(name)), None)
-    parser.add_argument(
-        "--rank", type=int, default=inherited, help=f"default: {', '.join(_RANK_VARIABLES)}"
-    )
+    parser.add_argument("--rank", type=int, help=f"default: {', '.join(_RANK_VARIABLES)}")
     parser.add_argument(
         "--coordinator",
         metavar="HOST:PORT",
@@ -44,9 +43,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     # Given by a launcher that is this process's parent, and captures its output.
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--tied", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     if args.rank is None:
-        parser.error(f"give --rank, or set one of {', '.join(_RANK_VARIABLES)}")
+        name = next(filter(os.environ.get, _RANK_VARIABLES), None)
+        if name is None:
+            parser.error(f"give --rank, or set one of {', '.join(_RANK_VARIABLES)}")
+        if not os.environ[name].strip().isdecimal():
+            parser.error(f"{name}={os.environ[name]} is not a rank; give --rank")
+        args.rank = int(os.environ[name])
     if not 0 <= args.rank < 2**31:
         parser.error(f"--rank {args.rank} is out of range: ranks are numbered from 0")
     return args
@@ -59,10 +64,13 @@ def find_door(args: argparse.Namespace) -> tuple[Door, str]:
         return Door(token.find(None), folder=folder), args.coordinator
     name, port = addresses.split_address(args.coordinator)
     coordinator = addresses.resolve(name)
-    host = addresses.resolve(args.host) if args.host else addresses.route_to(coordinator)
-    if addresses.is_wildcard(host):
+    chosen = bool(args.host) and not addresses.is_loopback_alias(args.host)
+    host = addresses.resolve(args.host) if chosen else addresses.route_to(coordinator)
+    hidden = addresses.is_loopback(host) and not addresses.is_this_host(coordinator)
+    if addresses.is_wildcard(host) or hidden:
         raise ValueError(f"--host {args.host} is no address that other ranks could connect to")
-    return Door(token.find(None), host=host), f"tcp://{addresses.join_address(coordinator, port)}"
+    door = Door(token.find(None), host=host, movable=not chosen)
+    return door, f"tcp://{addresses.join_address(coordinator, port)}"
 
 
 async def serve(args: argparse.Namespace) -> NoReturn:
@@ -99,6 +107,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()
+    descriptors.raise_limit()
+    if args.tied and sys.platform == "linux":
+        # Unlike `check_parent`, this also ends a process that is stopped or holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     asyncio.run(serve(args))
 
 

@@ -19,7 +19,8 @@ from pipeactor.comm.mailbox import AbandonedError
 from pipeactor.comm.parcel import Parcel
 from pipeactor.compute.placement import Placement
 from pipeactor.failure import Failure, blame
-from pipeactor.stage import checkpoints, rehearsal
+from pipeactor.stage import rehearsal
+from pipeactor.stage.checkpoints import Checkpoints
 from pipeactor.stage.model import Model
 from pipeactor.stage.rank_program import RankProgram
 from pipeactor.stage.session import Outgoing, Session, done
@@ -33,6 +34,7 @@ class Jobs:
     """`shelf` holds the objects that a caller in the same process hands over unpickled."""
 
     placement: Placement
+    _checkpoints: Checkpoints
 
     def __init__(self, world: World, shelf: Mapping[int, Any]) -> None:
         self.model: Model | None = None
@@ -55,8 +57,7 @@ class Jobs:
             m.Link: self._link,
             m.Measure: lambda *job: rehearsal.measure(self, *job),
             m.WarmUp: lambda *job: rehearsal.warm_up(self, *job),
-            m.Save: lambda *job: checkpoints.save(self, *job),
-            m.Restore: lambda *job: checkpoints.restore(self, *job),
+            m.Save: lambda *job: self._checkpoints.save(self.training, *job),
             m.Flush: lambda session, request, _: done(request),
         }
         self.thread = threading.Thread(target=self._work, name="pipeactor-compute", daemon=True)
@@ -82,6 +83,7 @@ class Jobs:
                 del self.unfinished[id(job[1])]
                 del job  # hold no request's arrays while idle
         self.model = self.training = self.program = None
+        vars(self).pop("_checkpoints", None)
         self._handlers.clear()
 
     def _run(self, session: Session, request: Any, parcel: Parcel | None) -> None:
@@ -91,11 +93,11 @@ class Jobs:
             session.lockstep.begin_epoch(post)
         elif post.epoch != post.channel.epoch:
             return
-        elif type(request) is m.Step:
-            self._step(session, request, parcel)
+        elif type(request) in (m.Step, m.Restore):
+            self._transact(session, request, parcel)
         else:
             try:
-                with session.lockstep.together():
+                with session.lockstep.around(request):
                     outgoing = self._handlers[type(request)](session, request, parcel)
                 if outgoing is not None:
                     post.tell(*outgoing)
@@ -103,10 +105,13 @@ class Jobs:
                 failure = Failure.of(error, post.rank, post.topology)
                 post.tell(m.CALLER, m.Failed(request.id, failure))
 
-    def _step(self, session: Session, request: m.Step, parcel: Any) -> None:
-        assert self.training is not None
+    def _transact(self, session: Session, request: m.Step | m.Restore, parcel: Any) -> None:
         try:
-            self.training.step(session, request, parcel)
+            if isinstance(request, m.Restore):
+                self._checkpoints.restore(self.training, session, request)
+            else:
+                assert self.training is not None
+                self.training.step(session, request, parcel)
         except AbandonedError:
             raise
         except BaseException as error:
@@ -145,6 +150,8 @@ class Jobs:
         with session.recorder.span("load"):
             layers, self._regimen = self.unwrap(parcel, "the layers")
             self.model = model = Model(session, request, layers, self.placement)
+        # An interrupted recovery loads a rank twice.
+        self.training, self._checkpoints = None, Checkpoints(model)
         self._handlers |= {m.Infer: model.infer, m.Release: model.release, m.Params: model.params}
         return done(request, (model.entries(), model.weights.checksums))
 

@@ -13,12 +13,15 @@ from collections.abc import Iterator
 
 from pipeactor.comm import parcel as parcels
 from pipeactor.comm.mailbox import AbandonedError
-from pipeactor.comm.messages import Beat
+from pipeactor.comm.messages import Beat, Reserve, Setup, Spawn
 from pipeactor.comm.parcel import Parcel
 from pipeactor.comm.post import Post
 from pipeactor.comm.wire import Message
 from pipeactor.failure import Failure
 from pipeactor.trees import Flat
+
+# These wait for siblings in ways of their own, so a failure must go straight to the caller.
+_SOLITARY = (Reserve, Setup, Spawn)
 
 
 class Lockstep:
@@ -59,6 +62,10 @@ class Lockstep:
             if message.record.epoch > self._post.epoch:
                 self._early[sibling] = message
                 raise AbandonedError
+
+    def around(self, request: object) -> contextlib.AbstractContextManager[None]:
+        """`together`, for the requests that shards take together."""
+        return contextlib.nullcontext() if type(request) in _SOLITARY else self.together()
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """A block that ends the same way on every shard."""
