@@ -14,6 +14,7 @@ from pipeactor.errors import (
 from pipeactor.launch.external import External
 from pipeactor.launch.in_process import InProcess
 from pipeactor.launch.local import Local
+from pipeactor.launch.ray import Ray
 from pipeactor.layer import Layer, Shared
 from pipeactor.pipeline import Pipeline
 from pipeactor.spawning import spawn
@@ -32,6 +33,7 @@ __all__ = [
     "Pipeline",
     "PipelineClosed",
     "PipelineError",
+    "Ray",
     "Shared",
     "StageError",
     "StageLost",

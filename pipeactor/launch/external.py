@@ -40,7 +40,9 @@ class External(Launcher):
 
     async def _open(self, topology: Topology, devices: int) -> Fleet:
         host, port = addresses.split_address(self.address)
-        return _ExternalFleet(Door(tokens.find(self.token), host=addresses.for_listening(host)), port)
+        return _ExternalFleet(
+            Door(tokens.find(self.token), host=addresses.for_listening(host)), port
+        )
 
 
 class _ExternalFleet(Fleet):

@@ -1,0 +1,200 @@
+"""A pipeline's placement group, and the actors in it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from pipeactor.comm import addresses, token
+from pipeactor.comm.door import Door
+from pipeactor.errors import PipelineClosed
+from pipeactor.launch.base import Fleet, Obituary
+from pipeactor.launch.environment import Assignment, Slice
+from pipeactor.launch.process import STDERR_LINES
+from pipeactor.launch.ray import bundles, connection
+from pipeactor.launch.ray.supervisor import Supervisor
+from pipeactor.launch.waiting import until
+from pipeactor.stage import output
+from pipeactor.topology import Topology
+
+if TYPE_CHECKING:
+    from pipeactor.launch.ray.launcher import Ray
+
+_OBITUARY_SECONDS = 0.4
+_KILL_SECONDS = 1.0
+_RECHECK_SECONDS = 1.0
+_OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+
+
+@dataclass
+class _Member:
+    actor: Any
+    address: Any
+    """Ray's reference to the rank's host address."""
+    task: asyncio.Task[None] | None = None
+    stderr: deque[str] = field(default_factory=lambda: deque(maxlen=STDERR_LINES))
+    obituary: Obituary | None = None
+
+
+class RayFleet(Fleet):
+    def __init__(
+        self, launcher: Ray, topology: Topology, devices: int, demand: dict[str, float]
+    ) -> None:
+        self._launcher, self._topology = launcher, topology
+        self._devices, self._demand = devices, demand
+        self._import_path = [os.path.abspath(folder) for folder in sys.path]
+        self._group: Any = None
+        self._bundle_of: list[int] = []
+        self._members: dict[int, _Member] = {}
+        self._closed = False
+
+    @classmethod
+    async def open(cls, *options: Any) -> RayFleet:
+        fleet = cls(*options)
+        try:
+            await connection.acquire(fleet)
+            # Every node reaches Ray's head, so the route to it is our best address for them.
+            head = ray.get_runtime_context().gcs_address.rpartition(":")[0]
+            fleet.door = Door(token.fresh(), host=addresses.route_to(addresses.resolve(head)))
+        except BaseException:
+            connection.release(fleet)
+            raise
+        return fleet
+
+    async def start(self, ranks: Sequence[int], coordinator: str) -> None:
+        await self._end([self._members.pop(rank) for rank in ranks if rank in self._members], 0.0)
+        if self._group is None:
+            await self._reserve()
+        self._check_open()
+        for rank in ranks:
+            actor = self._new_actor(rank)
+            member = self._members[rank] = _Member(actor, actor.address.remote(coordinator))
+            member.task = asyncio.create_task(self._supervise(rank, member, coordinator))
+        await self._while_possible([self._members[rank].address for rank in ranks])
+
+    async def _reserve(self) -> None:
+        nodes = await self._possible_nodes()
+        count = bundles.ranks_per_bundle(
+            [n["Resources"] for n in nodes], self._demand, self._topology
+        )
+        bundle = {name: amount * count for name, amount in self._demand.items()}
+        self._group = ray.util.placement_group([bundle] * (self._topology.size // count), "PACK")
+        await self._while_possible([self._group.ready()])
+        table = await asyncio.to_thread(ray.util.placement_group_table, self._group)
+        places = {node["NodeID"]: _place(node) for node in await self._possible_nodes()}
+        # Bundles are all alike, so neighbouring ranks can have those that lie closest together.
+        node_of = table["bundles_to_node_id"]
+        order = sorted(node_of, key=lambda index: places.get(node_of[index], ()))
+        self._bundle_of = [index for index in order for _ in range(count)]
+
+    async def _possible_nodes(self) -> list[dict[str, Any]]:
+        self._check_open()
+        nodes = [node for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
+        self._check_open()
+        bundles.check_possible([n["Resources"] for n in nodes], self._demand, self._topology.size)
+        return nodes
+
+    async def _while_possible(self, references: list[Any]) -> None:
+        """Wait for Ray to schedule these, unless the nodes that it needs are gone."""
+        scheduled = asyncio.gather(*references, return_exceptions=True)
+        try:
+            while not (await asyncio.wait([scheduled], timeout=_RECHECK_SECONDS))[0]:
+                await self._possible_nodes()
+        finally:
+            scheduled.cancel()
+            await asyncio.gather(scheduled, return_exceptions=True)
+        self._check_open()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise PipelineClosed("the pipeline is closed")
+
+    def _new_actor(self, rank: int) -> Any:
+        custom = dict(self._demand)
+        options = {option: custom.pop(name, 0) for name, option in _OPTIONS.items()}
+        where = PlacementGroupSchedulingStrategy(self._group, self._bundle_of[rank])
+        actor_class = ray.remote(**options, resources=custom, max_restarts=0)(Supervisor)
+        return actor_class.options(scheduling_strategy=where).remote()
+
+    async def _supervise(self, rank: int, member: _Member, coordinator: str) -> None:
+        launcher = self._launcher
+        try:
+            await member.address
+            settings = (launcher.env or {}, launcher._platform(), await self._assignment(rank))
+            await member.actor.start.remote(
+                rank, coordinator, *settings, self.door.token, self._import_path
+            )
+            while member.obituary is None:
+                lines, member.obituary = await member.actor.news.remote()
+                for stream, line in lines:
+                    output.show(rank, stream, line)
+                    if stream == output.STDERR:
+                        member.stderr.append(line)
+        except Exception as error:
+            member.obituary = Obituary(None, [*member.stderr, f"Its Ray actor failed: {error}"])
+        if self._members.get(rank) is member:  # else it was we who ended it
+            self.on_exit(rank)
+
+    async def _assignment(self, rank: int) -> Assignment:
+        slices, shards, part = self._launcher.num_slices, self._topology.shards, None
+        if slices > 1:
+            leader = await self._members[rank - rank % shards].address
+            part = Slice(leader, slices, rank % shards * slices // shards)
+        return Assignment(
+            self._devices,
+            shared=0 < self._demand.get("GPU", 0) < 1,
+            threads=math.ceil(self._demand.get("CPU", 1)),
+            slice=part,
+        )
+
+    async def obituary(self, rank: int) -> Obituary:
+        if (member := self._members.get(rank)) is None:
+            return Obituary()
+        await until(lambda: member.obituary is not None, _OBITUARY_SECONDS)
+        return member.obituary or Obituary(None, list(member.stderr))
+
+    async def close(self, grace: float) -> None:
+        self._closed = True
+        members, self._members = list(self._members.values()), {}
+        try:
+            await self._end(members, grace)
+            if self._group is not None and ray.is_initialized():
+                await asyncio.to_thread(ray.util.remove_placement_group, self._group)
+        finally:
+            await connection.release(self)
+
+    async def _end(self, members: Sequence[_Member], grace: float) -> None:
+        def over() -> bool:
+            return all(member.obituary is not None for member in members)
+
+        tasks = [member.task for member in members if member.task is not None]
+        try:
+            # After the user's ray.shutdown(), a call to Ray would start a new cluster.
+            if not await until(over, grace) and ray.is_initialized():
+                for member in members:
+                    member.actor.kill.remote()
+                await until(over, _KILL_SECONDS)
+        finally:
+            for task in tasks:
+                task.cancel()
+            for member in members if ray.is_initialized() else ():
+                with contextlib.suppress(ray.exceptions.RayError):
+                    ray.kill(member.actor)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _place(node: dict[str, Any]) -> tuple[Any, ...]:
+    """Sorts the hosts of a TPU slice together, and in their own order."""
+    labels = node.get("Labels", {})
+    worker = labels.get("ray.io/tpu-worker-id", "")
+    return labels.get("ray.io/tpu-slice-name", ""), len(worker), worker, node["NodeID"]

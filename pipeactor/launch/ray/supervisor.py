@@ -1,0 +1,73 @@
+"""The Ray actor of one rank.
+
+The stage is its child, not itself: a Ray worker has imported JAX before its environment can be set,
+and reports neither exit codes nor last words.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from collections.abc import Mapping, Sequence
+
+from pipeactor.comm import addresses
+from pipeactor.launch import environment
+from pipeactor.launch.base import Obituary
+from pipeactor.launch.process import StageProcess
+
+
+class Supervisor:
+    _process: StageProcess
+
+    def __init__(self) -> None:
+        self._lines: list[tuple[int, str]] = []
+        self._ended = False
+        self._changed = asyncio.Event()
+
+    async def address(self, coordinator: str) -> str:
+        """Where the stage will listen."""
+        return addresses.route_to(addresses.split_address(coordinator)[0])
+
+    async def start(
+        self,
+        rank: int,
+        coordinator: str,
+        env: Mapping[str, str],
+        platform: str,
+        assignment: environment.Assignment,
+        token: str,
+        callers_path: Sequence[str],
+    ) -> None:
+        """Ray has set this process's visible accelerators, and put the job's code on its path."""
+        if environment.chosen_platform({**os.environ, **env}, platform) != "cpu":
+            assignment = assignment._replace(threads=None)
+        path = [*map(os.path.abspath, sys.path), *filter(os.path.exists, callers_path)]
+        loop = asyncio.get_running_loop()
+
+        def on_line(stream: int, line: str) -> None:
+            loop.call_soon_threadsafe(self._note, (stream, line))
+
+        def on_exit() -> None:
+            loop.call_soon_threadsafe(self._note, None)
+
+        env = environment.worker_environment(os.environ, env, platform, assignment, token, path)
+        self._process = StageProcess(rank, coordinator, env, on_line, on_exit, tied=True)
+
+    def _note(self, line: tuple[int, str] | None) -> None:
+        if line is None:
+            self._ended = True
+        else:
+            self._lines.append(line)
+        self._changed.set()
+
+    async def news(self) -> tuple[list[tuple[int, str]], Obituary | None]:
+        """Waits for new (stream, line) pairs, or for the stage's end."""
+        await self._changed.wait()
+        self._changed.clear()
+        lines, self._lines = self._lines, []
+        return lines, self._process.obituary() if self._ended else None
+
+    async def kill(self) -> None:
+        if hasattr(self, "_process"):
+            self._process.kill()
