@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Self, TypeVar
@@ -13,16 +14,21 @@ from pipeactor.caller import deadlines, observation, plan, rehearsal, streaming
 from pipeactor.caller.cluster import Cluster
 from pipeactor.caller.deployment import Deployment, Worker
 from pipeactor.caller.inference import Inference
+from pipeactor.caller.persistence import Persistence, Restored
 from pipeactor.caller.recovery import Recovery
 from pipeactor.caller.sequence import Sequence
+from pipeactor.caller.snapshots import Snapshots
 from pipeactor.caller.turnstile import Turnstile
+from pipeactor.checkpoint import arguments
 from pipeactor.comm import messages as m
 from pipeactor.cut import even_cut
-from pipeactor.errors import PipelineClosed, PipelineError
+from pipeactor.errors import CheckpointError, PipelineClosed, PipelineError
 from pipeactor.launch.base import Launcher
 from pipeactor.layer import Layer
 from pipeactor.stage.training import Regimen
 from pipeactor.topology import Topology
+
+logger = logging.getLogger("pipeactor")
 
 T = TypeVar("T")
 
@@ -52,6 +58,10 @@ class Pipeline:
     _deployment: Deployment
     _recovery: Recovery
     _inference: Inference
+    _persistence: Persistence
+    _snapshots: Snapshots | None = None
+    _snapshot_dir: str | None = None
+    _snapshot_every = 1
 
     def __init__(
         self,
@@ -92,7 +102,7 @@ class Pipeline:
         if max_in_flight is None:
             max_in_flight = max(8, 4 * count) * replicas
         max_in_flight = checks.integer("max_in_flight", max_in_flight)
-        # Shards must take requests in the same order, but several pieces are fed from several sides.
+        # Shards must take requests in one order, but several pieces are fed from several sides.
         self._turnstile = Turnstile(1 if pieces > 1 and shards > 1 else max_in_flight)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running = self._closed = False
@@ -135,12 +145,20 @@ class Pipeline:
         self._deployment = Deployment(
             cluster, self._layers, counts, piece_stages, self._seed, self._regimen()
         )
+        self._persistence = Persistence(cluster)
         await cluster.launch(self._launcher)
         await cluster.gather(cluster.ranks)
+        if self._restarts:
+            self._snapshots = Snapshots(
+                self._deployment, self._persistence, self._snapshot_dir, self._snapshot_every
+            )
+        await self._load()
+
+    async def _load(self) -> None:
         example = self._rehearsal()
         if example is not None:
             await rehearsal.fit(self._deployment, example, recut=self._counts is None)
-        await self._deployment.load(cluster.ranks)
+        await self._deployment.load(self._cluster.ranks)
         if example is not None:
             await rehearsal.warm_up(self._deployment, example)
 
@@ -149,14 +167,25 @@ class Pipeline:
 
     async def _reinstate(self) -> None:
         """After lost ranks have been replaced, bring back what the model had become."""
+        if self._snapshots is not None:
+            await self._snapshots.reinstate()
 
     async def aclose(self) -> None:
         """End the ranks. Calls in flight raise `PipelineClosed`. Closing twice is harmless."""
         if self._loop is not None and not self._closed:
             self._check_loop()
-        self._running, self._closed = False, True
-        if self._loop is asyncio.get_running_loop():
-            await self._cluster.close()
+        was_running, self._running, self._closed = self._running, False, True
+        if self._loop is not asyncio.get_running_loop():
+            return
+        try:
+            if was_running and self._snapshots is not None and not self._recovery.under_way:
+                await self._snapshots.before_close()
+        finally:
+            try:
+                await self._cluster.close()
+            finally:
+                if self._snapshots is not None:
+                    self._snapshots.delete()
 
     async def __aenter__(self) -> Self:
         return await self.start()
@@ -216,6 +245,24 @@ class Pipeline:
         async with deadlines.within(self._cluster, self._timeout, "params()"):
             return await self._alone(fetch)
 
+    async def restore(self, folder: str | os.PathLike[str]) -> Any:
+        """Load a checkpoint, written under any layout, and give its `extra`.
+
+        A `Pipeline` takes the parameters and layer state. A `Trainer` also takes the optimizer's
+        state, the step count and the seed. After a `CheckpointError` nothing has changed.
+        """
+        self._check_running()
+        path = arguments.folder("folder", folder)
+        found = await self._on_disk(
+            "restore()",
+            lambda: self._persistence.restore(path, lambda found: self._restored(path, found)),
+        )
+        return found.extra
+
+    def _restored(self, folder: str, found: Restored) -> None:
+        if self._snapshots is not None:
+            self._snapshots.restored(folder, found)
+
     async def stats(self) -> observation.Stats:
         """What each rank has done so far, by rank. It answers while the stages compute."""
         self._check_running()
@@ -238,19 +285,44 @@ class Pipeline:
             if settled or self._closed:
                 self._turnstile.leave(alone=True)
             else:
-                task = self._cluster.start_task(self._settle())
-                task.add_done_callback(lambda _: self._turnstile.leave(alone=True))
+                self._leave_when_settled()
+
+    async def _on_disk(self, what: str, operation: Callable[[], Awaitable[T]]) -> T:
+        """`_alone` for a save or a restore, after which the folder is the user's again.
+
+        `timeout` suits a step, not a disk, so it bounds only the wait for earlier work.
+        """
+        async with deadlines.within(self._cluster, self._timeout, f"the wait for {what} to begin"):
+            await self._turnstile.enter(alone=True)
+        try:
+            return await self._recovery.retrying(operation)
+        finally:
+            if self._closed:
+                self._turnstile.leave(alone=True)
+            else:
+                settling, task = self._leave_when_settled(), asyncio.current_task()
+                if task is None or not task.cancelling():
+                    await asyncio.wait([settling])
+
+    def _leave_when_settled(self) -> asyncio.Task[None]:
+        task = self._cluster.start_task(self._settle())
+        task.add_done_callback(lambda _: self._turnstile.leave(alone=True))
+        return task
 
     async def _settle(self) -> None:
         """The ranks may still be at an operation that its caller has left. The next must wait."""
         with contextlib.suppress(PipelineError):
             await self._recovery.retrying(lambda: self._cluster.ask(lambda id, _: m.Flush(id)))
-            if self._has_chores():
-                await self._do_chores()
+            await self._recovery.retrying(self._do_chores)
 
     def _has_chores(self) -> bool:
         """Whether there is work that must come before the next operation, unseen by callers."""
-        return False
+        return self._snapshots is not None and self._snapshots.due
 
     async def _do_chores(self) -> None:
-        pass
+        if self._snapshots is not None and self._snapshots.due:
+            try:
+                await self._snapshots.take()
+            except CheckpointError as error:
+                logger.warning("%s", error)
+        await self._persistence.tidy()

@@ -9,6 +9,8 @@ from typing import Any
 
 from pipeactor import checks, schedules
 from pipeactor.caller import batches, deadlines, rehearsal, steps
+from pipeactor.caller.persistence import Restored
+from pipeactor.checkpoint import arguments
 from pipeactor.compute.objective import Objective
 from pipeactor.layer import Layer
 from pipeactor.pipeline import Pipeline
@@ -70,6 +72,8 @@ class Trainer(Pipeline):
         self._training = Regimen(objective, optimizer, schedule, chunks)
         self._microbatches = checks.integer("microbatches", microbatches)
         self._snapshot_every = checks.integer("snapshot_every", snapshot_every)
+        if snapshot_dir is not None:
+            self._snapshot_dir = arguments.folder("snapshot_dir", snapshot_dir)
         self._example_targets = example_targets
         self._step_count = 0
         super().__init__(layers, **pipeline_options)
@@ -86,6 +90,16 @@ class Trainer(Pipeline):
         count = self._microbatches * self._topology.replicas
         return rehearsal.Example(self._example, self._example_targets, count)
 
+    async def _load(self) -> None:
+        if self._snapshots is not None and not self._snapshots.possible:
+            raise ValueError(
+                "with restarts and ranks on other hosts, give snapshot_dir: a folder that every "
+                "rank sees"
+            )
+        await super()._load()
+        if self._snapshots is not None:
+            await self._snapshots.take()
+
     @property
     def step_count(self) -> int:
         """The number of updates applied so far."""
@@ -94,7 +108,7 @@ class Trainer(Pipeline):
     async def step(self, x: Any, targets: Any) -> StepResult:
         """Compute the batch's gradient and apply the optimizer, unless it is not finite."""
         (result,) = await self._run("step", x, targets)
-        return StepResult(step=self._step_count, **result)
+        return StepResult(**result)
 
     async def value_and_grad(self, x: Any, targets: Any) -> tuple[float, list[Any]]:
         """The loss and the gradient that `step` would see. Nothing changes."""
@@ -106,18 +120,44 @@ class Trainer(Pipeline):
         (result,) = await self._run("evaluate", x, targets)
         return result["loss"]
 
+    async def save(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
+        """Write a checkpoint, with `extra`, small JSON data that `restore` gives back.
+
+        Every rank must see `folder`. An earlier checkpoint there is replaced entirely or not at
+        all. A folder that holds anything else is refused with `CheckpointError`.
+        """
+        self._check_running()
+        path, text = arguments.folder("folder", folder), arguments.extra_as_json(extra)
+
+        async def attempt() -> None:
+            generation = await self._persistence.save(path, self._step_count, text)
+            if self._snapshots is not None:
+                self._snapshots.saved(path, self._step_count, generation)
+
+        await self._on_disk("save()", attempt)
+
+    def _restored(self, folder: str, found: Restored) -> None:
+        self._step_count = found.step
+        super()._restored(folder, found)
+
     async def _run(self, mode: str, x: Any, targets: Any) -> list[Any]:
         self._check_running()
         count = self._microbatches * self._topology.replicas
         orders = steps.orders(self._deployment, batches.cut(x, targets, count))
 
         async def attempt() -> list[Any]:
-            return await steps.run(
+            if mode == "step" and self._snapshots is not None and self._snapshots.due:
+                await self._snapshots.take()  # it failed after the last step; the log must not grow
+            results = await steps.run(
                 self._deployment, mode, self._step_count, orders, lambda: self._committed(orders)
             )
+            results[0]["step"] = self._step_count
+            return results
 
         async with deadlines.within(self._cluster, self._timeout, "the step"):
             return await self._alone(attempt)
 
     def _committed(self, orders: list[steps.Order]) -> None:
         self._step_count += 1
+        if self._snapshots is not None:
+            self._snapshots.record(orders)

@@ -70,7 +70,8 @@ class Recovery:
                 used, headline = self._restarts - self._left, str(error).partition("\n")[0]
                 logger.warning("%s; restarting it (%d of %d)", headline, used, self._restarts)
                 try:
-                    return await self._attempt()
+                    await self._attempt()
+                    return self._cluster.check()  # a loss just now found this task still running
                 except StageLost as again:
                     error = again
         except PipelineClosed:

@@ -98,6 +98,7 @@ class Setup(NamedTuple):
     script_folder: str
     log_level: int
     output_files: list[str]
+    tracing: bool = False
 
 
 class Spawn(NamedTuple):
@@ -112,8 +113,14 @@ class Returned(NamedTuple):
 
 
 class Measure(NamedTuple):
+    """Estimate the layers' costs on the example, which comes as `Data`. `guess` its targets?"""
+
     id: int
-    first_layer: int
+    bounds: list[int]
+    piece_stages: list[int]
+    seed: int
+    share: float | None
+    guess: bool
 
 
 class Load(NamedTuple):
@@ -130,7 +137,12 @@ class Link(NamedTuple):
 
 
 class WarmUp(NamedTuple):
+    """`mode` is "call", "step", "guess" (a step without targets), or "run" (a call that runs)."""
+
     id: int
+    mode: str
+    first_microbatch: int = 0
+    shares: list[float | None] | None = None
 
 
 class Infer(NamedTuple):
@@ -189,6 +201,8 @@ class Restore(NamedTuple):
 
 
 class Inspect(NamedTuple):
+    """Asks for a rank's counters or, with `stack`, for what it is doing."""
+
     id: int
     stack: bool
 

@@ -44,7 +44,7 @@ class Jobs:
         self.current: tuple[Any, float] | None = None
         """The request that is running, and since when."""
         self._world, self._shelf = world, shelf
-        self._regimen: Regimen | None = None
+        self.regimen: Regimen | None = None
         self._queue: queue.SimpleQueue[tuple[Session, Any, Parcel | None] | None]
         self._queue = queue.SimpleQueue()
         self._settings = contextlib.ExitStack()
@@ -148,7 +148,7 @@ class Jobs:
 
     def _load(self, session: Session, request: m.Load, parcel: Parcel) -> Outgoing:
         with session.recorder.span("load"):
-            layers, self._regimen = self.unwrap(parcel, "the layers")
+            layers, self.regimen = self.unwrap(parcel, "the layers")
             self.model = model = Model(session, request, layers, self.placement)
         # An interrupted recovery loads a rank twice.
         self.training, self._checkpoints = None, Checkpoints(model)
@@ -158,7 +158,7 @@ class Jobs:
     def _link(self, session: Session, request: m.Link, parcel: Parcel) -> Outgoing:
         assert self.model is not None
         self.model.link(session, parcels.unpack_tree(parcel))
-        if self._regimen is not None:
-            self.training = self.training or Training(session, self.model, self._regimen)
+        if self.regimen is not None:
+            self.training = self.training or Training(session, self.model, self.regimen)
             self.training.start_optimizer(session)
         return done(request)

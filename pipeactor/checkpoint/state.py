@@ -1,0 +1,162 @@
+"""A layer's state as JSON and named arrays, without pickle.
+
+Training may change its shapes and grow its containers, so all of that is stored. Classes and
+functions are not: they come from the same place in the state that the layer began with.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeactor import compat, trees
+from pipeactor.checkpoint import arrays
+from pipeactor.errors import CheckpointError
+
+_PLAIN = (type(None), bool, int, float, str)
+_COLLECTIONS = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+
+
+class StateCodec:
+    """For the state of the layer `where`, which began as `initial`. It holds no array."""
+
+    def __init__(self, initial: trees.Flat, where: str) -> None:
+        self._where = where
+        leaves = [None if _is_array(leaf) else leaf for leaf in initial.leaves]
+        self._template = trees.unflatten(trees.Flat(initial.skeleton, leaves))
+        self.initial_arrays = {
+            f"state{path}": arrays.record(leaf)
+            for path, leaf in zip(trees.paths(initial), initial.leaves, strict=True)
+            if _is_array(leaf)
+        }
+
+    def encode(self, state: Any) -> tuple[Any, dict[str, Any]]:
+        """Raises CheckpointError for a state that `decode` could not give back."""
+        found: dict[str, Any] = {}
+        outline = self._encode(state, "state", found)
+        self._decode(outline, self._template, "state", lambda name, _: found[name])
+        return outline, found
+
+    def decode(self, outline: Any, stored: Mapping[str, Any]) -> Any:
+        return self._decode(outline, self._template, "state", lambda n, k: as_kind(stored[n], k))
+
+    def _encode(self, node: Any, path: str, found: dict[str, Any]) -> Any:
+        cls = type(node)
+        if cls in _PLAIN:
+            return node
+        if _is_array(node):
+            name = path if path not in found else f"{path}#{len(found)}"
+            found[name] = node
+            return ["array", name, kind_of(node)]
+        if cls in (bytes, complex):
+            return [cls.__name__, node.hex() if cls is bytes else repr(node)]
+        if cls in _DICTS:
+            pairs = [
+                [self._encode(key, path, found), self._encode(value, f"{path}[{key!r}]", found)]
+                for key, value in node.items()
+            ]
+            return [cls.__name__, pairs]
+        if isinstance(node, enum.Enum):
+            return ["enum", cls.__name__, self._encode(node.value, path, found)]
+        if cls in _COLLECTIONS.values():
+            return [cls.__name__, self._encode_all(node, path, found)]
+        if (children := _children(node)) is not None:
+            return ["node", cls.__name__, self._encode_all(children, path, found)]
+        if (name := _constant_name(node)) is not None:
+            return ["constant", name]
+        raise CheckpointError(
+            f"{path} of {self._where} is a {cls.__name__}, which cannot be stored without pickle; "
+            "keep arrays, numbers, strings and bytes in state, inside pytrees or sets"
+        )
+
+    def _encode_all(self, nodes: Any, path: str, found: dict[str, Any]) -> list[Any]:
+        return [self._encode(node, f"{path}[{i}]", found) for i, node in enumerate(nodes)]
+
+    def _decode(self, outline: Any, like: Any, path: str, array: Callable[[str, str], Any]) -> Any:
+        def each(outlines: list[Any], likes: Any) -> list[Any]:
+            # What a list has gained is taken to be like its last item.
+            likes = list(likes) if isinstance(likes, (list, tuple)) and likes else [None]
+            return [
+                self._decode(item, likes[min(i, len(likes) - 1)], f"{path}[{i}]", array)
+                for i, item in enumerate(outlines)
+            ]
+
+        if not isinstance(outline, list):
+            return outline
+        tag, head, *rest = outline
+        if tag == "array":
+            return array(head, *rest)
+        if tag in ("bytes", "complex"):
+            return bytes.fromhex(head) if tag == "bytes" else complex(head)
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](each(head, like))
+        if tag in ("dict", "OrderedDict") or tag == type(like).__name__ == "defaultdict":
+            likes, made = like if isinstance(like, dict) else {}, _empty_dict(tag, like)
+            for key_outline, value in head:
+                key = self._decode(key_outline, next(iter(likes), None), path, array)
+                made[key] = self._decode(value, likes.get(key), f"{path}[{key!r}]", array)
+            return made
+        if tag == "constant" and head == _constant_name(like):
+            return like
+        if tag == "enum" and head == type(like).__name__:
+            return type(like)(self._decode(rest[0], None, path, array))
+        children = _children(like)
+        if tag == "node" and head == type(like).__name__ and len(children or ()) == len(rest[0]):
+            return _rebuilt(like, each(rest[0], children))
+        raise CheckpointError(
+            f"{path} of {self._where} is a {head if isinstance(head, str) else tag}, but the "
+            f"layer's initial state has a different {type(like).__name__} there; classes and "
+            "functions are not stored, so the initial state must provide them"
+        )
+
+
+def kind_of(array: Any) -> str:
+    """Which sort of array it is, beyond shape and dtype."""
+    if isinstance(array, jax.Array):
+        return "weak" if getattr(array, "weak_type", False) else "jax"
+    return "scalar" if isinstance(array, np.generic) else "numpy"
+
+
+def as_kind(array: Any, kind: str) -> Any:
+    if kind == "weak":
+        return compat.with_weak_type(jnp.asarray(array))
+    return jnp.asarray(array) if kind == "jax" else array[()] if kind == "scalar" else array
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array):
+        return True
+    plain = type(leaf) in (np.ndarray, np.memmap) or isinstance(leaf, np.generic)
+    return plain and not (leaf.dtype.hasobject or leaf.dtype.fields)
+
+
+def _children(node: Any) -> list[Any] | None:
+    """Of a registered class or a named tuple."""
+    if node is not None and compat.is_registered(type(node)):
+        return list(compat.flatten_node(node)[0])
+    return list(node) if isinstance(node, tuple) and hasattr(node, "_fields") else None
+
+
+def _rebuilt(like: Any, children: list[Any]) -> Any:
+    if compat.is_registered(type(like)):
+        return compat.unflatten_node(type(like), compat.flatten_node(like)[1], tuple(children))
+    return type(like)._make(children)
+
+
+def _empty_dict(tag: str, like: Any) -> dict[Any, Any]:
+    if tag == "defaultdict":
+        return collections.defaultdict(like.default_factory)
+    return {} if tag == "dict" else collections.OrderedDict()
+
+
+def _constant_name(leaf: Any) -> str | None:
+    if isinstance(leaf, np.dtype):
+        return leaf.name
+    return getattr(leaf, "__name__", None) if callable(leaf) else None
