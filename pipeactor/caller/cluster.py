@@ -52,6 +52,7 @@ class Cluster:
         self.requests = Requests()
         self.roster = Roster(topology.size, versions())
         self.error: PipelineError | None = None
+        self.tracing = False
         self.on_lost: Callable[[StageLost], None] = lambda error: None
         self.on_stuck: Callable[[int, m.Stuck], None] = lambda rank, report: None
         self._heartbeat_timeout, self._use_mesh = heartbeat_timeout, use_mesh
@@ -92,10 +93,11 @@ class Cluster:
             leaders = [rank for rank in newcomers if rank % topology.shards == 0]
             worlds = await self.ask(lambda id, _: m.Reserve(id), leaders)
         here = (os.path.abspath(sys.path[0]), logging.root.level, output.output_files())
+        tracing = self.tracing
 
         def setup(id: int, rank: int) -> m.Setup:
             world = worlds.get(rank - rank % topology.shards)
-            return m.Setup(id, self._settings, self.devices, self._use_mesh, world, *here)
+            return m.Setup(id, self._settings, self.devices, self._use_mesh, world, *here, tracing)
 
         await self.ask(setup, newcomers)
 

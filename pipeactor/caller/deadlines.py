@@ -9,8 +9,8 @@ import weakref
 from collections.abc import AsyncIterator
 
 from pipeactor.caller.cluster import Cluster
+from pipeactor.caller.polling import poll
 from pipeactor.comm import messages as m
-from pipeactor.comm import parcel as parcels
 from pipeactor.errors import StageLost, StageTimeout
 from pipeactor.observe import activity
 from pipeactor.observe.activity import Activities, Activity
@@ -20,7 +20,7 @@ logger = logging.getLogger("pipeactor")
 _SLOW_START_SECONDS = 15.0
 _ANSWER_SECONDS = 0.5
 
-Inquiry = asyncio.Task[Activities]
+Inquiry = asyncio.Future[dict[int, Activity]]
 _inquiries: weakref.WeakKeyDictionary[Cluster, Inquiry] = weakref.WeakKeyDictionary()
 """Those under way. Many calls that time out together share one."""
 
@@ -49,7 +49,7 @@ async def within(
         if not deadline.expired():
             raise
         headline = f"{what} took longer than {seconds:g} s"
-        raise _timeout(cluster, headline, await _answers(inquiry), call) from None
+        raise _timeout(cluster, headline, await _answers(cluster, inquiry), call) from None
     finally:
         timer.cancel()
 
@@ -61,7 +61,7 @@ async def starting(cluster: Cluster, seconds: float) -> AsyncIterator[None]:
     async def report() -> None:
         while True:
             await asyncio.sleep(_SLOW_START_SECONDS)
-            answers = await _answers(_inquire(cluster))
+            answers = await _answers(cluster, _inquire(cluster))
             occupied = {rank: a for rank, a in answers.items() if a is None or a.doing}
             state = _missing(cluster) or "; ".join(_lines(cluster, occupied))
             logger.warning("still starting: %s", state or "the layers are on their way")
@@ -80,32 +80,16 @@ def _inquire(cluster: Cluster) -> Inquiry | None:
         return None
     if (inquiry := _inquiries.get(cluster)) is not None and not inquiry.done():
         return inquiry
-    id = next(cluster.requests.ids)
-    futures = [cluster.requests.expect(id, rank) for rank in cluster.ranks]
-    cluster.tell_all(m.Inspect(id, True))
-
-    async def collect() -> Activities:
-        try:
-            await asyncio.wait(futures, timeout=_ANSWER_SECONDS)
-        finally:
-            for rank in cluster.ranks:
-                cluster.requests.forget(id, rank)
-        answers: dict[int, Activity | None] = dict.fromkeys(cluster.ranks)
-        for rank, future in enumerate(futures):
-            if future.done() and not future.exception() and (parcel := future.result()):
-                answers[rank] = parcels.unpack_tree(parcel)
-        return answers
-
-    inquiry = _inquiries[cluster] = cluster.start_task(collect())
+    inquiry = _inquiries[cluster] = poll(cluster, lambda id: m.Inspect(id, True), _ANSWER_SECONDS)
     inquiry.add_done_callback(lambda _: _inquiries.pop(cluster, None))
     return inquiry
 
 
-async def _answers(inquiry: Inquiry | None) -> Activities:
+async def _answers(cluster: Cluster, inquiry: Inquiry | None) -> Activities:
     if inquiry is None:
         return {}
-    await asyncio.wait([inquiry])
-    return {} if inquiry.cancelled() else inquiry.result()
+    answers = await asyncio.shield(inquiry)
+    return {rank: answers.get(rank) for rank in cluster.ranks}
 
 
 def _missing(cluster: Cluster) -> str:
@@ -133,7 +117,10 @@ def _timeout(
         rank = activity.holder(answers, call)
         lines = [f"{headline}: {cluster.topology.describe(rank)} held the work"]
         lines += [f"  {line}" for line in _lines(cluster, answers)]
-        if (answer := answers[rank]) is not None and answer.stack:
+        if (answer := answers[rank]) is None:
+            member = cluster.roster.members[rank]
+            lines += ["", f"For its stack, run on {member.host}: py-spy dump --pid {member.pid}"]
+        elif answer.stack:
             lines += ["", f"The stack of rank {rank} (most recent call last):", answer.stack]
     stage = None if rank is None else cluster.topology.coords(rank)[0]
     return StageTimeout("\n".join(lines), rank=rank, stage=stage)

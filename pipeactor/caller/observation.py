@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from pipeactor.caller.deployment import Deployment
+from pipeactor.caller.tracing import trace
 from pipeactor.comm import messages as m
 from pipeactor.observe.stats import RankStats, Stats
 
-__all__ = ["Stats", "stats"]
+__all__ = ["Stats", "stats", "trace"]
 
 
 async def stats(deployment: Deployment) -> Stats:

@@ -52,6 +52,7 @@ class Channel:
         self.device: Any = None
         self.heartbeat_timeout = 10.0
         self.inline_bytes = 0
+        self.on_send: Callable[[int, Message], None] | None = None
         self.messages_sent = self.messages_received = 0
         self._on_message, self._on_lost = on_message, on_lost
         self._loop = asyncio.get_running_loop()
@@ -137,6 +138,8 @@ class Channel:
             else:
                 frames = wire.encode(message, self.door.badge)
             self.messages_sent += 1
+            if (on_send := self.on_send) is not None:
+                on_send(to, message)
             self.link(to).send(frames)
 
     def check_size(self, record: Any, parcel: Parcel) -> None:

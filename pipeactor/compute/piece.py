@@ -60,7 +60,7 @@ class TrainingPiece:
         self._trained = [i for i, slot in enumerate(run.slots) if weights.infos[slot].trainable]
         self._sum_slots = [run.slots[i] for i in self._trained]
         self._variants: SignatureCache[_Variant] = SignatureCache(machine, run.where)
-        self.begins_plain = not residents[0].jit
+        self.begins_plain = any(not resident.jit for resident in residents[:1])
         self.wants_key = any(resident.wants_key for resident in residents)
         self._where, self._layer = run.where, run.layer
         if objective is not None and run.residents:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
@@ -28,8 +28,30 @@ class Machine:
     on_new_signature: Callable[[str, int], None] = lambda where, count: None
     unify: Callable[[Flat], Flat] = lambda flat: flat
     """Gives every process of the stage replica the same result of a plain layer."""
-    postponed: list[Callable[[], None]] | None = field(default=None, repr=False)
+    postponed: list[Postponed] | None = field(default=None, repr=False)
     """While this is a list, programs only propagate shapes, and queue their compilation here."""
+
+    @contextlib.contextmanager
+    def postponing(self) -> Iterator[list[Postponed]]:
+        outer, self.postponed = self.postponed, []
+        try:
+            yield self.postponed
+        finally:
+            self.postponed = outer
+
+
+class Postponed(NamedTuple):
+    """A call that only propagated shapes. Compile such calls in order, so that layouts pass on."""
+
+    program: Program
+    args: Sequence[Any]
+    results: Sequence[Abstract]
+
+    def compile(self) -> None:
+        self.program._compile(self.args)
+        shardings = self.program._compiled.output_shardings
+        for result, sharding in zip(self.results, shardings, strict=True):
+            result.sharding = sharding
 
 
 class Program:
@@ -42,7 +64,7 @@ class Program:
         out_shardings: Sequence[Any],
         donate: Sequence[int] = (),
     ) -> None:
-        self._machine, self._fn = machine, fn
+        self._machine, self.fn = machine, fn
         self._out_shardings, self._donate = out_shardings, donate
         self._compiled: Any = None
 
@@ -63,15 +85,16 @@ class Program:
         if self._compiled is None:
             with self._machine.compiling():
                 self._compiled = self._machine.placement.compile(
-                    self._fn, args, out_shardings=self._out_shardings, donate=self._donate
+                    self.fn, args, out_shardings=self._out_shardings, donate=self._donate
                 )
 
     def _propagate(self, args: Sequence[Any], postponed: list[Any]) -> list[Abstract]:
         placement = self._machine.placement
         shapes = [placement.abstract(arg) for arg in args]
-        postponed.append(lambda: self._compile(shapes))
         with placement.tracing():
-            return [abstract(result) for result in jax.eval_shape(self._fn, *shapes)]
+            results = [abstract(result) for result in jax.eval_shape(self.fn, *shapes)]
+        postponed.append(Postponed(self, args, results))
+        return results
 
 
 class SignatureCache(Generic[T]):

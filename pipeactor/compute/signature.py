@@ -18,13 +18,15 @@ _NEVER_NARROWED = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Abstract:
     """Stands in for an array while shapes are propagated and nothing runs."""
 
     shape: tuple[int, ...]
     dtype: Any
     weak_type: bool
+    sharding: Any = None
+    """Known once the program that makes it has been compiled."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ COLOURS = {
     "backward": "#f2a65a",
     "input gradient": "#f7d56b",
     "weight gradient": "#83cfa8",
+    "forward and backward, fused": "#c9b08f",
     "compile": "#bdbdbd",
     "transfer": "#b9a3e3",
     "reduce": "#eda6c9",

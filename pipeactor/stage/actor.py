@@ -6,6 +6,7 @@ import asyncio
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
@@ -22,6 +23,7 @@ from pipeactor.stage.lockstep import Lockstep
 from pipeactor.stage.output import Echo
 from pipeactor.stage.recorder import Recorder
 from pipeactor.stage.session import Session, done
+from pipeactor.stage.tracer import Tracer
 from pipeactor.stage.world import World
 from pipeactor.topology import Topology
 from pipeactor.version import __version__
@@ -64,6 +66,7 @@ class Actor:
         self._world = World(rank, door.host, self._own_process)
         self._jobs = Jobs(self._world, {} if shelf is None else shelf)
         self._lockstep, self._recorder = Lockstep(), Recorder()
+        self._tracer: Tracer | None = None
         self._at_once: dict[type, Callable[[Message], None]] = {
             m.Data: self._on_data,
             m.Beat: self._lockstep.on_beat,
@@ -72,6 +75,7 @@ class Actor:
             m.Connect: self._connect,
             m.Setup: self._on_setup,
             m.Inspect: self._inspect,
+            m.Trace: self._trace,
             m.Verdict: lambda message: self._session.on_verdict(*message.record),
             m.Returned: lambda message: self._session.post.mailbox.expect_no_more(*message.record),
             m.Shutdown: lambda message: self.end(message.record.reason),
@@ -122,6 +126,8 @@ class Actor:
             self._channel.send(m.CALLER, m.Lost(peer, f"seen from rank {self._rank}, {reason}"))
 
     def _on_message(self, message: Message) -> None:
+        if (tracer := self._tracer) is not None:
+            tracer.on_arrival(message)
         if handler := self._at_once.get(type(message.record)):
             handler(message)
         else:
@@ -137,7 +143,17 @@ class Actor:
 
     def _inspect(self, message: Message) -> None:
         account = inspection.activity if message.record.stack else inspection.counters
-        self._channel.send(*done(message.record, account(self._session, self._jobs)))
+        if hasattr(self, "_session"):
+            self._channel.send(*done(message.record, account(self._session, self._jobs)))
+
+    def _trace(self, message: Message) -> None:
+        request = message.record
+        answer: Any = time.perf_counter() if request.action == "clock" else None
+        if request.action == "start" and hasattr(self, "_session"):
+            self._tracer = Tracer(self._session, self._jobs)
+        elif request.action == "stop" and self._tracer is not None:
+            answer, self._tracer = self._tracer.stop(), None
+        self._channel.send(*done(request, answer))
 
     def _connect(self, message: Message) -> None:
         request, channel = message.record, self._channel
@@ -153,10 +169,14 @@ class Actor:
         if hasattr(self, "_session"):
             self._session.post.mailbox.abandon()
         self._session = Session(Post(channel, topology), self._lockstep, self._recorder)
+        if self._tracer is not None:
+            self._tracer.session = self._session
         self._jobs.submit(self._session, request, None)
         channel.send(m.CALLER, m.Done(request.id))
 
     def _on_setup(self, message: Message) -> None:
+        if message.record.tracing and self._tracer is None:
+            self._tracer = Tracer(self._session, self._jobs)
         if self._echo is not None:
             self._echo.forward_to(
                 lambda *line: self._channel.send(m.CALLER, m.Output(*line)),

@@ -104,6 +104,7 @@ class Executor:
     def _forward(self, action: Action, following: Action | None, received: Flat | None) -> Flat:
         step, (_, piece, index) = self._step, action
         programs, train = self._pieces[piece], step.mode != "evaluate"
+        active: tuple[int, ...]
         if received is None:
             x, active = trees.flatten(self._inputs[index]), ()
         else:
@@ -119,6 +120,8 @@ class Executor:
                 fuse = following.kind is Kind.INPUT_GRAD
         y, microbatch = programs.forward(x, active, call, targets, fuse)
         self._microbatches[piece, index] = microbatch
+        if fuse is not None and microbatch is not None:
+            self._session.recorder.open[-1].detail["fused"] = True
         if piece == self._last:
             total, weight, metrics = trees.unflatten(y)
             tally = Tally.of(total, weight, trees.flatten(metrics))

@@ -1,8 +1,9 @@
-"""What a rank is doing, how long it has been busy, and, while tracing, what it did when."""
+"""What a rank is doing, and how long it has been busy."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _BUSY, _COMPILING, _IDLE = range(3)
@@ -32,9 +33,9 @@ class Span:
         recorder.open.pop()
         end = recorder.switch(recorder.open[-1].kind if recorder.open else "wait")
         if self.kind == "load":
-            recorder.forget_idle_time()
-        if (trace := recorder.trace) is not None:
-            trace.append((self.kind, self.start, end, self.detail))
+            recorder.start_counting()
+        if (on_span := recorder.on_span) is not None:
+            on_span(self, end)
 
 
 class Recorder:
@@ -45,7 +46,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.open: list[Span] = []
-        self.trace: list[tuple[str, float, float, dict[str, Any]]] | None = None
+        self.on_span: Callable[[Span, float], None] | None = None
         # Replaced whole, so that another thread never sees half of a change.
         self._ledger = [0.0, 0.0, 0.0], _IDLE, time.perf_counter()
 
@@ -58,9 +59,10 @@ class Recorder:
         self._ledger = totals, _ACCOUNTS.get(kind, _BUSY), now
         return now
 
-    def forget_idle_time(self) -> None:
+    def start_counting(self) -> None:
+        """Busy and idle time count from the end of start-up."""
         totals, account, since = self._ledger
-        self._ledger = [*totals[:_IDLE], 0.0], account, since
+        self._ledger = [0.0, totals[_COMPILING], 0.0], account, since
 
     def times(self) -> Times:
         return Times(*self._totals()[0])

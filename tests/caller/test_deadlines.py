@@ -90,6 +90,7 @@ async def test_a_rank_that_holds_the_gil_is_blamed():
             await pipe(0)
     assert caught.value.rank == 1
     assert "holds the GIL" in line_about(1, caught.value)
+    assert f"--pid {pipe.workers[1].pid}" in str(caught.value)
 
 
 async def test_a_slow_start_logs_and_then_names_the_missing_ranks(monkeypatch, caplog):

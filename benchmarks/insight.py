@@ -1,0 +1,144 @@
+"""Measure what `example=` gains, what tracing costs, and the bubble beside the simulator's.
+
+Run it as `python -m benchmarks.insight`, on an idle machine with two cores or accelerators.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import pipeactor as pa
+from benchmarks.jax_model import block, squared_error
+from benchmarks.measure import Laps, Settings
+from benchmarks.pipeactor_model import residual_layers
+from benchmarks.workloads import LEARNING_RATE, STAGES, batch, block_weights, request
+from pipeactor import schedules
+
+SMALL = Settings(blocks=8, width=64, rows=8, microbatches=16)
+LARGE = Settings(blocks=8, width=512, rows=128, microbatches=16)
+
+
+def trainer(workload: Settings, schedule: str = "1f1b") -> pa.Trainer:
+    return pa.Trainer(
+        residual_layers(workload),
+        squared_error,
+        optax.sgd(LEARNING_RATE),
+        stages=STAGES,
+        schedule=schedule,
+        microbatches=workload.microbatches,
+    )
+
+
+async def cut(workload: Settings, rounds: int, scratch: Path) -> None:
+    """Eleven layers, of which the first does ten times the work of each other one."""
+
+    def tenfold(weights: Any, x: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda x, _: (block(weights, x), None), x, length=10)[0]
+
+    fns: list[Callable[..., Any]] = [tenfold, *[block] * 10]
+    layers = [pa.Layer(fn, block_weights(i, workload.width)) for i, fn in enumerate(fns)]
+    x = request(workload)
+    for name, example in (("by count", None), ("by example", x)):
+        async with pa.Pipeline(layers, stages=STAGES, example=example) as pipe:
+            for _ in (laps := Laps(rounds, warmup=1)):
+                await asyncio.gather(*(pipe(x) for _ in range(32)))
+        counts = [len(worker.layers) for worker in pipe.workers]
+        print(f"  {name:<11} {counts!s:<8} {laps.median_ms / 32:.2f} ms per call")
+
+
+async def start(workload: Settings, rounds: int, scratch: Path) -> None:
+    """Layers that are slow to compile and quick to run. Times are from before `start()`."""
+
+    def tangle(weights: Any, x: jax.Array) -> jax.Array:
+        for i in range(workload.width // 8):
+            x = jnp.sort(jax.nn.softmax(x @ weights[: 8 + i, :8].T) @ weights[: 8 + i, :8])
+        return x
+
+    layers = [pa.Layer(tangle, block_weights(i, workload.width)[0]) for i in range(4)]
+    x = request(workload)[:8, :8]
+    variants = {
+        "no example": ([2, 2], None),
+        "example, fixed cut": ([2, 2], x),
+        "example, balanced cut": (STAGES, x),
+    }
+    rows: dict[str, list[list[float]]] = {name: [] for name in variants}
+    for _ in range(rounds):
+        for name, (stages, example) in variants.items():
+            began = time.perf_counter()
+            async with pa.Pipeline(layers, stages=stages, example=example) as pipe:
+                ready = time.perf_counter() - began
+                await pipe(x)
+                first = time.perf_counter() - began
+                rows[name].append([ready, first, *(rank.compile_s for rank in await pipe.stats())])
+    for name, figures in rows.items():
+        ready, first, *compiling = map(median, zip(*figures, strict=True))
+        each = " and ".join(f"{seconds:.2f}" for seconds in compiling)
+        print(f"  {name:<22} ready {ready:.2f} s, first result {first:.2f} s, compiling {each} s")
+
+
+async def bubble(workload: Settings, rounds: int, scratch: Path) -> None:
+    """The large training step. The simulator is given each action's measured mean time."""
+    x, targets = batch(workload)
+    for schedule in schedules.NAMES:
+        async with trainer(workload, schedule) as model:
+            for _ in range(2):
+                await model.step(x, targets)
+            async with model.trace(scratch / "trace.json"):
+                for _ in range(rounds):
+                    await model.step(x, targets)
+        steps = json.loads((scratch / "trace.json").read_text())["otherData"]["bubbles"]
+        measured, simulated, seconds = (
+            median(step[name] for step in steps)
+            for name in ("measured_bubble", "simulated_bubble", "measured_s")
+        )
+        print(
+            f"  {schedule:<12} measured {measured:.1%}, simulated {simulated:.1%}, "
+            f"in {1000 * seconds:.0f} ms of passes"
+        )
+
+
+async def tracing(workload: Settings, rounds: int, scratch: Path) -> None:
+    """The training step, with tracing off and on in turns. Writing the file is not timed."""
+    for name, size, count in (("small", SMALL, 100), ("large", workload, 2)):
+        x, targets = batch(size)
+        times: dict[bool, list[float]] = {False: [], True: []}
+        async with trainer(size) as model:
+            for on in [False, True] * rounds:
+                async with model.trace(scratch / "trace.json") if on else contextlib.nullcontext():
+                    for _ in (laps := Laps(count, warmup=1)):
+                        await model.step(x, targets)
+                times[on] += laps.seconds
+        off_ms, on_ms = (1000 * median(times[on]) for on in (False, True))
+        print(f"  {name}  off {off_ms:.2f} ms, on {on_ms:.2f} ms: {on_ms / off_ms - 1:+.1%}")
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (cut, start, bubble, tracing)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.insight", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(sections):
+        parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(sections)}")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.sections or sections:
+            print(f"{name}: {sections[name].__doc__}", flush=True)
+            asyncio.run(sections[name](SMALL if args.tiny else LARGE, args.rounds, Path(scratch)))
+
+
+if __name__ == "__main__":
+    main()

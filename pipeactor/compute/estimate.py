@@ -1,0 +1,66 @@
+"""How long a function should take, by XLA's count of its work. Nothing runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from pipeactor.compute.graph import CALLS, REMAT, Graph
+
+_CONTROL_FLOW = ("scan", "while", "cond")
+_FLOPS_PER_TRANSCENDENTAL = 10
+
+
+class Speed(NamedTuple):
+    """Per second. Bytes are counted before fusion, so they go faster than any memory does."""
+
+    flops: float
+    bytes: float
+
+
+_CPU_CORE, _ACCELERATOR = Speed(5e10, 5e10), Speed(5e13, 2e12)
+
+
+def seconds(fn: Callable[..., Sequence[Any]], shapes: Sequence[Any], platform: str) -> float:
+    """The time of `fn(*arrays)` on a nominal device. It serves to compare, not to predict.
+
+    XLA counts a loop's body once, so loops are cut out and counted by themselves.
+    """
+    graph = Graph(fn, shapes, CALLS | REMAT)
+    ops = graph.ops_for(graph.outputs, effects=True)
+    control = [op for op in ops if op.eqn.primitive.name in _CONTROL_FLOW]
+    inputs = [*graph.inputs, *(value for op in control for value in op.outs)]
+    outputs = [*graph.outputs, *(value for op in control for value in op.ins)]
+    avals = [graph.avals[value] for value in inputs]
+    straight = _straight(graph.function(inputs, outputs), _shapes(avals), platform)
+    return straight + sum(_control_flow(op.eqn, platform) for op in control)
+
+
+def _control_flow(eqn: JaxprEqn, platform: str) -> float:
+    def once(body: Any) -> float:
+        return seconds(jaxpr_as_fun(body), _shapes(body.in_avals), platform)
+
+    if eqn.primitive.name == "scan":
+        return eqn.params["length"] * once(eqn.params["jaxpr"])
+    if eqn.primitive.name == "cond":
+        return max(map(once, eqn.params["branches"]))
+    return once(eqn.params["cond_jaxpr"]) + once(eqn.params["body_jaxpr"])  # its length is data
+
+
+def _straight(fn: Callable[..., Sequence[Any]], shapes: Sequence[Any], platform: str) -> float:
+    lowered = jax.jit(fn).lower(*shapes)
+    # Not every backend can count without compiling.
+    counts = lowered.cost_analysis() or lowered.compile().cost_analysis() or {}
+    flops, transcendentals, moved = (
+        max(counts.get(name, 0.0), 0.0)  # a custom call counts as -1
+        for name in ("flops", "transcendentals", "bytes accessed")
+    )
+    speed = _CPU_CORE if platform == "cpu" else _ACCELERATOR
+    return (flops + _FLOPS_PER_TRANSCENDENTAL * transcendentals) / speed.flops + moved / speed.bytes
+
+
+def _shapes(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]

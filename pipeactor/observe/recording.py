@@ -1,0 +1,103 @@
+"""The events of all ranks, joined into one record on one clock. No I/O."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pipeactor.observe import clocks
+from pipeactor.schedules import Kind
+from pipeactor.topology import Topology
+
+PASSES = frozenset(kind.value for kind in Kind)
+
+
+class Event(NamedTuple):
+    rank: int
+    kind: str
+    start: float
+    end: float
+    detail: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return str(self.detail.get("microbatch", self.detail.get("call", "")))
+
+
+class Transfer(NamedTuple):
+    """`span` is on the receiver's rank, from the send until all of the message has arrived."""
+
+    sender: int
+    span: Event
+    producer: Event | None
+    consumer: Event | None
+
+
+@dataclass
+class Recording:
+    """Times are seconds since the first span. `schedule` is a name and its chunks, in training."""
+
+    topology: Topology
+    piece_stages: Sequence[int]
+    schedule: tuple[str, int | None] | None
+    spans: list[Event] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, events: Sequence[Event]) -> None:
+        """Take all ranks' events, whose clocks agree up to the error of reading them."""
+        delays: dict[tuple[int, int], float] = {}
+        for send, arrival in _messages(events):
+            pair, delay = (send.rank, arrival.rank), arrival.start - send.start
+            delays[pair] = min(delay, delays.get(pair, delay))
+        shifts = clocks.causal_shifts(delays)
+        origin = min((e.start + shifts.get(e.rank, 0.0) for e in events), default=0.0)
+        events = [_moved(event, shifts.get(event.rank, 0.0) - origin) for event in events]
+        spans = (event for event in events if event.kind not in ("send", "arrive"))
+        self.spans = sorted(spans, key=lambda span: (span.start, -span.end))
+
+        passes = [span for span in self.spans if span.kind in PASSES]
+        by_key = {_key(span.rank, span.kind, span.detail): span for span in passes}
+        by_rank: dict[int, list[Event]] = {}
+        for span in passes:
+            by_rank.setdefault(span.rank, []).append(span)
+            if span.kind == "forward" and span.detail.get("fused"):
+                partner = by_key.get(_key(span.rank, "backward", span.detail))
+                if partner is not None:
+                    partner.detail["fused"] = True
+        self.transfers = [_transfer(*pair, by_key, by_rank) for pair in _messages(events)]
+        self.transfers.sort(key=lambda transfer: transfer.span.start)
+
+
+def _moved(event: Event, by: float) -> Event:
+    return event._replace(start=event.start + by, end=event.end + by)
+
+
+def _messages(events: Sequence[Event]) -> list[tuple[Event, Event]]:
+    """Each send with its arrival. One that crossed the edge of the trace is left out."""
+    sends = {(e.rank, e.detail["peer"], e.detail["serial"]): e for e in events if e.kind == "send"}
+    arrivals = (event for event in events if event.kind == "arrive")
+    pairs = ((sends.get((e.detail["peer"], e.rank, e.detail["serial"])), e) for e in arrivals)
+    return [(send, arrival) for send, arrival in pairs if send is not None]
+
+
+def _key(rank: int, kind: str, detail: Mapping[str, Any]) -> tuple[Any, ...]:
+    kind = "backward" if kind == Kind.INPUT_GRAD.value else kind
+    return rank, kind, *(detail.get(name) for name in ("request", "piece", "microbatch"))
+
+
+def _transfer(
+    send: Event, arrival: Event, by_key: Mapping[Any, Event], by_rank: Mapping[int, list[Event]]
+) -> Transfer:
+    detail = {name: value for name, value in send.detail.items() if name not in ("peer", "serial")}
+    # Rounding, or a clock that drifts unevenly, can leave a last bit of error.
+    span = Event(arrival.rank, "transfer", send.start, max(send.start, arrival.start), detail)
+    if detail["of"] == "reduction":
+        return Transfer(send.rank, span, None, None)
+    kind = "forward" if detail["of"] == "activations" else "backward"
+    theirs = by_rank.get(send.rank, [])
+    before = bisect.bisect(theirs, send.start, key=lambda span: span.start)
+    producer = theirs[before - 1] if before else None
+    return Transfer(send.rank, span, producer, by_key.get(_key(arrival.rank, kind, detail)))

@@ -1,0 +1,42 @@
+import re
+from importlib import metadata
+
+from pipeactor.cli import doctor, main
+
+
+def test_a_healthy_machine_passes_with_its_figures(capsys):
+    assert main(["doctor", "--platform", "cpu"]) == 0
+    out = capsys.readouterr().out
+    assert [line.split()[:2] for line in out.splitlines()] == [
+        ["ok", subject] for subject in ("versions", "devices", "latency", "bandwidth")
+    ]
+    assert f"jaxlib {metadata.version('jaxlib')}" in out
+    assert "rank 1 has 1 x cpu" in out
+    assert float(re.search(r"([\d.]+) ms", out)[1]) > 0
+    assert float(re.search(r"(\d+) MiB/s", out)[1]) > 0
+
+
+def test_a_platform_that_cannot_start_fails_with_the_remedy(capsys, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "abacus")
+    assert main(["doctor"]) == 1
+    out = capsys.readouterr().out
+    assert re.search(r"FAIL two stages .*abacus", out)
+    assert "JAX_PLATFORMS unset" in out.splitlines()[-1]
+
+
+def test_a_slow_start_fails_with_the_remedy(capsys):
+    assert main(["doctor", "--timeout", "0.01"]) == 1
+    assert "--timeout" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_old_and_missing_packages_are_named_with_the_command_that_fixes_them():
+    found = {name: "1000.0" for name, _ in doctor._requirements()}
+    assert not list(doctor.version_faults(found))
+    old, missing = doctor.version_faults(found | {"jax": "0.9.12.dev1", "pyzmq": None})
+    assert old.startswith("jax 0.9.12.dev1 is too old: pip install 'jax>=0.1")
+    assert missing.startswith("pyzmq is missing: pip install")
+
+
+def test_a_bad_timeout_is_refused(capsys):
+    assert main(["doctor", "--timeout", "-1"]) == 1
+    assert "--timeout" in capsys.readouterr().err
