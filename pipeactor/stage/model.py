@@ -90,7 +90,7 @@ class Model:
         self.catalog = Catalog(entries, self.layer_stages)
         ties.share_values(session, self.catalog, self.weights, list(self.catalog.ties))
 
-    def infer(self, session: Session, request: Infer, parcel: Parcel) -> Outgoing:
+    def infer(self, session: Session, request: Infer, parcel: Parcel) -> Outgoing | None:
         piece = request.piece
         with session.recorder.span("forward", piece=piece, request=request.id):
             x = session.post.unpack(parcel, for_jit=self.residents[piece][0].jit)
@@ -100,6 +100,8 @@ class Model:
                     x = segment(x, call)
                 piece += 1
             if piece == len(self.piece_stages):
+                if session.shard:  # they all have the same result
+                    return None
                 return Outgoing(CALLER, Done(request.id), parcels.pack(x))
             # A program's results are ours alone; a plain layer may reuse its buffers.
             parcel = session.post.pack(x, borrow=self.residents[piece - 1][-1].jit)
