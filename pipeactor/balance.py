@@ -5,8 +5,8 @@ import heapq
 import math
 from collections.abc import Iterable
 
+from pipeactor import checks
 from pipeactor.costs import as_costs
-from pipeactor.counts import as_count
 
 # Exchanges stop at this relative gain, which is far above the rounding error of a total.
 _LEAST_GAIN = 1e-9
@@ -23,7 +23,7 @@ def balance(costs: Iterable[float], n: int) -> list[list[int]]:
     [[2, 3, 4], [0, 1]]
     """
     checked = as_costs(costs)
-    lists = _costliest_first(checked, as_count("n", n))
+    lists = _costliest_first(checked, checks.integer("n", n))
     for _ in range(_EXCHANGES_PER_LIST * len(lists)):
         if not _relieve_heaviest(checked, lists):
             break

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from pipeactor import checks
 from pipeactor.costs import as_costs
-from pipeactor.counts import as_count
 
 
 def even_cut(layers: int, pieces: int) -> list[int]:
@@ -34,7 +34,7 @@ def cheapest_cut(costs: Iterable[float], pieces: int) -> list[int]:
 
 
 def _check_counts(layers: int, pieces: int) -> tuple[int, int]:
-    layers, pieces = as_count("layers", layers, minimum=0), as_count("pieces", pieces)
+    layers, pieces = checks.integer("layers", layers, minimum=0), checks.integer("pieces", pieces)
     if pieces > layers:
         raise ValueError(f"cannot cut {layers} layer(s) into {pieces} piece(s): each needs a layer")
     return layers, pieces

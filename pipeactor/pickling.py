@@ -10,9 +10,11 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import threading
+import types
 import uuid
 import weakref
 from functools import reduce
@@ -43,6 +45,9 @@ def loads(data: Any) -> Any:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.CodeType:
+            # cloudpickle drops the file's name, which tracebacks need. Version 2 is reproducible.
+            return marshal.loads, (marshal.dumps(obj, 2),)
         reduced = super().reducer_override(obj)
         if not isinstance(obj, type):
             return _sentinel(obj) if reduced is NotImplemented else reduced

@@ -44,8 +44,10 @@ class Topology:
         """The ranks that differ from `rank` only along `axis`, itself included, in order."""
         if axis not in AXES:
             raise ValueError(f"axis must be one of {', '.join(map(repr, AXES))}, not {axis!r}")
-        coords, at = self.coords(rank), AXES.index(axis)
-        return [self.rank(*coords[:at], i, *coords[at + 1 :]) for i in range(getattr(self, axis))]
+        at = AXES.index(axis)
+        stride = (self.replicas * self.shards, self.shards, 1)[at]
+        first = -self.coords(rank)[at] * stride + int(rank)
+        return [first + i * stride for i in range(getattr(self, axis))]
 
     def describe(self, rank: int) -> str:
         stage, replica, shard = self.coords(rank)

@@ -88,7 +88,7 @@ def describe(flat: Flat, most: int = 8) -> str:
 def _outline(node: Any, leaves: list[Any], depth: int) -> Any:
     if node is None:
         return _NONE
-    cls = type(node)
+    cls: Any = type(node)
     head: list[Any]
     if cls is tuple or cls is list:
         head, children = [_TUPLE if cls is tuple else _LIST, None], node

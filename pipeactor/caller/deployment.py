@@ -99,8 +99,8 @@ class Deployment:
         for index, checksum in checksums.items():
             if self._checksums.setdefault(index, checksum) != checksum:
                 raise ValueError(
-                    f"the init of {layer_module.describe(index, self.layers[index])} gave different "
-                    "parameters in different processes; it must depend on its key alone"
+                    f"the init of {layer_module.describe(index, self.layers[index])} gave "
+                    "different parameters in different processes; it must depend on its key alone"
                 )
 
     def _worker(self, hello: m.Hello) -> Worker:

@@ -4,8 +4,7 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from pipeactor import schedules
-from pipeactor.counts import as_count
+from pipeactor import checks, schedules
 
 HELP = "train a small byte-level transformer across several processes, and print a sample"
 
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from pipeactor.demo.text import built_in_text, read_text
 
     counts = {
-        name: as_count(f"--{name}", getattr(args, name))
+        name: checks.integer(f"--{name}", getattr(args, name))
         for name in ("stages", "microbatches", "steps")
     }
     if args.encoding and not args.text:

@@ -3,7 +3,7 @@
 The server trusts its caller completely, and most mistakes end in a hang or in wrong bytes. So:
 only finished, non-empty, single-device arrays that the sender owns are offered (see `parcel`), a
 pull's shapes come from those very arrays, each UUID is random and pulled once, nothing is handed
-on before it has arrived, and a pull that stalls is reported. A server is never reused after a fault.
+on before it has arrived, and a pull that stalls is reported. No server is reused after a fault.
 """
 
 from __future__ import annotations

@@ -38,7 +38,7 @@ class Backward:
         parameters, known = graph.inputs[:count], graph.inputs[: len(sources)]
         old_sums = graph.inputs[len(sources) :]
         of_inputs, new_sums = graph.outputs[: len(self.reached)], graph.outputs[len(self.reached) :]
-        shardings = [placement.replicated] * len(of_inputs)
+        shardings: list[Any] = [placement.replicated] * len(of_inputs)
         sum_shardings = [placement.abstract(array).sharding for array in sums]
         if split:
             kept = self._kept_for_later(known[count:], of_inputs, new_sums)

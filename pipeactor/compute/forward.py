@@ -102,7 +102,7 @@ class Forward:
         values = dict(zip([*self.saved, *self._derived], [*saved, *derived], strict=True))
         pullback = self._pullback.unflatten([values[value] for value in self._residuals])
         self._exit.open = [k for k, i in enumerate(self._inexact) if i in gradients]
-        self._entry.reached = ()
+        self._entry.forget()
         avals = {i: self.graph.avals[self.results[i]] for i in self._inexact}
         of_parameters, of_inputs = pullback(
             [gradients[i] if i in gradients else jnp.zeros_like(a) for i, a in avals.items()]

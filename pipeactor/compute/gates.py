@@ -32,6 +32,10 @@ class Gate:
         identity.defvjp(self._forward, self._backward, symbolic_zeros=True)
         return list(identity(*arrays)) if arrays else []
 
+    def forget(self) -> None:
+        """Call before a backward trace, which may not get as far as this gate."""
+        self.reached = ()
+
     def _forward(self, *primals: Any) -> tuple[tuple[Any, ...], None]:
         self.active = tuple(i for i, primal in enumerate(primals) if primal.perturbed)
         return tuple(primal.value for primal in primals), None

@@ -102,6 +102,7 @@ def _per_leaf(name: str, option: Any, made: Draft) -> list[Any]:
     """Spread a prefix tree, or the one that a function gives, over the leaves."""
     params = made.rebuild(made.leaves)
     prefix = option(params) if is_function(option) else option
+    treedef: Any
     values, treedef = jax.tree.flatten(
         prefix, is_leaf=lambda node: node is None or isinstance(node, PartitionSpec)
     )

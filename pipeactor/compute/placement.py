@@ -48,7 +48,7 @@ class Placement:
         return jax.make_array_from_single_device_arrays(array.shape, sharding, parts)
 
     def copy(self, array: jax.Array) -> jax.Array:
-        """The same array in memory of its own. Unlike `jnp.copy`, this compiles nothing on a CPU."""
+        """The same array in memory of its own. Unlike `jnp.copy`, it compiles nothing on CPU."""
         if self.device.platform != "cpu" or trees.is_key(array) or array.weak_type:
             return jnp.copy(array)
         parts = [jax.device_put(np.array(s.data), s.device) for s in array.addressable_shards]

@@ -42,13 +42,13 @@ def flatten_params(layer: Layer, params: Any) -> tuple[list[Any], Callable[[list
     """The leaves, and how to put such leaves together again. Plain Python keeps dict order."""
     if layer.jit:
         leaves, treedef = jax.tree.flatten(params)
-        return leaves, treedef.unflatten
+        return leaves, lambda new: jax.tree.unflatten(treedef, new)
     skeleton, leaves = trees.flatten(params)
     return leaves, lambda new: trees.unflatten(trees.Flat(skeleton, new))
 
 
 class Resident:
-    """`slots` maps the position of each array among the leaves to its slot in the rank's weights."""
+    """`slots` maps each array's position among the leaves to its slot in the rank's weights."""
 
     def __init__(
         self,

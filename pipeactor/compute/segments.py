@@ -63,8 +63,9 @@ class Run:
         try:
             layout, arrays = signature.split(x)
         except Exception as error:
-            first = self.residents[0] if self.residents else None
-            raise Blame(first.where if first else "loss", first and first.index) from error
+            if not self.residents:
+                raise
+            raise Blame(self.residents[0].where, self.residents[0].index) from error
         layouts = [layout]
         key = [trees.flatten(call.key)] if self.wants_key else []
         for flat in (*(call.states[index] for index in self.stateful), *key, *more):

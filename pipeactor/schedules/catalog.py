@@ -2,7 +2,7 @@
 
 import functools
 
-from pipeactor.counts import as_count
+from pipeactor import checks
 from pipeactor.schedules import orders
 from pipeactor.schedules.actions import Schedule
 from pipeactor.schedules.validator import validate
@@ -20,14 +20,16 @@ NAMES = tuple(_ORDERS)
 def piece_stages(name: str, stages: int, chunks: int | None = None) -> tuple[int, ...]:
     """Return the stage that holds each piece of the model, in model order."""
     chunks = _chunks(name, chunks)
-    down = tuple(range(as_count("stages", stages)))
+    down = tuple(range(checks.integer("stages", stages)))
     return down + down[::-1] if name == "zb-v" else down * chunks
 
 
 def build(name: str, stages: int, microbatches: int, chunks: int | None = None) -> Schedule:
     """Return the named schedule, validated. Equal arguments give the same object."""
     chunks = _chunks(name, chunks)
-    return _build(name, as_count("stages", stages), as_count("microbatches", microbatches), chunks)
+    return _build(
+        name, checks.integer("stages", stages), checks.integer("microbatches", microbatches), chunks
+    )
 
 
 @functools.lru_cache(maxsize=128)
@@ -47,7 +49,7 @@ def _chunks(name: str, chunks: int | None) -> int:
     default = 2 if name in ("interleaved", "zb-v") else 1
     if chunks is None:
         return default
-    chunks = as_count("chunks", chunks)
+    chunks = checks.integer("chunks", chunks)
     if name != "interleaved" and chunks != default:
         raise ValueError(
             f"chunks must be {default} under schedule {name!r}, not {chunks}; "

@@ -74,7 +74,7 @@ class RankProgram:
                 self._loop.call_soon_threadsafe(callback, *args)
 
     def _check_stuck(self, earlier: Stuck | None) -> None:
-        """Report when only a message can wake the program. The caller spots a deadlock from that."""
+        """Report when only a message can wake the program, so the caller can spot a deadlock."""
         loop, post = self._loop, self._post
         assert loop is not None
         ranks = range(post.topology.size)

@@ -39,9 +39,9 @@ class Regimen(NamedTuple):
 
 class Training:
     def __init__(self, session: Session, model: Model, regimen: Regimen) -> None:
-        from pipeactor.compute.optimizer import SplitOptimizer  # Optax is slow to import
+        from pipeactor.compute import optimizer  # inference need not wait for Optax to import
 
-        self._model, self._regimen = model, regimen
+        self._model, self._regimen, self._sum_dtype = model, regimen, optimizer.sum_dtype
         weights, catalog = model.weights, model.catalog
         self._sums: dict[int, Any] = {}
         """By slot. Empty while they would have to be zeroed."""
@@ -66,13 +66,14 @@ class Training:
             for info, owner in zip(self.trained, owners, strict=True)
             if owner == session.stage
         ]
-        shardings = [weights.shardings[slot] for slot in self._owned]
+        shardings: list[Any] = [weights.shardings[slot] for slot in self._owned]
         with blame("optimizer", argument=True):
-            self.optimizer = SplitOptimizer(
+            self.optimizer = optimizer.SplitOptimizer(
                 regimen.optimizer, shapes, owners, session.stage, weights.placement, shardings
             )
 
     def start_optimizer(self, session: Session) -> None:
+        self._sums.clear()  # a step that a restart cut short has added to them
         with blame("optimizer", argument=True), session.recorder.span("compile"):
             session.lockstep.beat()
             self.optimizer.init(self._parameters(), lambda values: self._exchange(session, values))
@@ -98,7 +99,7 @@ class Training:
             infos = [weights.infos[slot] for slot in slots]
             self._zeros[slots] = Program(
                 self._model.machine,
-                lambda: [jnp.zeros(info.shape, _sum_dtype(info.dtype)) for info in infos],
+                lambda: [jnp.zeros(info.shape, self._sum_dtype(info.dtype)) for info in infos],
                 [weights.shardings[slot] for slot in slots],
             )
         self._sums.update(zip(slots, self._zeros[slots]([]), strict=True))
@@ -128,7 +129,8 @@ class Training:
             self._sums.clear()
 
     def _run(self, session: Session, step: Step, parcel: Parcel) -> tuple[Executor, Tally]:
-        inputs, targets, failure = [], [], None
+        inputs = targets = ()
+        failure = None
         try:
             with session.lockstep.together():
                 inputs, targets = self._batch(session, parcel)
@@ -144,7 +146,7 @@ class Training:
             executor.run(schedule.actions[session.stage])
         return executor, self._agree(session, executor)
 
-    def _batch(self, session: Session, parcel: Parcel) -> tuple[Any, Any]:
+    def _batch(self, session: Session, parcel: Parcel) -> Any:
         plain = 0 in self.pieces and self.pieces[0].begins_plain
         return trees.unflatten(session.post.unpack(parcel, for_jit=not plain))
 
@@ -176,7 +178,7 @@ class Training:
                 sums.update(zip(self._owned, totals, strict=True))
 
     def _gradients(self, session: Session, weight: float) -> dict[int, Any] | None:
-        """By layer, its tree of gradients. The owner of a tied leaf has given the others its sum."""
+        """By layer, its tree of gradients, with a tied leaf's total at each of its places."""
         if session.replica != 0:
             return None
         weights = self._model.weights
@@ -226,7 +228,3 @@ class Training:
         if self._ties:
             with session.recorder.span("reduce"):
                 ties.share_values(session, self._model.catalog, weights, self._ties)
-
-
-def _sum_dtype(dtype: Any) -> Any:
-    return dtype if dtype.itemsize >= 4 else jnp.float32

@@ -1,0 +1,126 @@
+"""Every schedule computes what one process computes."""
+
+import functools
+import itertools
+import random
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import pipeactor as pa
+from tests import oracle
+from tests.oracle import dense, squared_error
+from tests.support import assert_close
+
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb-h1", "zb-v")
+OPTIMIZERS = {
+    "sgd": optax.sgd(0.1),
+    "adamw": optax.chain(optax.clip_by_global_norm(0.05), optax.adamw(0.01)),
+}
+PARAMS, BATCH = oracle.dense_params(8), oracle.batch(37)
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        grid = list(itertools.product(SCHEDULES, (1, 2, 3, 4), (1, 2, 3, 7, 16), OPTIMIZERS))
+        if not metafunc.config.getoption("--full"):
+            random.Random(0).shuffle(grid)
+            grid = [c for s in SCHEDULES for c in [c for c in grid if c[0] == s][:2]]
+            grid += [(schedule, 3, 2, "sgd") for schedule in SCHEDULES]
+        metafunc.parametrize("case", sorted(set(grid)), ids=lambda c: "-".join(map(str, c)))
+
+
+@functools.cache
+def expected(optimizer):
+    def gradient(params):
+        return oracle.value_and_grad([dense] * 8, params, squared_error, *BATCH)
+
+    return gradient(PARAMS)[1], *oracle.train(gradient, PARAMS, OPTIMIZERS[optimizer], 3)
+
+
+async def check(schedule, stages, microbatches, optimizer, launcher):
+    grads, losses, norms, params = expected(optimizer)
+    async with pa.Trainer(
+        [pa.Layer(dense, p) for p in PARAMS],
+        squared_error,
+        OPTIMIZERS[optimizer],
+        schedule=schedule,
+        stages=stages,
+        microbatches=microbatches,
+        launcher=launcher,
+    ) as trainer:
+        assert_close(await trainer.value_and_grad(*BATCH), (losses[0], grads))
+        results = [await trainer.step(*BATCH) for _ in range(3)]
+        assert_close(
+            [(r.loss, r.grad_norm) for r in results], list(zip(losses, norms, strict=True))
+        )
+        assert [(r.step, r.skipped, r.aux) for r in results] == [
+            (n, False, None) for n in (1, 2, 3)
+        ]
+        assert_close(await trainer.params(), params, atol=1e-5)
+        y = functools.reduce(lambda x, p: dense(p, x), params, BATCH[0])
+        assert_close(await trainer(BATCH[0]), y, atol=1e-5)
+
+
+async def test_the_grid_in_process(case):
+    await check(*case, pa.InProcess())
+
+
+@pytest.mark.parametrize(
+    "schedule", [*SCHEDULES[:-1], pytest.param("zb-v", marks=pytest.mark.quick)]
+)
+async def test_each_schedule_on_real_processes(schedule):
+    await check(schedule, 2, 7, "adamw", pa.Local())
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+async def test_nothing_compiles_after_the_first_step(schedule):
+    def noisy(p, x, *, key, state):
+        return dense(p, x) + 0.01 * jax.random.normal(key, x.shape), state + x.mean()
+
+    layers = [
+        pa.Layer(noisy, {**p, "b": pa.Shared("b", p["b"])}, state=np.float32(0)) for p in PARAMS[:4]
+    ]
+    events = []
+
+    def listener(event, *_, **__):
+        if "compile" in event:
+            events.append(event)
+
+    options = {"stages": 2, "microbatches": 1, "schedule": schedule, "launcher": pa.InProcess()}
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        async with pa.Trainer(layers, squared_error, OPTIMIZERS["adamw"], **options) as trainer:
+            await trainer.step(*BATCH)
+            await trainer.params()
+            first = len(events)
+            for seed in range(3):
+                await trainer.step(*oracle.batch(37, seed=seed))
+            await trainer.params()
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    assert first > 0
+    assert events[first:] == []
+
+
+@pytest.mark.parametrize("frozen_first", [False, True])
+async def test_under_1f1b_memory_does_not_grow_with_the_microbatches(frozen_first):
+    def peak(pid):
+        with open(f"/proc/{pid}/status") as status:
+            return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+
+    wide = np.full((1, 1 << 20), 0.1, np.float32)  # 4 MiB of activations for 4 bytes of input
+    layers = [
+        pa.Layer(lambda w, x: jax.numpy.tanh(x @ w), wide, trainable=not frozen_first),
+        pa.Layer(lambda w, x: jax.numpy.sin(jax.numpy.sin(x * w)).mean(1, keepdims=True), wide),
+    ]
+    async with pa.Trainer(layers, squared_error, optax.sgd(0.1), stages=2) as trainer:
+        peaks = []
+        for count in (8, 8, 8, 80):
+            pieces = pa.Microbatches([np.ones((1, 1), np.float32)] * count)
+            await trainer.step(pieces, pieces)
+            peaks.append([peak(worker.pid) for worker in trainer.workers])
+    # Holding on to the 72 further microbatches would take 288 MiB at the least.
+    assert (np.subtract(peaks[-1], peaks[-2]) < 48 << 20).all(), peaks
