@@ -23,8 +23,8 @@ async def move_off_loopback(
         if hello.inbox.startswith("tcp://")
     }
     hidden = [rank for rank, host in hosts.items() if addresses.is_loopback(host)]
-    remote = next((rank for rank, host in hosts.items() if not addresses.is_this_host(host)), None)
-    if not hidden or remote is None:
+    remotes = (rank for rank, host in hosts.items() if not addresses.is_this_host(host))
+    if not hidden or (remote := next(remotes, None)) is None:
         return
     host = addresses.route_to(hosts[remote])
     for rank, (inbox, beacon) in (await ask(lambda id, _: Move(id, host), hidden)).items():

@@ -32,7 +32,7 @@ class Shutdown(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Listen on `host` too, since other hosts cannot reach loopback. Answered with the addresses."""
+    """Listen on `host` too, as other hosts cannot reach loopback. The addresses answer it."""
 
     id: int
     host: str

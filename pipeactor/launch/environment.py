@@ -55,7 +55,7 @@ def worker_environment(
     token: str,
     import_path: Iterable[str] = (),
 ) -> dict[str, str]:
-    """`given` overrides `inherited`, defaults yield to both, and the assignment yields to neither."""
+    """`given` overrides `inherited`. Defaults yield to both, and the assignment to neither."""
     env = {name: value for name, value in inherited.items() if name not in _MEGASCALE}
     # An inherited count was meant for the caller's own process.
     env["JAX_NUM_CPU_DEVICES"] = str(assignment.devices)
@@ -70,7 +70,7 @@ def worker_environment(
 
 
 def _defaults(assignment: Assignment) -> dict[str, str]:
-    env = {}
+    env: dict[str, str] = {}
     if assignment.threads is not None:
         env |= CPU_DEFAULTS | dict.fromkeys(_THREAD_COUNTS, str(assignment.threads))
     if assignment.shared:

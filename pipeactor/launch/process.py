@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pipeactor.launch.base import Obituary
 from pipeactor.stage.output import STDERR, STDOUT
 
-STDERR_LINES = 20
+STDERR_LINES = 40
 _LONGEST_LINE = 1 << 20
 _POLL_SECONDS = 0.1
 

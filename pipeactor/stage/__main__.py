@@ -93,7 +93,7 @@ async def serve(args: argparse.Namespace) -> NoReturn:
 
 
 def leave(reason: str) -> NoReturn:
-    """Exit at once: user code may still run, and a thread that waits for a pull cannot be joined."""
+    """Exit at once: user code may still run, and a thread that awaits a pull cannot be joined."""
     try:
         if reason:
             print(f"pipeactor.stage: {reason}", file=sys.stderr)
@@ -106,7 +106,7 @@ def leave(reason: str) -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     descriptors.raise_limit()
     if args.tied and sys.platform == "linux":
         # Unlike `check_parent`, this also ends a process that is stopped or holds the GIL.

@@ -16,10 +16,15 @@ from pipeactor.trees import Flat
 
 def sum_arrays(team: Team, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Each process adds only the parts that it holds, with its likes in the other replicas."""
-    parts = [[shard.data for shard in array.addressable_shards] for array in arrays]
+    # By index, so that a part which several devices hold travels once.
+    parts = [{str(s.index): s.data for s in array.addressable_shards} for array in arrays]
     totals = complete(reduction.all_reduce(team, parts, "sum"))
     return [
-        jax.make_array_from_single_device_arrays(array.shape, array.sharding, total)
+        jax.make_array_from_single_device_arrays(
+            array.shape,
+            array.sharding,
+            [jax.device_put(total[str(s.index)], s.device) for s in array.addressable_shards],
+        )
         for array, total in zip(arrays, totals, strict=True)
     ]
 

@@ -14,7 +14,13 @@ _ROUNDING = 1e-6
 
 def room(node: Resources, demand: Resources) -> int:
     """How many ranks fit on a node."""
-    return min(math.floor(node.get(name, 0) / need + _ROUNDING) for name, need in demand.items())
+    return min(_fitting(name, node.get(name, 0), need) for name, need in demand.items())
+
+
+def _fitting(name: str, total: float, need: float) -> int:
+    if name in ("GPU", "TPU") and need < 1:  # a fraction cannot span two devices
+        return math.floor(total) * math.floor(1 / need + _ROUNDING)
+    return math.floor(total / need + _ROUNDING)
 
 
 def check_possible(nodes: Sequence[Resources], demand: Resources, ranks: int) -> None:

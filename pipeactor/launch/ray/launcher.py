@@ -68,6 +68,8 @@ class Ray(Launcher):
         if topology.shards % self.num_slices:
             raise ValueError(f"num_slices={self.num_slices} must divide shards={topology.shards}")
         demand = self._demand(devices)
+        if topology.shards > 1 and demand.get("GPU", 1) < 1:
+            raise ValueError("shards cannot share a GPU, so resources must give each a whole one")
         if importlib.util.find_spec("ray") is None:
             raise ModuleNotFoundError("pa.Ray needs Ray: pip install 'pipeactor[ray]'", name="ray")
         from pipeactor.launch.ray.fleet import RayFleet

@@ -1,0 +1,116 @@
+import os
+
+import jax
+import pytest
+
+import pipeactor as pa
+from pipeactor.launch.environment import CPU_DEFAULTS, Assignment, Slice, worker_environment
+
+STALE = {
+    "MEGASCALE_COORDINATOR_ADDRESS": "old-host",
+    "MEGASCALE_NUM_SLICES": "8",
+    "MEGASCALE_SLICE_ID": "7",
+}
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+def environment(inherited=None, given=None, platform=None, path=(), **assignment):
+    assigned = Assignment(**assignment)
+    return worker_environment(inherited or {}, given or {}, platform, assigned, "secret", path)
+
+
+@pytest.mark.parametrize(
+    ("inherited", "given", "platform", "expected"),
+    [
+        (None, None, None, None),
+        (None, None, "cpu", "cpu"),
+        (None, None, "gpu", "cuda,cpu"),
+        (None, None, "tpu", "tpu,cpu"),
+        ("", None, "cpu", "cpu"),
+        ("cpu", None, "tpu", "cpu"),
+        ("cpu", "rocm", "gpu", "rocm"),
+    ],
+)
+def test_the_users_jax_platforms_wins_over_platform(inherited, given, platform, expected):
+    sources = [{} if value is None else {"JAX_PLATFORMS": value} for value in (inherited, given)]
+    assert environment(*sources, platform).get("JAX_PLATFORMS") == expected
+
+
+@pytest.mark.parametrize("source", ["inherited", "given"])
+def test_what_is_assigned_replaces_what_was_there(source):
+    old = {**STALE, "CUDA_VISIBLE_DEVICES": "0,1,2,3", "PIPEACTOR_TOKEN": "old"}
+    env = environment(**{source: old}, gpus=("2", "3"), slice=Slice("10.0.0.1", 2, 1))
+    assert [env[name] for name in old] == ["10.0.0.1", "2", "1", "2,3", "secret"]
+
+
+def test_a_single_slice_inherits_no_other_jobs_slices():
+    assert not STALE.keys() & environment(STALE, platform="tpu").keys()
+
+
+@pytest.mark.parametrize("source", ["inherited", "given"])
+def test_every_default_yields_to_the_user(source):
+    assignment = {"threads": 3, "shared": True, "chips": ("0", "1"), "slice": Slice("h", 2, 0)}
+    defaults = CPU_DEFAULTS | {"NPROC": "3", "OMP_NUM_THREADS": "3", PREALLOCATE: "false"}
+    defaults |= {"MEGASCALE_PORT": "8081", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,2,1"}
+    assert defaults.items() <= environment(**assignment).items()
+    mine = dict.fromkeys(defaults, "mine")
+    assert mine.items() <= environment(**{source: mine}, **assignment).items()
+
+
+def test_a_rank_with_its_own_gpu_preallocates_and_has_no_cpu_settings():
+    assert not {PREALLOCATE, "NPROC", *CPU_DEFAULTS} & environment(gpus=("0",)).keys()
+
+
+def test_devices_replaces_an_inherited_device_count_but_not_a_given_one():
+    flag = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
+    variable = {"JAX_NUM_CPU_DEVICES": "8"}
+    assert environment(flag | variable, devices=2)["JAX_NUM_CPU_DEVICES"] == "2"
+    assert environment(given=variable)["JAX_NUM_CPU_DEVICES"] == "8"
+    assert "JAX_NUM_CPU_DEVICES" not in environment(variable, flag)
+
+
+def test_the_import_path_and_that_nothing_is_modified():
+    inherited, given = {"PYTHONPATH": "/b", "KEPT": "1"}, {"PYTHONPATH": "/first"}
+    env = environment(inherited, given, "cpu", ["/a", "/b"], threads=1)
+    assert (env["PYTHONPATH"], env["KEPT"]) == ("/first:/a:/b", "1")
+    assert (inherited, given) == ({"PYTHONPATH": "/b", "KEPT": "1"}, {"PYTHONPATH": "/first"})
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"platform": "cuda"}, ValueError, "platform must be 'cpu', 'gpu', 'tpu'"),
+        ({"platform": 1}, TypeError, "platform must be a str"),
+        ({"env": ["A=1"]}, TypeError, "env must be a dict"),
+        ({"env": {"A": 1}}, TypeError, "'A' has a int"),
+        ({"env": {"A=B": "1"}}, ValueError, "cannot be an environment variable"),
+        ({"env": {"A": "\0"}}, ValueError, "cannot be an environment variable"),
+    ],
+)
+def test_bad_options_of_local(options, error, words):
+    with pytest.raises(error, match=words):
+        pa.Local(**options)
+
+
+async def test_local_ranks_start_with_their_environment_and_cores(monkeypatch):
+    def main(group):
+        return dict(os.environ), sorted(os.sched_getaffinity(0)), jax.device_count()
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
+    monkeypatch.delenv(PREALLOCATE, raising=False)
+    launcher = pa.Local(platform="gpu", env={"COLOUR": "red"})
+    envs, cores, devices = zip(*await pa.spawn(main, pa.Topology(2), launcher), strict=True)
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in envs] == ["5", "3"]
+    assert all(env["COLOUR"] == "red" and PREALLOCATE not in env for env in envs)
+    assert devices == (1, 1)
+    ours = sorted(os.sched_getaffinity(0))
+    assert cores[0] + cores[1] == (ours if len(ours) > 1 else ours * 2)
+
+
+async def test_a_gpu_that_is_not_there_is_an_error_and_not_a_cpu(monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    launcher = pa.Local(platform="gpu", env={"CUDA_VISIBLE_DEVICES": ""})
+    with pytest.raises(ValueError, match="asks for a GPU, but JAX can use none"):
+        await pa.spawn(print, pa.Topology(), launcher)

@@ -1,0 +1,58 @@
+"""Running a scenario in namespaces of its own: a network with only loopback, and private mounts.
+
+Every process in there ends with the scenario, and nothing in there can reach outside.
+"""
+
+import asyncio
+import functools
+import importlib
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support import ROOT
+
+_UNSHARE = [
+    *("unshare", *(["--user", "--map-root-user"] if os.geteuid() else [])),
+    *("--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"),
+]
+_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+
+@functools.cache
+def _problem(trial):
+    try:
+        command = [*_UNSHARE, "sh", "-c", trial]
+        done = subprocess.run(command, env={"PATH": _PATH}, capture_output=True, timeout=30)
+    except OSError as error:
+        return str(error)
+    return done.stderr.decode().strip() or "it failed" if done.returncode else None
+
+
+def run(scenario, *args, needs="ip link set lo up", seconds=170):
+    """Await `scenario(*args)` in there, and give its output. It skips if `needs` fails there."""
+    if problem := _problem(needs):
+        pytest.skip(f"network namespaces cannot be made here: {problem}")
+    python = [sys.executable, "-u", "-m", __name__, scenario.__module__, scenario.__name__]
+    # The shell stays as process 1, to reap orphans.
+    command = [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh", *python]
+    done = subprocess.run(
+        [*command, *map(str, args)],
+        cwd=ROOT,
+        env={**os.environ, "PATH": _PATH},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=seconds,
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+if __name__ == "__main__":
+    module, name, *arguments = sys.argv[1:]
+    assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
+    asyncio.run(getattr(importlib.import_module(module), name)(*arguments))
