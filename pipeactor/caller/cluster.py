@@ -105,8 +105,8 @@ class Cluster:
         """Start new processes for the lost ranks and their fellow shards, which it returns."""
         ranks = sorted({r for rank in self._lost for r in self.topology.peers(rank, "shards")})
         for rank in ranks:
-            self.channel.send(rank, m.Shutdown(f"rank {rank} was given up as lost, and replaced"))
-            self.channel.drop_peer(rank, linger=1.0)
+            farewell = m.Shutdown(f"rank {rank} was given up as lost, and replaced")
+            self.channel.dismiss(rank, farewell)
             self._stderr.pop(rank, None)
         self.roster.strike(ranks)
         self._lost.clear()

@@ -59,6 +59,7 @@ class Channel:
         self._peers: dict[int, Peer] = {}
         self._links: dict[int, Link] = {}
         self._transfers: dict[int, Transfers] = {}
+        self._parting: list[Link] = []
         self._pulled_earlier = 0
         self._disposals: list[threading.Thread] = []
         self._lock = threading.RLock()
@@ -110,6 +111,15 @@ class Channel:
                 thread = threading.Thread(target=transfers.dispose, daemon=True)
                 self._disposals = [*(t for t in self._disposals if t.is_alive()), thread]
                 thread.start()
+
+    def dismiss(self, peer: int, record: Any) -> None:
+        """Forget a peer, after a last message that reaches it even if it is frozen for long."""
+        with self._lock:
+            if link := self._links.pop(peer, None):
+                message = Message(self.rank, self.epoch, record, None)
+                link.part(wire.encode(message, self.door.badge))
+                self._parting.append(link)
+            self.drop_peer(peer)
 
     def begin_epoch(self, epoch: int, peers: Mapping[int, Peer], keep: Collection[int]) -> None:
         """Start afresh, with new links and new transfer servers for all but the peers `keep`."""
@@ -236,6 +246,8 @@ class Channel:
             return
         for peer in list(self._peers):
             self.drop_peer(peer, linger)
+        for link in self._parting:
+            link.close()
         if not self._loop.is_closed():
             self._loop.remove_reader(self._inbox.fileno())
             self._loop.remove_reader(self._beacon.fileno())

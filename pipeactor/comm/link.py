@@ -37,6 +37,7 @@ class Link:
         self._sockets: list[tuple[zmq.Socket, Watch]] = []
         self._outbox = context.socket(zmq.PUSH)
         self.lost = False
+        self._broken = self._parting = False
         # ZeroMQ would reconnect, but what was in flight is gone: a broken link stays broken.
         self._open(self._outbox, inbox, 0.0, "its connection closed")
 
@@ -53,7 +54,11 @@ class Link:
     def _open(self, socket: zmq.Socket, address: str, grace: float, reason: str) -> None:
         def on_lost(was_up: bool) -> None:
             self.lost = True
-            self._on_lost(reason if was_up else f"it cannot be reached at {address}")
+            self._broken = self._broken or socket is self._outbox
+            if not self._parting:
+                self._on_lost(reason if was_up else f"it cannot be reached at {address}")
+            elif self._broken:
+                self._loop.call_soon(self.close)
 
         patience = max(self._timeout, _LEAST_CONNECT_PATIENCE)
         watch = Watch(socket, self._loop, on_lost, patience=patience, grace=grace)
@@ -68,6 +73,13 @@ class Link:
             for frame in frames[:-1]:
                 self._outbox.send(frame, _MORE)
             self._outbox.send(frames[-1])
+
+    def part(self, frames: list[Any]) -> None:
+        """Send a last message, and stay open until the peer is gone: a frozen one may yet wake."""
+        self._parting, self.lost = True, self._broken
+        self.send(frames)
+        if self._broken:
+            self.close()
 
     def close(self, linger: float = 0.0) -> None:
         with self._lock:
