@@ -85,7 +85,7 @@ def _lower(array: Any) -> tuple[Record, np.ndarray]:
 def _lift(leaf: Record, data: np.ndarray | None) -> Any:
     if "prng" in leaf:
         data = np.zeros([*leaf["shape"], leaf["words"]], np.uint32) if data is None else data
-        return jax.random.wrap_key_data(data, impl=leaf["prng"])
+        return jax.random.wrap_key_data(jnp.asarray(data), impl=leaf["prng"])
     if data is None:
         return np.zeros(leaf["shape"], _dtype(leaf))
     return data.view(_dtype(leaf)).reshape(leaf["shape"]) if "bytes" in leaf else np.asarray(data)

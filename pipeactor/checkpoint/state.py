@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -69,8 +70,8 @@ class StateCodec:
             return [cls.__name__, self._encode_all(node, path, found)]
         if (children := _children(node)) is not None:
             return ["node", cls.__name__, self._encode_all(children, path, found)]
-        if (name := _constant_name(node)) is not None:
-            return ["constant", name]
+        if (constant := _constant_name(node)) is not None:
+            return ["constant", constant]
         raise CheckpointError(
             f"{path} of {self._where} is a {cls.__name__}, which cannot be stored without pickle; "
             "keep arrays, numbers, strings and bytes in state, inside pytrees or sets"
@@ -157,6 +158,10 @@ def _empty_dict(tag: str, like: Any) -> dict[Any, Any]:
 
 
 def _constant_name(leaf: Any) -> str | None:
+    """For a dtype, a class or a function. Other callable objects may have changed inside."""
     if isinstance(leaf, np.dtype):
         return leaf.name
-    return getattr(leaf, "__name__", None) if callable(leaf) else None
+    if inspect.isclass(leaf) or inspect.isfunction(leaf) or inspect.isbuiltin(leaf):
+        return leaf.__name__
+    wrapper = callable(leaf) and type(leaf).__module__.startswith(("jax", "numpy", "functools"))
+    return type(leaf).__name__ if wrapper else None

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pipeactor import trees
-from pipeactor.checkpoint import arrays
+from pipeactor.checkpoint.arrays import Record, record
 from pipeactor.checkpoint.state import as_kind, kind_of
 from pipeactor.compute.resident import LeafInfo
 from pipeactor.stage.model import Model
@@ -49,18 +49,19 @@ class Inventory:
         """A tied leaf is here only at its earliest place."""
         return {name: holder[key] for name, (holder, key) in self._places[layer].items()}
 
-    def later_places(self, layer: int | None) -> dict[str, arrays.Record]:
+    def later_places(self, layer: int | None) -> dict[str, Record]:
         """The records of the tied leaves that are stored at an earlier place."""
         records = {}
         for info, name in ({} if layer is None else self._names(layer)).items():
             if info.tie is not None and not self._catalog.is_original(info):
                 first = self._catalog.ties[info.tie][0]
                 place = [first.layer, self._names(first.layer)[first]]
-                records[name] = arrays.record(info) | {"tied_to": place}
+                records[name] = record(info) | {"tied_to": place}
         return records
 
     def replacements(self, layer: int | None, stored: Mapping[str, Any]) -> list[Replacement]:
         made: list[Replacement] = []
+        make: Callable[[], Any]
         for name, (holder, key) in self._places[layer].items():
             if holder is self._weights.arrays and self._weights.shardings[key] is None:
                 value = as_kind(stored[name], kind_of(holder[key]))  # a plain layer's
