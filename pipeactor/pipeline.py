@@ -149,6 +149,7 @@ class Pipeline:
         await cluster.launch(self._launcher)
         await cluster.gather(cluster.ranks)
         if self._restarts:
+            self._deployment.compare_inits = self._regimen() is None
             self._snapshots = Snapshots(
                 self._deployment, self._persistence, self._snapshot_dir, self._snapshot_every
             )
@@ -260,6 +261,7 @@ class Pipeline:
         return found.extra
 
     def _restored(self, folder: str, found: Restored) -> None:
+        self._deployment.compare_inits = False
         if self._snapshots is not None:
             self._snapshots.restored(folder, found)
 

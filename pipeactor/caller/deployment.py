@@ -48,6 +48,8 @@ class Deployment:
         self.cluster, self.layers, self.regimen = cluster, layers, regimen
         self.counts, self.piece_stages, self.seed = list(counts), list(piece_stages), seed
         self.workers: list[Worker] = []
+        self.compare_inits = False
+        """Whether a replacement will rely on `init` giving the same parameters again."""
         self._entries: dict[int, Entry] = {}
         self._checksums: dict[int, int] = {}
 
@@ -79,7 +81,7 @@ class Deployment:
         """Give these ranks their layers, and then tell every rank about the whole model."""
         cluster, topology = self.cluster, self.cluster.topology
         shipment = functools.lru_cache(1)(lambda stage: self.ship(self.layers_of(stage)))
-        request = (plan.bounds(self.counts), self.piece_stages, self.seed)
+        request = (plan.bounds(self.counts), self.piece_stages, self.seed, self.compare_inits)
         answers = await cluster.ask(
             lambda id, _: m.Load(id, *request), ranks, lambda r: shipment(topology.coords(r)[0])
         )
@@ -93,6 +95,7 @@ class Deployment:
             self.catalog.check_differentiable()
         parcel = parcels.pack_tree(entries)
         await cluster.ask(lambda id, _: m.Link(id), parcel=lambda _: parcel)
+        await cluster.share_memory(ranks)
         self.workers = [self._worker(cluster.roster.members[rank]) for rank in cluster.ranks]
 
     def _compare(self, checksums: Mapping[int, int]) -> None:

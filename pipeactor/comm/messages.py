@@ -128,12 +128,20 @@ class Load(NamedTuple):
     bounds: list[int]
     piece_stages: list[int]
     seed: int
+    compare_inits: bool = False
 
 
 class Link(NamedTuple):
     """Tell a rank what the other ranks loaded."""
 
     id: int
+
+
+class Share(NamedTuple):
+    """Open the caller's arena. The answer says whether that worked."""
+
+    id: int
+    path: str
 
 
 class WarmUp(NamedTuple):
@@ -153,6 +161,8 @@ class Infer(NamedTuple):
     sequence: int | None
     call: int
     key: bytes | None
+    input_room: int | None = None
+    result_room: int | None = None
 
 
 class Release(NamedTuple):
@@ -257,7 +267,7 @@ class Output(NamedTuple):
 RECORDS: tuple[type[Any], ...] = (
     *(Hello, Shutdown, Connect, Move),
     *(Data, Ack, Credit, Probe, Beat),
-    *(Reserve, Setup, Spawn, Returned, Measure, Load, Link, WarmUp, Infer, Release, Params),
+    *(Reserve, Setup, Spawn, Returned, Measure, Load, Link, Share, WarmUp, Infer, Release, Params),
     *(Step, Verdict, Save, Restore, Inspect, Trace, Flush),
     *(Done, Failed, Lost, Stuck, Output),
 )

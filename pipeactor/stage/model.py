@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,8 @@ import jax
 
 from pipeactor import pickling
 from pipeactor.comm import parcel as parcels
-from pipeactor.comm.messages import CALLER, Done, Infer, Load, Params, Release
+from pipeactor.comm.arena import Arena, Room
+from pipeactor.comm.messages import CALLER, Done, Infer, Load, Params, Release, Share
 from pipeactor.comm.parcel import Parcel
 from pipeactor.compute import segments
 from pipeactor.compute.catalog import Catalog, Entry
@@ -49,7 +51,8 @@ class Model:
             unify=session.lockstep.unify,
         )
         copies = session.topology.replicas * session.topology.shards
-        self.weights = Weights(layers, self.keys, placement, compare=copies > 1)
+        compare = copies > 1 or load.compare_inits
+        self.weights = Weights(layers, self.keys, placement, compare=compare)
         self.residents = {
             piece: [self.weights.residents[i] for i in range(*bounds[piece : piece + 2])]
             for piece, stage in enumerate(self.piece_stages)
@@ -61,6 +64,7 @@ class Model:
         }
         self.sequences: dict[int, dict[int, Flat]] = {}
         self._wants_key = any(resident.wants_key for resident in self.weights.residents.values())
+        self.arena: Arena | None = None
         self._warned = False
 
     def _on_new_signature(self, where: str, count: int) -> None:
@@ -93,6 +97,8 @@ class Model:
     def infer(self, session: Session, request: Infer, parcel: Parcel) -> Outgoing | None:
         piece = request.piece
         with session.recorder.span("forward", piece=piece, request=request.id):
+            if piece == 0:
+                parcel.room = self._room(request.input_room)
             x = session.post.unpack(parcel, for_jit=self.residents[piece][0].jit)
             call = self._call(request)
             while piece in self.segments:
@@ -102,10 +108,19 @@ class Model:
             if piece == len(self.piece_stages):
                 if session.shard:  # they all have the same result
                     return None
-                return Outgoing(CALLER, Done(request.id), parcels.pack(x))
+                result = parcels.pack(x, room=self._room(request.result_room))
+                return Outgoing(CALLER, Done(request.id), result)
             # A program's results are ours alone; a plain layer may reuse its buffers.
             parcel = session.post.pack(x, borrow=self.residents[piece - 1][-1].jit)
         return Outgoing(self.rank_of(session, piece), request._replace(piece=piece), parcel)
+
+    def share(self, session: Session, request: Share, _: Any) -> Outgoing:
+        with contextlib.suppress(OSError):
+            self.arena = self.arena or Arena(request.path)
+        return done(request, self.arena is not None)
+
+    def _room(self, number: int | None) -> Room | None:
+        return None if number is None or self.arena is None else self.arena.room(number)
 
     def _call(self, request: Infer) -> Call:
         key = None

@@ -160,6 +160,14 @@ async def lose(trainer):
     await eventually(lambda: trainer._recovery.last_loss is not earlier)
 
 
+async def test_replicas_are_brought_back_alike():
+    async with counter(replicas=2) as trainer:
+        for _ in range(2):
+            await trainer.step(np.zeros(2, np.float32), None)
+        await lose(trainer)
+        assert [await trainer(np.float32(0)) for _ in range(2)] == [-2, -2]
+
+
 async def test_trainers_share_a_snapshot_dir_and_leave_it_clean(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     options = {"snapshot_dir": tmp_path, "snapshot_every": 2}
@@ -212,6 +220,15 @@ async def test_a_recovery_without_its_snapshot_is_a_final_loss(tmp_path):
         await lose(trainer)
         with pytest.raises(pa.StageLost, match="The recovery failed: no checkpoint can be read"):
             await trainer.step(*ONE)
+
+
+async def test_a_replacement_whose_init_gives_other_weights_is_not_used():
+    draws = iter(np.arange(9, dtype=np.float32))
+    layers = [pa.Layer(lambda p, x: x + p, init=lambda key: next(draws))]
+    async with pa.Pipeline(layers, launcher=pa.InProcess(), restarts=1) as pipe:
+        await lose(pipe)
+        with pytest.raises(pa.StageLost, match="must depend on its key alone"):
+            await pipe(np.float32(0))
 
 
 async def test_ranks_on_other_hosts(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """A checkpoint fits every layout, and later versions."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +53,7 @@ async def test_shards_and_replicas_exchange_checkpoints(tmp_path):
     sharded = toy.layers(draw=1, specs={"w": P(None, "model"), "frozen": P("model")})
     async with (
         toy.trainer(stages=1, replicas=2, microbatches=1) as replicated,
-        toy.trainer(sharded, stages=1, shards=2, launcher=pa.Local()) as split,
+        toy.trainer(sharded, stages=1, shards=2, launcher=pa.Local(), restarts=1) as split,
     ):
         await toy.train(replicated, 2)
         await replicated.save(tmp_path / "a")
@@ -68,6 +70,9 @@ async def test_shards_and_replicas_exchange_checkpoints(tmp_path):
             assert_close(await replicated(IDS), await split(IDS))
         with pytest.raises(pa.CheckpointError, match="nowhere"):
             await split.restore(tmp_path / "nowhere")
+        before = await split.params()
+        os.kill(split.workers[1].pid, signal.SIGKILL)  # both shards are replaced
+        assert_same_bits(await split.params(), before)
         assert (await split.step(*toy.batch(3))).step == 4
 
 
