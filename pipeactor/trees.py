@@ -54,6 +54,13 @@ def layout(flat: Flat) -> list[tuple[str, str]]:
     return list(_walk(_parse(flat.skeleton), ""))
 
 
+def is_numeric(leaf: Any) -> bool:
+    """Whether the leaf is an array that JAX can hold."""
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return leaf.dtype.kind in "biufc" or leaf.dtype.type.__module__ == "ml_dtypes"
+    return isinstance(leaf, jax.Array)
+
+
 def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

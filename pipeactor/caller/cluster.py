@@ -20,6 +20,7 @@ from pipeactor.caller.roster import Roster
 from pipeactor.comm import descriptors
 from pipeactor.comm import messages as m
 from pipeactor.comm import parcel as parcels
+from pipeactor.comm.arena import Arena
 from pipeactor.comm.channel import Channel, Peer
 from pipeactor.comm.parcel import Parcel
 from pipeactor.comm.wire import Message
@@ -53,6 +54,7 @@ class Cluster:
         self.roster = Roster(topology.size, versions())
         self.error: PipelineError | None = None
         self.tracing = False
+        self.arena: Arena | None = None
         self.on_lost: Callable[[StageLost], None] = lambda error: None
         self.on_stuck: Callable[[int, m.Stuck], None] = lambda rank, report: None
         self._heartbeat_timeout, self._use_mesh = heartbeat_timeout, use_mesh
@@ -75,6 +77,18 @@ class Cluster:
         self.channel.epoch = secrets.randbits(48)
         self.channel.heartbeat_timeout = self._heartbeat_timeout
         await self.fleet.start(self.ranks, self.channel.address.inbox)
+
+    async def share_memory(self, ranks: Sequence[int]) -> None:
+        """Have these ranks open `arena`, which stays None where ZeroMQ frames have to do."""
+        if self.fleet.door.folder is None or self.topology.shards > 1:
+            return
+        if self.arena is None and len(ranks) == self.topology.size:
+            with contextlib.suppress(OSError):
+                self.arena = Arena()
+        if (arena := self.arena) is not None:
+            opened = await self.ask(lambda id, _: m.Share(id, arena.path), ranks)
+            if not all(opened.values()):
+                arena.close()  # it lends no more rooms
 
     async def gather(self, newcomers: Iterable[int]) -> None:
         """Wait until all ranks have joined, introduce them, and start JAX in the new ones."""
@@ -248,6 +262,8 @@ class Cluster:
             finally:
                 if channel is not None:
                     channel.close()
+                if self.arena is not None:
+                    self.arena.close()
         await asyncio.gather(*tasks, return_exceptions=True)
 
 

@@ -18,6 +18,7 @@ from pipeactor.caller.recovery import Recovery
 from pipeactor.caller.turnstile import Turnstile
 from pipeactor.comm import messages as m
 from pipeactor.comm import parcel as parcels
+from pipeactor.comm.arena import Room
 from pipeactor.comm.parcel import Parcel
 from pipeactor.errors import PipelineError, StageLost
 
@@ -40,6 +41,11 @@ class Inference:
         self._calls, self._sequences = itertools.count(), itertools.count()
         self._last_replica = -1
 
+    def pack(self, x: Any) -> Parcel:
+        """A copy of an input, ready to be sent."""
+        arena = self.cluster.arena
+        return parcels.pack(trees.flatten(x), room=arena and arena.lend(for_result=False))
+
     async def call(
         self,
         x: Any,
@@ -49,15 +55,17 @@ class Inference:
     ) -> Any:
         """`x` is a tree, or a parcel of one. `sequence` is an id and its replica."""
         fields = (sequence and sequence[0], next(self._calls), _packed_key(key))
-        passage = self._pass(lambda id: m.Infer(id, 0, *fields), x, sequence, before_sending)
+        passage = self._pass(
+            lambda id, *rooms: m.Infer(id, 0, *fields, *rooms), x, sequence, before_sending
+        )
         if self.timeout is None:
-            return parcels.unpack_tree(await passage)
+            return await passage
         async with deadlines.within(self.cluster, self.timeout, "the call", fields[1]):
-            return parcels.unpack_tree(await passage)
+            return await passage
 
     async def _pass(
         self,
-        request: Callable[[int], Any],
+        request: Callable[[int, int | None, int | None], Any],
         x: Any,
         sequence: tuple[int, int] | None,
         before_sending: Callable[[], None] | None = None,
@@ -66,25 +74,33 @@ class Inference:
         await self.turnstile.enter()
         id, replica = -1, sequence[1] if sequence else self._least_loaded()
         self._load[replica] += 1
+        lent: list[Room | None] = [None, None]  # the stages may use them until they have answered
         try:
-            parcel = x if type(x) is Parcel else parcels.pack_tree(x)
+            parcel = x if type(x) is Parcel else self.pack(x)
             while True:
                 if self.recovery.under_way or cluster.error is not None:
                     await self.recovery.healthy()
                 if before_sending is not None:
                     before_sending()
                 id = next(requests.ids)
+                lent[:] = parcel.room, cluster.arena and cluster.arena.lend(for_result=True)
+                record = request(id, *[room and room.number for room in lent])
                 for rank in self._entrances[replica]:
-                    cluster.channel.send(rank, request(id), parcel)
+                    cluster.channel.send(rank, record, parcel)
                 try:
-                    return await requests.expect(id)
+                    reply = await requests.expect(id)
                 except StageLost:
                     if before_sending is not None:  # some stages' state may have advanced
                         raise
+                else:
+                    assert reply is not None
+                    reply.room = lent[1]
+                    return parcels.unpack_tree(reply)
         finally:
-            requests.when_answered(id, lambda: self._leave(replica))
+            requests.when_answered(id, lambda: self._leave(replica, lent))
 
-    def _leave(self, replica: int) -> None:
+    def _leave(self, replica: int, lent: list[Room | None]) -> None:
+        lent.clear()
         self._load[replica] -= 1
         self.turnstile.leave()
 
@@ -109,7 +125,7 @@ class Inference:
         async def release() -> None:
             # It waits in line behind the sequence's calls, and follows them through the stages.
             with contextlib.suppress(PipelineError):
-                await self._pass(lambda request: m.Release(request, 0, id), None, (id, replica))
+                await self._pass(lambda request, *_: m.Release(request, 0, id), None, (id, replica))
 
         self._load[replica] -= 1
         if last_call is None or (self.cluster.error and not self.recovery.under_way):

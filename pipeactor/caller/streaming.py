@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import Any
 
 from pipeactor.caller.inference import Inference
-from pipeactor.comm import parcel as parcels
 
 
 async def stream(
@@ -21,7 +20,7 @@ async def stream(
 
     def start(x: Any) -> None:
         # Packing copies the item, which the iterable may overwrite once it is asked for the next.
-        call = asyncio.create_task(inference.call(parcels.pack_tree(x), key))
+        call = asyncio.create_task(inference.call(inference.pack(x), key))
         call.add_done_callback(_see_outcome)
         calls.put_nowait(call)
 

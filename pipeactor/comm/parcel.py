@@ -1,12 +1,14 @@
 """A tree, packed for the wire.
 
 A leaf travels in one of three ways: tiny ones inside the header, larger ones as further ZeroMQ
-frames, and bulk between ranks as arrays on the sender's transfer server.
+frames, and bulk between ranks as arrays on the sender's transfer server. Between a caller and the
+ranks on its host, a room of shared memory may stand in for the frames.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,19 +19,22 @@ import numpy as np
 import zmq
 
 from pipeactor import compat, pickling, trees
+from pipeactor.comm.arena import Room
 from pipeactor.trees import Flat
 
 BULK_BYTES = 256 << 10
 """Larger leaves are pulled. Up to here a ZeroMQ frame is the faster way."""
 MAX_FRAME_BYTES = 32 << 20
 MAX_LEAVES = 250_000
+_SHARED_LEAF_BYTES = 32 << 10
+_ALIGNMENT = 64
 _EMBEDDED_LEAF_BYTES = 8 << 10
 _EMBEDDED_TOTAL_BYTES = 1 << 20
 
 # What a leaf is.
 _VALUE, _TEXT, _BYTES, _PICKLE, _NUMPY, _NUMPY_SCALAR, _JAX, _WEAK_JAX, _KEY = range(9)
 # Where its bytes are, unless they are embedded or given as a count of frames.
-_PULLED_ARRAY, _PULLED_BYTES = -1, -2
+_PULLED_ARRAY, _PULLED_BYTES, _IN_ROOM = -1, -2, -3
 
 
 @dataclass(slots=True)
@@ -41,20 +46,23 @@ class Parcel:
     frames: list[Any] = field(default_factory=list)
     bulk: list[jax.Array] = field(default_factory=list)
     inline_bytes: int = 0
+    room: Room | None = None
 
     @property
     def nbytes(self) -> int:
         return self.inline_bytes + sum(array.nbytes for array in self.bulk)
 
 
-def pack(flat: Flat, device: Any = None, *, borrow: bool = False) -> Parcel:
+def pack(
+    flat: Flat, device: Any = None, *, borrow: bool = False, room: Room | None = None
+) -> Parcel:
     """Pack a tree. With a `device`, its bulk is put there to be pulled.
 
     `borrow` promises that no leaf changes or is donated before the receiver has it.
     """
     if len(flat.leaves) > MAX_LEAVES:
         raise ValueError(f"the tree has {len(flat.leaves)} leaves; the limit is {MAX_LEAVES}")
-    packer = _Packer(Parcel(flat.skeleton, []), device, borrow)
+    packer = _Packer(Parcel(flat.skeleton, [], room=room), device, borrow)
     for index, leaf in enumerate(flat.leaves):
         try:
             packer.parcel.specs.append(packer.spec(leaf))
@@ -82,10 +90,16 @@ def unpack(parcel: Parcel, device: Any = None, *, for_jit: bool = False) -> Flat
             data = next(bulk)
         elif where == _PULLED_BYTES:
             data = np.asarray(next(bulk))
+        elif where == _IN_ROOM:
+            assert parcel.room is not None
+            data = _next_in(parcel.room, math.prod(detail[1]) * _dtype(detail[0]).itemsize)
+            # The room is lent for this request only, and a program's results never refer to it.
+            data = data if for_jit else _aligned_copy(data)
         elif where == 1:
             data = next(frames).buffer
         else:
-            data = bytearray().join(next(frames).buffer for _ in range(where))
+            joiner = b"" if kind == _BYTES else bytearray()
+            data = joiner.join(next(frames).buffer for _ in range(where))
         leaves.append(_leaf(kind, data, detail, device, for_jit))
     return Flat(parcel.skeleton, leaves)
 
@@ -101,6 +115,26 @@ def unpack_tree(parcel: Parcel, device: Any = None, *, for_jit: bool = False) ->
 def raw_bytes(array: np.ndarray) -> np.ndarray:
     """The array's bytes in row-major order: a view if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that a CPU device shares instead of copying it."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _next_in(room: Room, size: int) -> np.ndarray:
+    start = room.used
+    room.used += size + -size % _ALIGNMENT
+    return room.memory[start : start + size]
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def to_device(array: np.ndarray, device: Any) -> jax.Array:
@@ -170,19 +204,27 @@ class _Packer:
             leaf = leaf.addressable_data(0)
         if leaf.sharding.device_set != {self.device}:
             leaf = jax.device_put(leaf, self.device)
-        self.parcel.bulk.append((leaf if self.borrow else jnp.copy(leaf)).block_until_ready())
+        if not self.borrow and self.device.platform == "cpu":  # jnp.copy would compile
+            leaf = to_device(_aligned_copy(np.asarray(leaf)), self.device)
+        elif not self.borrow:
+            leaf = jnp.copy(leaf)
+        self.parcel.bulk.append(leaf.block_until_ready())
         return kind, _PULLED_ARRAY, name, leaf.shape
 
     def _host_array(self, array: np.ndarray) -> bytes | int:
         if array.nbytes <= _EMBEDDED_LEAF_BYTES:
             return self._inline(array.tobytes())
-        data = raw_bytes(array)
-        if self.device is None or len(data) <= BULK_BYTES:
-            return self._inline(data)
-        placed = jax.device_put(data, self.device).block_until_ready()
-        if not self.borrow and placed.unsafe_buffer_pointer() == array.ctypes.data:
-            placed = jnp.copy(placed).block_until_ready()  # device_put aliases aligned memory
-        self.parcel.bulk.append(placed)
+        room = self.parcel.room
+        fits = room and _SHARED_LEAF_BYTES < array.nbytes <= len(room.memory) - room.used
+        if room and fits and trees.is_numeric(array):
+            _next_in(room, array.nbytes).view(array.dtype).reshape(array.shape)[...] = array
+            return _IN_ROOM
+        if self.device is None or array.nbytes <= BULK_BYTES:
+            return self._inline(raw_bytes(array))
+        usable = array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
+        if self.device.platform == "cpu" and not (self.borrow and usable):
+            array = _aligned_copy(array)
+        self.parcel.bulk.append(jax.device_put(raw_bytes(array), self.device).block_until_ready())
         return _PULLED_BYTES
 
     def _inline(self, data: Any) -> bytes | int:

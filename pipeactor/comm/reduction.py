@@ -83,10 +83,9 @@ def _result_dtype(dtype: np.dtype, op: str) -> np.dtype:
     return np.dtype(np.uint64 if jnp.issubdtype(dtype, jnp.unsignedinteger) else np.int64)
 
 
-def _reduce(parts: Sequence[np.ndarray], op: str, out: np.ndarray | None = None) -> np.ndarray:
+def _reduce(parts: Sequence[np.ndarray], op: str) -> np.ndarray:
     function, dtype = _FUNCTIONS[op], _result_dtype(parts[0].dtype, op)
-    if out is None:
-        out = np.empty(parts[0].shape, dtype)
+    out = parcels.aligned_empty(parts[0].shape, dtype)
     with np.errstate(all="ignore"):  # an infinity is a result like any other
         if len(parts) == 2 and op != "mean" and dtype == parts[0].dtype:
             return function(*parts, out=out)  # one operation rounds only once anyway
@@ -104,7 +103,7 @@ async def _scatter_and_gather(
     team: Team, tag: Any, vectors: Sequence[np.ndarray], op: str
 ) -> list[np.ndarray]:
     """Each rank reduces one slice of every chunk and shares it: 2 x size bytes per rank."""
-    results = [np.empty(vector.shape, _result_dtype(vector.dtype, op)) for vector in vectors]
+    results = [parcels.aligned_empty(v.shape, _result_dtype(v.dtype, op)) for v in vectors]
     rounds = []
     for vector, result in zip(vectors, results, strict=True):
         step = _CHUNK_BYTES // vector.itemsize * team.size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -33,8 +33,14 @@ async def scatter(team: Team, pieces: Any, root: int, chunk_bytes: int) -> Any:
     for peer in team.others():
         await team.send(plans[peer][0], peer, tag)
     unconfirmed: deque[int] = deque()
-    for peer in team.others():
-        for chunk in _chunks(plans[peer][1], chunk_bytes):
+    sizes = {peer: sum(array.nbytes for array in plans[peer][1]) for peer in team.others()}
+    shape = (min(chunk_bytes, max(sizes.values(), default=0)),)
+    # A buffer comes round again only after its last chunk has been confirmed.
+    buffers = itertools.cycle(
+        parcels.aligned_empty(shape, np.dtype(np.uint8)) for _ in range(_CHUNKS_IN_FLIGHT)
+    )
+    for peer in filter(sizes.get, team.others()):
+        for chunk in _chunks(plans[peer][1], buffers):
             await team.send(chunk, peer, tag, borrow=True)
             unconfirmed.append(peer)
             if len(unconfirmed) >= _CHUNKS_IN_FLIGHT:
@@ -82,26 +88,27 @@ def _spans(array: Any, most: int) -> Iterator[np.ndarray]:
             yield from _spans(array[start : start + rows], most)
 
 
-def _chunks(arrays: Sequence[Any], chunk_bytes: int) -> Iterator[np.ndarray]:
-    held: list[np.ndarray] = []
-    room = chunk_bytes
+def _chunks(arrays: Sequence[Any], buffers: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """The arrays' bytes as one stream, copied into one buffer after another."""
+    buffer, filled = next(buffers), 0
     for array in arrays:
-        for span in _spans(array, chunk_bytes):
+        for span in _spans(array, len(buffer)):
             while len(span):
-                held.append(span[:room])
-                span, room = span[room:], room - len(held[-1])
-                if not room:
-                    yield held[0] if len(held) == 1 else np.concatenate(held)
-                    held, room = [], chunk_bytes
-    if held:
-        yield np.concatenate(held)
+                if filled == len(buffer):
+                    yield buffer
+                    buffer, filled = next(buffers), 0
+                count = min(len(span), len(buffer) - filled)
+                buffer[filled : filled + count], span = span[:count], span[count:]
+                filled += count
+    yield buffer[:filled]
 
 
 async def _receive(team: Team, tag: Any, root: int) -> Any:
     skeleton, leaves, specs = await team.recv(root, tag)
     chunk = np.empty(0, np.uint8)
     for index, shape, dtype, on_device in specs:
-        data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+        array = parcels.aligned_empty(shape, dtype)
+        data = parcels.raw_bytes(array)
         filled = 0
         while filled < len(data):
             if not len(chunk):
@@ -110,6 +117,5 @@ async def _receive(team: Team, tag: Any, root: int) -> Any:
             count = min(len(chunk), len(data) - filled)
             data[filled : filled + count], chunk = chunk[:count], chunk[count:]
             filled += count
-        array = data.view(dtype).reshape(shape)
         leaves[index] = parcels.to_device(array, team.post.channel.device) if on_device else array
     return trees.unflatten(Flat(skeleton, leaves))

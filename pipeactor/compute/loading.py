@@ -16,8 +16,9 @@ from pipeactor import trees
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.placement import MODEL_AXIS, Placement
 from pipeactor.compute.resident import LeafInfo, flatten_params
-from pipeactor.compute.signature import is_inexact, is_numeric
+from pipeactor.compute.signature import is_inexact
 from pipeactor.layer import Layer, Shared
+from pipeactor.trees import is_numeric
 
 
 @dataclasses.dataclass

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor import trees
-from pipeactor.compute.signature import is_numeric
 from pipeactor.failure import blame
-from pipeactor.trees import Flat
+from pipeactor.trees import Flat, is_numeric
 
 
 class Objective(NamedTuple):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor import pickling, trees
-from pipeactor.trees import Flat
+from pipeactor.trees import Flat, is_numeric
 
 _NEVER_NARROWED = frozenset(
     map(np.dtype, ("bool", "int8", "uint8", "int32", "uint32", "float16", "bfloat16", "float32"))
@@ -81,13 +81,6 @@ def split(flat: Flat) -> tuple[Signature, list[Any]]:
             continue
         arrays.append(leaf)
     return Signature(flat.skeleton, tuple(entries)), arrays
-
-
-def is_numeric(leaf: Any) -> bool:
-    """Whether the leaf is an array that JAX can hold."""
-    if isinstance(leaf, (np.ndarray, np.generic)):
-        return leaf.dtype.kind in "biufc" or leaf.dtype.type.__module__ == "ml_dtypes"
-    return isinstance(leaf, jax.Array)
 
 
 def is_inexact(leaf: Any) -> bool:

@@ -82,6 +82,8 @@ class Jobs:
                 self.current = None
                 del self.unfinished[id(job[1])]
                 del job  # hold no request's arrays while idle
+        if self.model is not None and self.model.arena is not None:
+            self.model.arena.close()
         self.model = self.training = self.program = None
         vars(self).pop("_checkpoints", None)
         self._handlers.clear()
@@ -153,6 +155,7 @@ class Jobs:
         # An interrupted recovery loads a rank twice.
         self.training, self._checkpoints = None, Checkpoints(model)
         self._handlers |= {m.Infer: model.infer, m.Release: model.release, m.Params: model.params}
+        self._handlers[m.Share] = model.share
         return done(request, (model.entries(), model.weights.checksums))
 
     def _link(self, session: Session, request: m.Link, parcel: Parcel) -> Outgoing:

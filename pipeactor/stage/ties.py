@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
+
 from pipeactor.comm.team import complete
 from pipeactor.compute.catalog import Catalog
 from pipeactor.compute.weights import Weights
@@ -25,7 +27,8 @@ def spread(
         if owner == session.stage and others:
             value = owned(slot)
             for stage in others:
-                complete(team.send(value, stage, ("value", name)))
+                # It is next overwritten after an agreement, which the receiver joins later.
+                complete(team.send(value, stage, ("value", name), borrow=True))
     for name, slot, (owner, *_) in held:
         if owner != session.stage:
             received[slot] = complete(team.recv(owner, ("value", name)))
@@ -37,7 +40,11 @@ def share_values(
 ) -> None:
     """Give every holder the owner's bits."""
     for slot, value in spread(session, catalog, weights, names, weights.whole).items():
-        weights.arrays[slot] = weights.place(slot, value)
+        # Only an owner donates its leaf, so what has arrived need not be copied.
+        sharding = weights.shardings[slot]
+        plain = sharding is None or not isinstance(value, jax.Array)
+        placed = weights.place(slot, value) if plain else weights.placement.put(value, sharding)
+        weights.arrays[slot] = placed
 
 
 def collect_gradients(

@@ -67,12 +67,13 @@ async def test_a_dead_or_frozen_stage_fails_every_waiting_call(blow, seconds, si
 async def test_a_busy_stage_or_caller_is_not_lost():
     def hold_the_gil(_, x):
         ctypes.PyDLL(None).usleep(x[0])
-        return x[1].sum()
+        return x
 
-    layers = [PASS, pa.Layer(hold_the_gil, jit=False)]
-    async with pa.Pipeline(layers, stages=2, heartbeat_timeout=0.7) as pipe:
+    # Each stage holds it while bulk is on its way from it or to it.
+    layers = [pa.Layer(hold_the_gil, jit=False)] * 2 + [pa.Layer(lambda p, x: x[1].sum())]
+    async with pa.Pipeline(layers, stages=[1, 2], heartbeat_timeout=0.7) as pipe:
         bulk = np.ones(1 << 20)
-        assert await asyncio.gather(pipe((2_500_000, bulk)), pipe((0, bulk))) == [1 << 20] * 2
+        assert await asyncio.gather(*(pipe((t, bulk)) for t in (0, 2_500_000, 0))) == [1 << 20] * 3
         time.sleep(2.5)  # the case itself: a loop that is blocked for three heartbeat timeouts
         assert await pipe((0, bulk)) == 1 << 20
 

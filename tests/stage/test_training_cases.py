@@ -280,3 +280,26 @@ async def test_what_cannot_be_trained_is_refused_at_start():
     for optimizer in (optax.lbfgs(), optax.flatten(optax.adam(0.1))):
         with pytest.raises(ValueError, match="optimizer"):
             await trainer(LAYERS, optimizer=optimizer).start()
+
+
+@pytest.mark.quick
+async def test_weak_complex_empty_and_key_leaves_among_the_parameters():
+    def fn(p, x):
+        noise = jax.random.normal(p["key"], (4,))
+        return x * p["weak"] + (p["complex"] * (1 + 2j)).real * noise + p["empty"].sum()
+
+    params = {
+        "weak": jnp.array(0.5),
+        "complex": np.ones(4, np.complex64),
+        "empty": np.zeros((0, 2), np.float32),
+    }
+    key = jax.random.key(1)
+    functions = [lambda p, x: fn({**p, "key": key}, x)] * 2
+
+    def gradient(params):
+        return oracle.value_and_grad(functions, params, squared_error, X, T)
+
+    losses, _, _ = oracle.train(gradient, [params] * 2, optax.sgd(0.1), 3)
+    async with trainer([pa.Layer(fn, {**params, "key": key})] * 2) as t:
+        assert_close([(await t.step(X, T)).loss for _ in range(3)], losses)
+        assert (await t.params())[1]["key"] == key
