@@ -1,5 +1,7 @@
 """The counts that docs/scaling.md gives."""
 
+import os
+
 import numpy as np
 import optax
 import psutil
@@ -38,8 +40,8 @@ async def test_sixteen_ranks_start_step_and_close():
         files = psutil.Process().num_fds() - files
         connections = [incoming_connections(pid) for pid in pids]
         print(f"files in the caller: {files}; connections into each rank: {connections}")
+        assert incoming_connections(os.getpid()) == 2 * RANKS
         assert 0.8 * descriptors.PER_RANK * RANKS < files <= descriptors.PER_RANK * (RANKS + 2)
-        # The caller's two, and the senders: the agreement's log2(16), two neighbours, and those
-        # of the optimizer's exchange among 4 stages and of the sum over 4 replicas.
-        assert 2 + 4 <= min(connections) <= max(connections) <= 2 + 4 + 2 + 2 + 2
+        # The caller's two, and one for each rank that sends here, of which agreeing takes 4.
+        assert 2 + 4 <= min(connections) <= max(connections) <= 2 + 7
     assert not any(map(is_running, pids))
