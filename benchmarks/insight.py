@@ -61,7 +61,7 @@ async def start(workload: Settings, rounds: int, scratch: Path) -> None:
     """Layers that are slow to compile and quick to run. Times are from before `start()`."""
 
     def tangle(weights: Any, x: jax.Array) -> jax.Array:
-        for i in range(workload.width // 8):
+        for i in range(workload.width // 32):
             x = jnp.sort(jax.nn.softmax(x @ weights[: 8 + i, :8].T) @ weights[: 8 + i, :8])
         return x
 

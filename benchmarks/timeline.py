@@ -3,31 +3,20 @@
 import asyncio
 import sys
 
-import optax
-
-import pipeactor as pa
-from benchmarks.jax_model import squared_error
+from benchmarks.insight import trainer
 from benchmarks.measure import Settings
-from benchmarks.pipeactor_model import residual_layers
-from benchmarks.workloads import LEARNING_RATE, STAGES, batch
+from benchmarks.workloads import batch
 
 WORKLOAD = Settings(blocks=8, width=512, rows=128, microbatches=8)
 
 
 async def draw(path: str) -> None:
     x, targets = batch(WORKLOAD)
-    trainer = pa.Trainer(
-        residual_layers(WORKLOAD),
-        squared_error,
-        optax.sgd(LEARNING_RATE),
-        stages=STAGES,
-        microbatches=WORKLOAD.microbatches,
-    )
-    async with trainer:
+    async with trainer(WORKLOAD) as model:
         for _ in range(3):
-            await trainer.step(x, targets)
-        async with trainer.trace(path):
-            await trainer.step(x, targets)
+            await model.step(x, targets)
+        async with model.trace(path):
+            await model.step(x, targets)
 
 
 if __name__ == "__main__":
