@@ -48,5 +48,5 @@ def train(gradient, params, optimizer, steps):
         updates, state = update(grads, state, params)
         params = optax.apply_updates(params, updates)
         losses.append(float(loss))
-        norms.append(float(np.sqrt(sum(np.sum(np.square(g)) for g in jax.tree.leaves(grads)))))
+        norms.append(float(np.sqrt(sum(np.sum(np.abs(g) ** 2) for g in jax.tree.leaves(grads)))))
     return losses, norms, params

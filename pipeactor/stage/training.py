@@ -224,6 +224,7 @@ class Training:
             for slot, parameter in zip(self._owned, parameters, strict=True):
                 weights.arrays[slot] = parameter
             self._sums.update(zip(self._owned, sums, strict=True))
+            self.zero_missing_sums()  # those of tied leaves that another stage owns
             weights.states.update(states)
         if self._ties:
             with session.recorder.span("reduce"):
