@@ -116,6 +116,8 @@ async def on_two_nodes(folder):
     await spawn_two_slices(ray)
     await train_the_demo_and_lose_an_actor(ray, folder)
     assert ray.is_initialized()
+    ray.shutdown()
+    cluster.shutdown()
 
 
 @pytest.fixture

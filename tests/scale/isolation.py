@@ -36,9 +36,18 @@ def run(scenario, *args, needs="ip link set lo up", seconds=170):
     """Await `scenario(*args)` in there, and give its output. It skips if `needs` fails there."""
     if problem := _problem(needs):
         pytest.skip(f"network namespaces cannot be made here: {problem}")
-    python = [sys.executable, "-u", "-m", __name__, scenario.__module__, scenario.__name__]
-    # The shell stays as process 1, to reap orphans.
-    command = [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh", *python]
+    python = [
+        sys.executable,
+        "-u",
+        "-Xfaulthandler",
+        "-m",
+        __name__,
+        scenario.__module__,
+        scenario.__name__,
+    ]
+    # The shell stays as process 1, to reap orphans. Without a session of its own, its process group
+    # would read as 0 in there, which to `killpg` means the test runner's.
+    command = [*_UNSHARE, "setsid", "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh", *python]
     done = subprocess.run(
         [*command, *map(str, args)],
         cwd=ROOT,
@@ -48,7 +57,7 @@ def run(scenario, *args, needs="ip link set lo up", seconds=170):
         text=True,
         timeout=seconds,
     )
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == 0, f"{done.stdout}\nIt ended with status {done.returncode}."
     return done.stdout
 
 
