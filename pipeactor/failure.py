@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pipeactor import errors, pickling
@@ -29,18 +28,22 @@ class Blame(Exception):
         self.argument = argument
 
 
-@contextlib.contextmanager
-def blame(where: str, layer: int | None = None, *, argument: bool = False) -> Iterator[None]:
+class blame:
     """Name the place of whatever the block raises, unless a block inside it has.
 
     With `argument`, a ValueError or TypeError reaches the caller as one, too.
     """
-    try:
-        yield
-    except Blame:
-        raise
-    except BaseException as error:  # sys.exit() in a layer fails only its request
-        raise Blame(where, layer, argument=argument) from error
+
+    def __init__(self, where: str, layer: int | None = None, *, argument: bool = False) -> None:
+        self._where, self._layer, self._argument = where, layer, argument
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        # Not only an Exception: sys.exit() in a layer fails only its request.
+        if error is not None and not isinstance(error, Blame):
+            raise Blame(self._where, self._layer, argument=self._argument) from error
 
 
 class RemoteError(Exception):

@@ -77,6 +77,9 @@ class Trainer(Pipeline):
         self._example_targets = example_targets
         self._step_count = 0
         super().__init__(layers, **pipeline_options)
+        # Shapes can run ahead of the first step's data, unless a plain layer would run twice.
+        cold = self._example is None and self._topology.stages > 1
+        self._compile_ahead = cold and all(layer.jit for layer in self._layers)
 
     def _place_pieces(self, stages: int) -> tuple[int, ...]:
         return schedules.piece_stages(self._training.schedule, stages, self._training.chunks)
@@ -148,6 +151,9 @@ class Trainer(Pipeline):
         async def attempt() -> list[Any]:
             if mode == "step" and self._snapshots is not None and self._snapshots.due:
                 await self._snapshots.take()  # it failed after the last step; the log must not grow
+            if self._compile_ahead and mode != "evaluate":
+                self._compile_ahead = False
+                await rehearsal.compile_step(self._deployment, orders)
             results = await steps.run(
                 self._deployment, mode, self._step_count, orders, lambda: self._committed(orders)
             )

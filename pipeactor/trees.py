@@ -21,6 +21,7 @@ NUMBERS = (bool, int, float, complex)
 ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 _LEAF, _NONE, _TUPLE, _LIST, _DICT, _NAMED_TUPLE, _REGISTERED = range(7)
+_ONE_LEAF = msgpack.packb(_LEAF)
 _LONGEST_CACHED_SKELETON = 1 << 18
 _TOO_DEEP = f"the tree is nested more than {MAX_DEPTH} levels deep, or contains itself"
 
@@ -31,6 +32,8 @@ class Flat(NamedTuple):
 
 
 def flatten(tree: Any) -> Flat:
+    if type(tree) is np.ndarray or type(tree) is float:
+        return Flat(_ONE_LEAF, [tree])
     leaves: list[Any] = []
     return Flat(msgpack.packb(_outline(tree, leaves, 0), unicode_errors="surrogatepass"), leaves)
 

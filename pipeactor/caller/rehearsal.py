@@ -86,6 +86,23 @@ async def warm_up(deployment: Deployment, example: Example) -> None:
         raise _misfit(deployment, failure)
 
 
+async def compile_step(deployment: Deployment, orders: list[steps.Order]) -> None:
+    """Have all stages compile a step at the same time, instead of each when its data arrives."""
+    if failure := _first_failure(await _ask_to_compile(deployment, orders, "step")):
+        raise failure.error()
+
+
+async def _ask_to_compile(
+    deployment: Deployment, orders: list[steps.Order], mode: str
+) -> dict[int, Any]:
+    requests = [m.WarmUp(0, mode, order.first_microbatch, order.shares) for order in orders]
+    for request, order in zip(requests, orders, strict=True):
+        deployment.cluster.channel.check_size(request, order.parcel)
+    return await deployment.cluster.ask(
+        lambda id, rank: requests[rank]._replace(id=id), parcel=lambda rank: orders[rank].parcel
+    )
+
+
 async def _rehearse_call(deployment: Deployment, x: Any, mode: str) -> Failure | None:
     replicas = range(deployment.cluster.topology.replicas)
     _send(deployment, INPUT, x, [rank for r in replicas for rank in deployment.ranks_with(0, r)])
@@ -96,10 +113,7 @@ async def _rehearse_step(
     deployment: Deployment, batch: batches.Batch, guess: bool
 ) -> Failure | None:
     orders, mode = steps.orders(deployment, batch), "guess" if guess else "step"
-    answers = await deployment.cluster.ask(
-        lambda id, rank: m.WarmUp(id, mode, orders[rank].first_microbatch, orders[rank].shares),
-        parcel=lambda rank: orders[rank].parcel,
-    )
+    answers = await _ask_to_compile(deployment, orders, mode)
     if not all(complete for _, complete in answers.values()):
         logger.warning(
             "the loss takes none of the usual targets, so it is left out of the cut, and the "

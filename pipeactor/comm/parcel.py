@@ -186,6 +186,10 @@ class _Packer:
         return kind, self._host_array(leaf), name, leaf.shape
 
     def _jax(self, leaf: jax.Array) -> Sequence[Any]:
+        if self.borrow:  # a program's result, as a rule, so the checks below would be wasted
+            aval = jax.typeof(leaf)
+            if (name := _small_and_plain(aval)) is not None:
+                return _JAX, self._host_array(np.asarray(leaf)), name, aval.shape
         if isinstance(leaf, jax.core.Tracer):
             raise _UnsendableError("it is a tracer; send arrays from outside jit, grad and vmap")
         if leaf.is_deleted():
@@ -268,6 +272,15 @@ def _dtype_name(dtype: Any) -> str | None:
 
 
 _dtype = functools.lru_cache(maxsize=256)(np.dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _small_and_plain(aval: Any) -> str | None:
+    """The dtype's name, if such an array simply goes inline."""
+    name = _dtype_name(aval.dtype)
+    if name is None or aval.weak_type or aval.size * aval.dtype.itemsize > BULK_BYTES:
+        return None
+    return name
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeactor import compat, trees
 from pipeactor.comm import parcel as parcels
-from pipeactor.comm.collectives import RIDING_BYTES, Vote, agree
+from pipeactor.comm.collectives import RIDING_BYTES, Vote, agree, exchange
 from pipeactor.comm.team import Team
 from pipeactor.trees import Flat
 
@@ -83,9 +83,10 @@ def _result_dtype(dtype: np.dtype, op: str) -> np.dtype:
     return np.dtype(np.uint64 if jnp.issubdtype(dtype, jnp.unsignedinteger) else np.int64)
 
 
-def _reduce(parts: Sequence[np.ndarray], op: str) -> np.ndarray:
+def _reduce(parts: Sequence[np.ndarray], op: str, out: np.ndarray | None = None) -> np.ndarray:
     function, dtype = _FUNCTIONS[op], _result_dtype(parts[0].dtype, op)
-    out = parcels.aligned_empty(parts[0].shape, dtype)
+    if out is None:
+        out = np.empty(parts[0].shape, dtype)
     with np.errstate(all="ignore"):  # an infinity is a result like any other
         if len(parts) == 2 and op != "mean" and dtype == parts[0].dtype:
             return function(*parts, out=out)  # one operation rounds only once anyway
@@ -102,31 +103,35 @@ def _reduce(parts: Sequence[np.ndarray], op: str) -> np.ndarray:
 async def _scatter_and_gather(
     team: Team, tag: Any, vectors: Sequence[np.ndarray], op: str
 ) -> list[np.ndarray]:
-    """Each rank reduces one slice of every chunk and shares it: 2 x size bytes per rank."""
+    """Each rank reduces one slice of every chunk and shares it: under 2 x size bytes per rank.
+
+    Two ranks just swap their chunks, which moves as many bytes and copies fewer.
+    """
     results = [parcels.aligned_empty(v.shape, _result_dtype(v.dtype, op)) for v in vectors]
+    swap = team.size <= 2
     rounds = []
     for vector, result in zip(vectors, results, strict=True):
-        step = _CHUNK_BYTES // vector.itemsize * team.size
+        step = _CHUNK_BYTES // vector.itemsize * (1 if swap else team.size)
         for start in range(0, len(vector), step):
             chunks = vector[start : start + step], result[start : start + step]
-            rounds.append([np.array_split(chunk, team.size) for chunk in chunks])
+            rounds.append([[c, c] if swap else np.array_split(c, team.size) for c in chunks])
     for turn in range(len(rounds) + 2 * _ROUNDS_AHEAD):
         if turn < len(rounds):
-            # Borrowing is safe: a peer's answer, awaited below, shows that it has our slice.
             for peer in team.others():
                 await team.send(rounds[turn][0][peer], peer, (tag, "part"), borrow=True)
         if 0 <= turn - _ROUNDS_AHEAD < len(rounds):
             slices, outputs = rounds[turn - _ROUNDS_AHEAD]
-            parts = list(slices)
+            parts = slices[: team.size]
             for peer in team.others():
                 parts[peer] = await team.recv(peer, (tag, "part"), read_only=True)
-            outputs[team.rank][...] = reduced = _reduce(parts, op)
-            for peer in team.others():
+            reduced = _reduce(parts, op, outputs[team.rank])
+            for peer in () if swap else team.others():
                 await team.send(reduced, peer, (tag, "result"), borrow=True)
-        if turn >= 2 * _ROUNDS_AHEAD:
+        if turn >= 2 * _ROUNDS_AHEAD and not swap:
             outputs = rounds[turn - 2 * _ROUNDS_AHEAD][1]
             for peer in team.others():
                 outputs[peer][...] = await team.recv(peer, (tag, "result"), read_only=True)
+    await exchange(team, tag, None)  # what was borrowed is the caller's again once all have it
     return results
 
 

@@ -79,6 +79,8 @@ class Program:
         results = self._compiled(*args)
         for result in results:
             result.block_until_ready()
+            if 0 not in result.shape:  # they are all ready, or have all failed, together
+                break
         return results
 
     def _compile(self, args: Sequence[Any]) -> None:

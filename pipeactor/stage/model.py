@@ -105,13 +105,14 @@ class Model:
                 for segment in self.segments[piece]:
                     x = segment(x, call)
                 piece += 1
+            # A program's results are ours alone; a plain layer may reuse its buffers.
+            ours = self.residents[piece - 1][-1].jit
             if piece == len(self.piece_stages):
                 if session.shard:  # they all have the same result
                     return None
-                result = parcels.pack(x, room=self._room(request.result_room))
+                result = parcels.pack(x, borrow=ours, room=self._room(request.result_room))
                 return Outgoing(CALLER, Done(request.id), result)
-            # A program's results are ours alone; a plain layer may reuse its buffers.
-            parcel = session.post.pack(x, borrow=self.residents[piece - 1][-1].jit)
+            parcel = session.post.pack(x, borrow=ours)
         return Outgoing(self.rank_of(session, piece), request._replace(piece=piece), parcel)
 
     def share(self, session: Session, request: Share, _: Any) -> Outgoing:
