@@ -61,7 +61,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, rank: int, topology: Topology) -> Failure:
-        if isinstance(known := getattr(error, "_failure", None), Failure):
+        if isinstance(known := vars(error).get("_failure"), Failure):
             return known  # another rank's failure, passed on
         place, layer, kind = topology.describe(rank), None, ""
         if isinstance(error, Blame) and error.__cause__ is not None:
@@ -71,8 +71,7 @@ class Failure(NamedTuple):
                 kind = "value" if isinstance(error, ValueError) else "type"
         if isinstance(error, errors.CheckpointError):
             kind = "checkpoint"
-        summary = _printable("".join(traceback.format_exception_only(error)).strip())
-        remote = _printable("".join(traceback.format_exception(error)).rstrip())
+        summary, remote = map(_printable, _formatted(error))
         message = f"{place} raised {summary}\n\nOn rank {rank}:\n{remote}"
         return cls(rank, topology.coords(rank)[0], layer, kind, summary, message, _pickle(error))
 
@@ -99,6 +98,15 @@ class Failure(NamedTuple):
             vars(cause).update(attributes)
             return cause
         return RemoteError(self.summary)
+
+
+def _formatted(error: BaseException) -> tuple[str, str]:
+    """Its last line and its traceback, even if the class raises when it is looked at."""
+    try:
+        parts = traceback.format_exception_only(error), traceback.format_exception(error)
+    except Exception:
+        parts = [type(error).__name__], traceback.format_tb(error.__traceback__)
+    return "".join(parts[0]).strip(), "".join(parts[1]).rstrip()
 
 
 def _printable(text: str) -> str:

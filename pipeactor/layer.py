@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -76,7 +77,9 @@ class Layer:
 
 
 def declares(layer: Layer, keyword: str) -> bool:
-    """Whether the layer's function has that keyword-only parameter."""
+    """Whether the layer's function has that keyword-only parameter, and leaves it to us."""
+    if isinstance(layer.fn, functools.partial) and keyword in layer.fn.keywords:
+        return False
     try:
         parameter = inspect.signature(layer.fn).parameters.get(keyword)
     except (TypeError, ValueError):  # some built-ins have no signature

@@ -154,6 +154,7 @@ class Trainer(Pipeline):
             if self._compile_ahead and mode != "evaluate":
                 self._compile_ahead = False
                 await rehearsal.compile_step(self._deployment, orders)
+                await self._recovery.healthy()
             results = await steps.run(
                 self._deployment, mode, self._step_count, orders, lambda: self._committed(orders)
             )

@@ -95,11 +95,11 @@ def _given(x: Any, targets: Any) -> Batch:
     count = len(x if isinstance(x, Microbatches) else targets)
     inputs, labels = _pieces("x", x, count), _pieces("targets", targets, count)
     pieces = [(*piece, _rows(*piece)) for piece in zip(inputs, labels, strict=True)]
-    pieces = [piece for piece in pieces if piece[2] != 0]
+    pieces = [piece for piece in pieces if not _is_empty(*piece[:2])]
     if not pieces:
         raise ValueError("the batch is empty: the Microbatches of x have no piece with rows")
     inputs, labels, rows = zip(*pieces, strict=True)
-    if None in rows:
+    if None in rows or _are_uneven_and_uncountable(inputs, labels):
         return Batch(inputs, labels, [1.0 if len(rows) == 1 else None] * len(rows))
     total = sum(rows)
     return Batch(inputs, labels, [count / total for count in rows])
@@ -115,7 +115,21 @@ def _pieces(name: str, value: Any, count: int) -> Sequence[Any]:
     return value.pieces
 
 
+def _lengths(tree: Any) -> set[int]:
+    return {len(leaf) for leaf in trees.flatten(tree).leaves if _has_rows(leaf)}
+
+
+def _is_empty(x: Any, targets: Any) -> bool:
+    return _lengths((x, targets)) == {0}
+
+
+def _are_uneven_and_uncountable(inputs: Sequence[Any], targets: Sequence[Any]) -> bool:
+    """Such as lists of strings: equal shares would be a guess."""
+    sizes = {len(trees.flatten(piece).leaves) for piece in zip(inputs, targets, strict=True)}
+    return len(sizes) > 1 and not _lengths((inputs, targets))
+
+
 def _rows(x: Any, targets: Any) -> int | None:
     """The loss is a mean over the targets' rows, so they come first. Without arrays, one row."""
-    sizes = [{len(a) for a in trees.flatten(tree).leaves if _has_rows(a)} for tree in (targets, x)]
+    sizes = [_lengths(tree) - {0} for tree in (targets, x)]
     return next((size.pop() for size in sizes if len(size) == 1), None if any(sizes) else 1)

@@ -71,6 +71,9 @@ class Cluster:
         descriptors.make_room(self.topology.size)
         self.fleet = await launcher._open(self.topology, self.devices)
         self.fleet.on_exit = self._on_exit
+        if self._closing is not None:  # it found nothing to close yet
+            await self.fleet.close(0.0)
+            self.check()
         self.channel = Channel(
             self.fleet.door, m.CALLER, self._on_message, self._declare_lost, self.fleet.port
         )

@@ -120,17 +120,19 @@ class Inference:
         return next(self._sequences), replica
 
     def release_sequence(
-        self, id: int, replica: int, last_call: asyncio.Event | None
+        self, id: int, replica: int, sending: asyncio.Lock | None
     ) -> asyncio.Task[None] | None:
-        async def release() -> None:
-            # It waits in line behind the sequence's calls, and follows them through the stages.
-            with contextlib.suppress(PipelineError):
-                await self._pass(lambda request, *_: m.Release(request, 0, id), None, (id, replica))
+        """`sending` is held by the sequence's unsent calls, or is None if it has made none."""
+
+        async def release(sending: asyncio.Lock) -> None:
+            async with sending:  # it follows the calls through the stages
+                with contextlib.suppress(PipelineError):
+                    await self._pass(lambda n, *_: m.Release(n, 0, id), None, (id, replica))
 
         self._load[replica] -= 1
-        if last_call is None or (self.cluster.error and not self.recovery.under_way):
+        if sending is None or (self.cluster.error and not self.recovery.under_way):
             return None
-        return self.cluster.start_task(release())
+        return self.cluster.start_task(release(sending))
 
 
 def _packed_key(key: Any) -> bytes | None:

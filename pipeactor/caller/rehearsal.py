@@ -88,7 +88,7 @@ async def warm_up(deployment: Deployment, example: Example) -> None:
 
 async def compile_step(deployment: Deployment, orders: list[steps.Order]) -> None:
     """Have all stages compile a step at the same time, instead of each when its data arrives."""
-    if failure := _first_failure(await _ask_to_compile(deployment, orders, "step")):
+    if failure := _first_failure(await _ask_to_compile(deployment, orders, "first step")):
         raise failure.error()
 
 

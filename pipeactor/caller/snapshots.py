@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import secrets
 import shutil
@@ -11,8 +12,10 @@ import shutil
 from pipeactor.caller import steps
 from pipeactor.caller.deployment import Deployment
 from pipeactor.caller.persistence import Persistence, Restored
-from pipeactor.errors import CheckpointError, PipelineError, StageError
+from pipeactor.errors import CheckpointError, PipelineError, StageError, StageLost
 from pipeactor.launch.folder import SocketFolder
+
+logger = logging.getLogger("pipeactor")
 
 LOG_BYTES = 1 << 30
 """Once the batches that are kept take this much, the next snapshot comes early."""
@@ -34,6 +37,8 @@ class Snapshots:
         """The checkpoint to go back to. Without one, the layers are as they were loaded."""
         self._borrowed: str | None = None
         """If that is the user's checkpoint, which may change or go, its generation."""
+        self._keep = False
+        """After a final loss, the snapshot in the user's folder is all that is left."""
         self._step = 0
         self._log: list[list[steps.Order]] = []
         self._log_bytes = 0
@@ -104,13 +109,17 @@ class Snapshots:
 
     async def before_close(self) -> None:
         """The ranks have to delete a folder that the caller does not see."""
+        lost = isinstance(self._deployment.cluster.error, StageLost)
+        self._keep = lost and self._temporary is None and self._base == self._folder
         if self._folder is not None and not os.path.isdir(self._folder):
             with contextlib.suppress(PipelineError, TimeoutError):
                 await asyncio.wait_for(self._persistence.remove(self._folder), _REMOVE_SECONDS)
 
     def delete(self) -> None:
         self._log.clear()
-        if self._folder is not None:
+        if self._keep and self._folder is not None:
+            logger.warning("kept the snapshot of step %d in %s", self._step, self._folder)
+        elif self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
         if self._temporary is not None:
             self._temporary.remove()

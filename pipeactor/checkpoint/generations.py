@@ -26,6 +26,11 @@ def new_name() -> str:
     return f"pipeactor-{secrets.token_hex(8)}"
 
 
+def is_unused(folder: Path) -> bool:
+    """Whether it holds nothing, or only what a first save left when it was killed."""
+    return not (folder / manifest.NAME).exists() and not _foreign(folder)
+
+
 def begin(folder: Path, generation: str) -> None:
     """Make room for a generation, in a folder that holds nothing but a checkpoint."""
     with files.writing(folder):

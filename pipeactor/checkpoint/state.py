@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import enum
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -42,7 +42,13 @@ class StateCodec:
         """Raises CheckpointError for a state that `decode` could not give back."""
         found: dict[str, Any] = {}
         outline = self._encode(state, "state", found)
-        self._decode(outline, self._template, "state", lambda name, _: found[name])
+        decoded = self._decode(outline, self._template, "state", lambda name, _: found[name])
+        for ours, theirs in zip(_static_parts(state), _static_parts(decoded), strict=True):
+            if repr(ours) != repr(theirs):
+                raise CheckpointError(
+                    f"a static field in the state of {self._where} has changed from {theirs!r} to "
+                    f"{ours!r}; static fields are not stored, so keep what changes in leaves"
+                )
         return outline, found
 
     def decode(self, outline: Any, stored: Mapping[str, Any]) -> Any:
@@ -143,6 +149,21 @@ def _children(node: Any) -> list[Any] | None:
     if node is not None and compat.is_registered(type(node)):
         return list(compat.flatten_node(node)[0])
     return list(node) if isinstance(node, tuple) and hasattr(node, "_fields") else None
+
+
+def _static_parts(node: Any) -> Iterator[Any]:
+    """The numbers and strings among registered classes' static fields."""
+    children = _children(node)
+    if isinstance(node, dict):
+        children = list(node.values())
+    elif type(node) in (list, tuple):
+        children = node
+    elif children is not None and compat.is_registered(type(node)):
+        yield [
+            leaf for leaf in jax.tree.leaves(compat.flatten_node(node)[1]) if type(leaf) in _PLAIN
+        ]
+    for child in children or ():
+        yield from _static_parts(child)
 
 
 def _rebuilt(like: Any, children: list[Any]) -> Any:

@@ -85,7 +85,11 @@ class Group:
             if vars(error).pop("_ends_block", False):
                 raise
             vote.failure = self._team.failure(error)
-        await collectives.agree(self._team, self._team.new_tag(), vote)
+        self._team.post.unagreed = vote.failure
+        try:
+            await collectives.agree(self._team, self._team.new_tag(), vote)
+        finally:
+            self._team.post.unagreed = None
 
     def along(self, axis: str) -> Group:
         """The ranks that differ from this one only in "stages", "replicas" or "shards"."""

@@ -145,7 +145,11 @@ class Share(NamedTuple):
 
 
 class WarmUp(NamedTuple):
-    """`mode` is "call", "step", "guess" (a step without targets), or "run" (a call that runs)."""
+    """Compile for the example, or for the batch of the "first step".
+
+    For the example, `mode` is "call", "step", "guess" (a step without targets), or "run" (a call
+    that really runs).
+    """
 
     id: int
     mode: str

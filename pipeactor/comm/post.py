@@ -11,6 +11,7 @@ from pipeactor.comm.channel import Channel
 from pipeactor.comm.mailbox import Mailbox
 from pipeactor.comm.messages import Data
 from pipeactor.comm.parcel import Parcel
+from pipeactor.failure import Failure
 from pipeactor.topology import Topology
 
 
@@ -20,6 +21,8 @@ class Post:
         self.rank, self.epoch = channel.rank, channel.epoch
         self.mailbox = Mailbox()
         self.sent: Counter[int] = Counter()
+        self.unagreed: Failure | None = None
+        """What this rank raised inside `agree()`, while the others have yet to hear of it."""
 
     def tell(self, to: int, record: Any, parcel: Parcel | None = None) -> None:
         self.channel.send(to, record, parcel, self.epoch)

@@ -34,8 +34,8 @@ class Objective(NamedTuple):
                 return _scalar(result[0], "the total in "), weight, metrics
             if share is None:
                 raise ValueError(
-                    "loss returned a mean, but a microbatch's leaves disagree on axis 0, so its "
-                    "number of rows is unknown; return (total, weight) instead"
+                    "loss returned a mean, but a microbatch has no arrays that agree on axis 0, so "
+                    "its number of rows is unknown; return (total, weight) instead"
                 )
             mean = _scalar(result, "")
             return mean * share, jnp.asarray(share, mean.dtype), metrics
@@ -83,13 +83,18 @@ class Tally:
             self.metrics = self.metrics or other.metrics
             return
         ours, theirs = self.metrics, other.metrics
-        if list(map(np.shape, ours.leaves)) != list(map(np.shape, theirs.leaves)):
+        others: list[Any] | None = theirs.leaves
+        if theirs.skeleton != ours.skeleton:  # a dict may merely be in another order
+            by_path = dict(zip(trees.paths(theirs), theirs.leaves, strict=True))
+            paths = trees.paths(ours)
+            others = [by_path[path] for path in paths] if set(paths) == set(by_path) else None
+        if others is None or list(map(np.shape, ours.leaves)) != list(map(np.shape, others)):
             with blame("loss", argument=True):
                 raise ValueError(
-                    "the metrics that loss returns must have the same shapes in every microbatch, "
+                    "the metrics that loss returns must be alike in every microbatch, "
                     f"but are {trees.describe(ours)} and then {trees.describe(theirs)}"
                 )
-        pairs = zip(ours.leaves, theirs.leaves, strict=True)
+        pairs = zip(ours.leaves, others, strict=True)
         self.metrics = Flat(ours.skeleton, [a + b if is_numeric(a) else a for a, b in pairs])
 
     @property

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from pipeactor import trees
 from pipeactor.compute.backward import Backward
 from pipeactor.compute.forward import Forward
@@ -80,6 +82,8 @@ class TrainingPiece:
         """
         for segment in self._prelude:
             x = segment(x, call)
+        if self._prelude:  # they are read or pulled later, and a plain layer may reuse its buffers
+            x = Flat(x.skeleton, [np.array(a) if type(a) is np.ndarray else a for a in x.leaves])
         run = self._run
         if not run.residents and targets is None:
             return x, None

@@ -70,6 +70,17 @@ class Placement:
             array = jax.jit(_identity, out_shardings=self.replicated)(array)
         return array.addressable_data(0)
 
+    def on_host(self, array: Any) -> Any:
+        """`local`, but a sharded array ends up in host memory, and leaves no copy on a device."""
+        if not isinstance(array, jax.Array) or array.is_fully_replicated or trees.is_key(array):
+            return self.local(array)
+        if not array.is_fully_addressable:
+            return np.array(self.local(array))
+        whole = np.empty(array.shape, array.dtype)
+        for shard in array.addressable_shards:
+            whole[shard.index] = shard.data
+        return whole
+
     def compile(
         self,
         fn: Callable[..., Sequence[Any]],

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from pipeactor import trees
 from pipeactor.compute import signature
@@ -181,10 +180,8 @@ class PlainSegment:
             y, state = resident.call(arrays, trees.unflatten(x), state, call.key, call.train)
             if resident.has_state and call.update is not Update.DROP:
                 call.states[resident.index] = trees.flatten(state)
-            skeleton, leaves = trees.flatten(y)
-            if call.train:  # the backward pass reads them later, and the layer may reuse a buffer
-                leaves = [np.array(leaf) if type(leaf) is np.ndarray else leaf for leaf in leaves]
-        return machine.unify(Flat(skeleton, leaves))
+            flat = trees.flatten(y)
+        return machine.unify(flat)
 
 
 def _zeros(leaf: Any) -> Any:

@@ -125,7 +125,7 @@ class Weights:
         return self.placement.local(self.arrays[slot])
 
     def params(self) -> dict[int, Any]:
-        arrays = [self.whole(slot) for slot in range(len(self.arrays))]
+        arrays = [self.placement.on_host(array) for array in self.arrays]
         return {index: resident.params(arrays) for index, resident in self.residents.items()}
 
 

@@ -65,16 +65,21 @@ class _LocalFleet(Fleet):
         self._folder = SocketFolder()
         self.door = Door(token.fresh(), folder=self._folder.path)
         self._processes: dict[int, StageProcess] = {}
+        self._launches: dict[int, object] = {}
         self._ending: list[StageProcess] = []
 
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
+        for rank in ranks:
+            self._launches.pop(rank, None)
         await self._end([self._processes.pop(r) for r in ranks if r in self._processes], 0.0)
         for rank in ranks:
             self._start(rank, coordinator)
 
     def _start(self, rank: int, coordinator: str) -> None:
+        launch = self._launches[rank] = object()
+
         def on_exit() -> None:
-            if rank in self._processes:  # else it was we who ended it
+            if self._launches.get(rank) is launch:  # else it was we who ended it
                 self.on_exit(rank)
 
         env = environment.worker_environment(
@@ -96,6 +101,7 @@ class _LocalFleet(Fleet):
         return process.obituary()
 
     async def close(self, grace: float) -> None:
+        self._launches.clear()
         processes, self._processes = list(self._processes.values()), {}
         try:
             await self._end(processes, grace)

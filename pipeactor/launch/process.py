@@ -66,8 +66,11 @@ class StageProcess:
 
     def kill(self) -> None:
         if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+            self._kill_group()
+
+    def _kill_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
 
     def _read(self) -> None:
         process = self._process
@@ -89,6 +92,7 @@ class StageProcess:
                     self._hand_on(key.data, lines)
             for stream, line in rest.items():
                 self._hand_on(stream, [line] if line else [])
+        self._kill_group()  # whatever its layers have started
         self._on_exit()
 
     def _hand_on(self, stream: int, lines: Sequence[bytes]) -> None:

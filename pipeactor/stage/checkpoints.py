@@ -80,7 +80,7 @@ class Checkpoints:
                     held | state,
                 )
             # Every shard helps to gather a layer, and the one that Orbax trusts writes it.
-            whole = {leaf: weights.placement.local(array) for leaf, array in held.items()}
+            whole = {leaf: weights.placement.on_host(array) for leaf, array in held.items()}
             if jax.process_index() == 0:
                 parts[name] = arrays.write(folder / name, whole) | about
                 parts[name]["leaves"] |= inventory.later_places(index)

@@ -77,8 +77,12 @@ class Jobs:
         with self._settings:
             while (job := self._queue.get()) is not None and not self._stopped:
                 self.current = job[1], time.perf_counter()
-                with contextlib.suppress(AbandonedError):
+                try:
                     self._run(*job)
+                except AbandonedError:
+                    pass
+                except BaseException as error:  # silence would leave the caller waiting
+                    self._give_up(job[0], error)
                 self.current = None
                 del self.unfinished[id(job[1])]
                 del job  # hold no request's arrays while idle
@@ -108,20 +112,18 @@ class Jobs:
                 post.tell(m.CALLER, m.Failed(request.id, failure))
 
     def _transact(self, session: Session, request: m.Step | m.Restore, parcel: Any) -> None:
-        try:
-            if isinstance(request, m.Restore):
-                self._checkpoints.restore(self.training, session, request)
-            else:
-                assert self.training is not None
-                self.training.step(session, request, parcel)
-        except AbandonedError:
-            raise
-        except BaseException as error:
-            # Past the agreement, the others go on and count on this rank.
-            if session.post.epoch == session.post.channel.epoch:
-                traceback.print_exc()
-            summary = Failure.of(error, session.rank, session.topology).summary
-            session.post.tell(m.CALLER, m.Lost(session.rank, f"its update failed with {summary}"))
+        """These answer for themselves. If one raises, the other ranks have gone on without us."""
+        if isinstance(request, m.Restore):
+            self._checkpoints.restore(self.training, session, request)
+        else:
+            assert self.training is not None
+            self.training.step(session, request, parcel)
+
+    def _give_up(self, session: Session, error: BaseException) -> None:
+        if session.post.epoch == session.post.channel.epoch:
+            traceback.print_exc()
+        summary = Failure.of(error, session.rank, session.topology).summary
+        session.post.tell(m.CALLER, m.Lost(session.rank, f"it cannot go on after {summary}"))
 
     def unwrap(self, parcel: Parcel, what: str) -> Any:
         shipped = parcels.unpack_tree(parcel)

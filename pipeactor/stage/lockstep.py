@@ -13,15 +13,16 @@ from collections.abc import Iterator
 
 from pipeactor.comm import parcel as parcels
 from pipeactor.comm.mailbox import AbandonedError
-from pipeactor.comm.messages import Beat, Reserve, Setup, Spawn
+from pipeactor.comm.messages import Beat, Flush, Reserve, Setup, Spawn
 from pipeactor.comm.parcel import Parcel
 from pipeactor.comm.post import Post
 from pipeactor.comm.wire import Message
 from pipeactor.failure import Failure
 from pipeactor.trees import Flat
 
-# These wait for siblings in ways of their own, so a failure must go straight to the caller.
-_SOLITARY = (Reserve, Setup, Spawn)
+# These wait for siblings in ways of their own, so a failure must go straight to the caller. A
+# `Flush` launches nothing, and may reach the shards in different places among other requests.
+_SOLITARY = (Reserve, Setup, Spawn, Flush)
 
 
 class Lockstep:

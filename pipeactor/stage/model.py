@@ -140,10 +140,11 @@ class Model:
         return Call(self.sequences[request.sequence], key, False, Update.IN_PLACE)
 
     def release(self, session: Session, request: Release, _: Any) -> Outgoing:
-        self.sequences.pop(request.sequence, None)
         piece = request.piece
         while piece in self.segments:
             piece += 1
+        if piece > max(self.segments):  # else a call may yet come back to a later piece here
+            self.sequences.pop(request.sequence, None)
         if piece == len(self.piece_stages):
             return done(request)
         return Outgoing(self.rank_of(session, piece), request._replace(piece=piece))

@@ -83,6 +83,8 @@ class RankProgram:
         if len(awaited) == len(asyncio.all_tasks(loop)) == 1 and not loop.has_timers():
             source, (_, tag) = awaited[0]
             what = f"recv(tag={tag!r})" if isinstance(tag, (int, str)) else "a collective"
+            if post.unagreed is not None:
+                what = f"agree(), having raised {post.unagreed.summary}"
             stuck = Stuck(source, what, *counts)
         if stuck is not None and stuck == earlier and stuck != self._reported:
             self._reported = stuck

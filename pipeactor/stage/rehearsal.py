@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeactor import compat, schedules, trees
+from pipeactor import compat, schedules
 from pipeactor.comm import messages as m
 from pipeactor.comm.mailbox import AbandonedError
 from pipeactor.comm.parcel import Parcel, to_device
@@ -20,7 +20,6 @@ from pipeactor.compute.programs import Postponed
 from pipeactor.compute.segments import Call, JittedSegment, Update
 from pipeactor.compute.signature import Abstract
 from pipeactor.failure import Failure, blame
-from pipeactor.stage.executor import Executor
 from pipeactor.stage.guessing import LastPiece
 from pipeactor.stage.session import Outgoing, Session, done
 from pipeactor.stage.survey import Survey
@@ -56,7 +55,7 @@ def measure(jobs: Jobs, session: Session, request: m.Measure, parcel: Parcel) ->
 
 
 def warm_up(jobs: Jobs, session: Session, request: m.WarmUp, parcel: Parcel | None) -> Outgoing:
-    with session.recorder.span("load"):
+    with session.recorder.span("compile" if request.mode == "first step" else "load"):
         return _warm_up(jobs, session, request, parcel)
 
 
@@ -140,12 +139,10 @@ def _train(
     if last in pieces:
         parts = pieces[last], model.segments[last], model.machine, regimen.objective
         pieces[last] = LastPiece(*parts, guess=request.mode == "guess")
-    inputs, targets = trees.unflatten(session.post.unpack(parcel))
     step = m.Step(request.id, "step", 0, request.first_microbatch, request.shares)
     stages, count = session.topology.stages, len(request.shares)
     schedule = schedules.build(regimen.schedule, stages, count, regimen.chunks)
-    training.zero_missing_sums()
-    executor = Executor(session, model, pieces, step, inputs, targets)
+    executor = training.executor(session, pieces, step, parcel)
     with model.machine.postponing() as programs:
         executor.run(schedule.actions[session.stage])
     complete = last not in pieces or not pieces[last].left_out

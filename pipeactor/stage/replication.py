@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 
+from pipeactor import trees
 from pipeactor.comm import collectives, reduction
 from pipeactor.comm.team import Team, complete
-from pipeactor.compute.signature import is_inexact, is_numeric
+from pipeactor.compute.signature import is_inexact
 from pipeactor.compute.weights import Weights
-from pipeactor.trees import Flat
+from pipeactor.trees import Flat, is_numeric
 
 
 def sum_arrays(team: Team, arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -30,18 +31,25 @@ def sum_arrays(team: Team, arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def merge_states(team: Team, states: Mapping[int, Flat], weights: Weights) -> dict[int, Flat]:
-    """Floating state is averaged. The rest is replica 0's."""
-    ours = {index: [weights.placement.local(x) for x in s.leaves] for index, s in states.items()}
-    floating = {index: [x for x in leaves if _is_floating(x)] for index, leaves in ours.items()}
+    """Floating state is averaged. The rest is replica 0's. Dicts may differ in their order."""
+    places = {index: [(index, path) for path in trees.paths(s)] for index, s in states.items()}
+    ours = {
+        place: weights.placement.local(leaf)
+        for index, state in states.items()
+        for place, leaf in zip(places[index], state.leaves, strict=True)
+    }
+    floating = {place: leaf for place, leaf in ours.items() if _is_floating(leaf)}
+    rest = {place: leaf for place, leaf in ours.items() if place not in floating}
     means = complete(reduction.all_reduce(team, floating, "mean"))
-    rest = {index: [x for x in leaves if not _is_floating(x)] for index, leaves in ours.items()}
-    firsts = complete(collectives.broadcast(team, rest, 0))
-    merged = {}
-    for index, leaves in ours.items():
-        sources = {True: iter(means[index]), False: iter(firsts[index])}
-        state = Flat(states[index].skeleton, [next(sources[_is_floating(x)]) for x in leaves])
-        merged[index] = weights.place_state(state, weights.residents[index].jit)
-    return merged
+    outlines = {index: (state.skeleton, places[index]) for index, state in states.items()}
+    outlines, firsts = complete(collectives.broadcast(team, (outlines, rest), 0))
+    leaves = means | firsts
+    return {
+        index: weights.place_state(
+            Flat(skeleton, [leaves[place] for place in order]), weights.residents[index].jit
+        )
+        for index, (skeleton, order) in outlines.items()
+    }
 
 
 def _is_floating(leaf: Any) -> bool:

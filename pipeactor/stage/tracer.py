@@ -42,7 +42,7 @@ class Tracer:
         unfinished = [_span(span, now, self._jobs.current) for span in list(recorder.open)]
         events = [make(*makings) for make, *makings in list(self._notes)]
         for kind, start, end, detail in unfinished:
-            if kind != "wait":
+            if kind == "compile" or not (kind == "wait" or self._on_shapes()):
                 events.append((kind, start, end, {**detail, "unfinished": True}))
         return msgpack.packb((len(self._notes) == _EVENTS_KEPT, events))
 
@@ -55,14 +55,20 @@ class Tracer:
 
     def _on_send(self, peer: int, message: Message) -> None:
         record, parcel = message.record, message.parcel
-        if peer != m.CALLER and parcel is not None and type(record) in _TRACED:
+        traced = peer != m.CALLER and type(record) in _TRACED and not self._on_shapes()
+        if traced and parcel is not None:
             count, now = self.session.post.sent[peer], time.perf_counter()
             more = self._jobs.current, parcel.nbytes
             self._notes.append((_message, "send", now, peer, message.epoch, record, count, *more))
 
     def _on_span(self, span: Span, end: float) -> None:
-        if span.kind != "wait":
+        if span.kind == "compile" or not (span.kind == "wait" or self._on_shapes()):
             self._notes.append((_span, span, end, self._jobs.current))
+
+    def _on_shapes(self) -> bool:
+        """Whether the rank only rehearses a step, in order to compile it."""
+        job = self._jobs.current
+        return job is not None and type(job[0]) is m.WarmUp
 
 
 def _span(span: Span, end: float, job: Job) -> Event:

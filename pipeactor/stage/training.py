@@ -8,6 +8,7 @@ gradients and prepare the update, which changes nothing. The caller then decides
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -128,7 +129,10 @@ class Training:
         elif step.mode != "evaluate":
             self._sums.clear()
 
-    def _run(self, session: Session, step: Step, parcel: Parcel) -> tuple[Executor, Tally]:
+    def executor(
+        self, session: Session, pieces: Mapping[int, TrainingPiece], step: Step, parcel: Parcel
+    ) -> Executor:
+        """It must be run even if the batch cannot be read, since the other ranks count on it."""
         inputs = targets = ()
         failure = None
         try:
@@ -138,8 +142,12 @@ class Training:
                     self.zero_missing_sums()
         except Exception as error:
             failure = Failure.of(error, session.rank, session.topology)
-        executor = Executor(session, self._model, self.pieces, step, inputs, targets)
+        executor = Executor(session, self._model, pieces, step, inputs, targets)
         executor.failure, executor.draining = failure, failure is not None
+        return executor
+
+    def _run(self, session: Session, step: Step, parcel: Parcel) -> tuple[Executor, Tally]:
+        executor = self.executor(session, self.pieces, step, parcel)
         if step.shares:
             name, chunks, stages = *self._regimen[2:], session.topology.stages
             schedule = schedules.build(name, stages, len(step.shares), chunks)

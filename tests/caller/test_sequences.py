@@ -3,6 +3,7 @@ import threading
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import pipeactor as pa
@@ -87,3 +88,25 @@ async def test_after_a_call_goes_wrong_later_calls_raise(how):
         async with pipe.sequence() as seq:
             assert await seq(1) == 1
         assert [rank.sequences for rank in await pipe.stats()] == [0, 0]
+
+
+async def test_a_call_never_overtakes_one_that_waits_and_cancelling_spares_earlier_calls():
+    async with pipeline(pa.Layer(history, state=[], jit=False)) as pipe, pipe.sequence() as seq:
+        first = asyncio.create_task(seq(1))
+        await pipe.params()  # the first call waits in line behind it
+        assert (await seq(2), await first) == ([1, 2], [1])
+        third, fourth = asyncio.create_task(seq(3)), asyncio.create_task(seq(4))
+        await asyncio.sleep(0)
+        fourth.cancel()
+        assert await third == [1, 2, 3]
+
+
+async def test_leaving_the_block_frees_state_only_behind_the_last_call():
+    layers = [pa.Layer(running_sum, state=np.int32(0))] * 4
+    options = {"stages": 2, "schedule": "zb-v", "launcher": pa.InProcess()}
+    async with pa.Trainer(layers, lambda y, _: y, optax.sgd(1.0), **options) as trainer:
+        async with trainer.sequence() as seq:
+            await seq(np.int32(1))
+            last = asyncio.create_task(seq(np.int32(1)))
+            await asyncio.sleep(0)
+        assert await last == 5

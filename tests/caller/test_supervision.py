@@ -116,9 +116,11 @@ async def test_prints_and_logs_reach_the_user_with_the_rank_in_front(capfd):
         print("hello", x)
         logging.getLogger("model").warning("careful")
         os.write(1, b"from C \xff, with no newline")
+        return os.posix_spawnp("sleep", ["sleep", "100"], os.environ)
 
     async with pa.Pipeline([PASS, pa.Layer(talk, jit=False)], stages=2) as pipe:
-        await pipe("world")
+        child = await pipe("world")
+    await eventually(lambda: not is_running(child), 5)
     out, err = capfd.readouterr()
     assert out == "[rank 1] hello world\n[rank 1] from C \ufffd, with no newline\n"
     assert err == "[rank 1] careful\n"

@@ -153,3 +153,26 @@ async def test_bad_arguments_and_results_are_refused():
 
     with pytest.raises(pa.StageError, match="object array"):
         await spawn(main, 1)
+
+
+async def test_an_exception_that_cannot_be_inspected_is_still_reported():
+    class OddError(Exception):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    async def main(group):
+        raise OddError
+
+    with pytest.raises(pa.StageError, match=r"OddError|KeyError"):
+        await spawn(main, 1)
+
+
+async def test_a_deadlock_inside_agree_tells_what_was_raised():
+    async def main(group):
+        async with group.agree():
+            if group.is_first:
+                raise ValueError("nothing to send")
+            await group.recv(0)
+
+    with pytest.raises(pa.StageError, match="having raised ValueError: nothing to send"):
+        await spawn(main, 2)

@@ -1,5 +1,6 @@
 """What a layer sees does not depend on the cut."""
 
+import functools
 import sys
 import threading
 
@@ -175,3 +176,11 @@ async def test_an_error_inside_a_running_program_fails_only_its_request():
             await pipe(np.float32(-1))
         assert raised.value.layer == 0
         assert await pipe(np.float32(1)) == 2
+
+
+async def test_a_keyword_that_partial_has_set_is_left_alone():
+    def report(_, x, *, train):
+        return str(train)
+
+    async with pipeline(pa.Layer(functools.partial(report, train="mine"))) as pipe:
+        assert await pipe(0) == "mine"

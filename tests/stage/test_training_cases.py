@@ -303,3 +303,49 @@ async def test_weak_complex_empty_and_key_leaves_among_the_parameters():
     async with trainer([pa.Layer(fn, {**params, "key": key})] * 2) as t:
         assert_close([(await t.step(X, T)).loss for _ in range(3)], losses)
         assert (await t.params())[1]["key"] == key
+
+
+async def test_a_first_batch_that_a_stage_cannot_read_fails_only_its_step():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    async with trainer(LAYERS[:2]) as t:
+        with pytest.raises(pa.StageError, match="not a number"):
+            await t.step((X, Unreadable()), T)
+        assert (await t.step(X, T)).step == 1
+
+
+async def test_given_pieces_are_never_dropped_or_weighted_by_a_guess():
+    layers = [
+        pa.Layer(lambda _, words: np.array([len(word) for word in words], "f4"), jit=False),
+        pa.Layer(lambda w, x: w * x, np.float32(1)),
+    ]
+    words = pa.Microbatches([["a", "b", "c"], ["words"]])
+    async with trainer(layers, lambda y, _: y.mean()) as t:
+        with pytest.raises(ValueError, match=r"return \(total, weight\)"):
+            await t.evaluate(words, None)
+    x, boxes = (pa.Microbatches([np.ones(n), np.full(m, 4.0)]) for n, m in [(2, 1), (3, 0)])
+    async with trainer(layers[1:], lambda y, _: (y.sum(), len(y)), stages=1) as t:
+        assert await t.evaluate(x, boxes) == 2
+
+
+async def test_metrics_are_matched_by_name():
+    def loss(y, _):
+        metrics = {1: {"a": 1, "b": 2}, 2: {"b": 2, "a": 1}, 3: {"a": 1, "c": 2}}
+        return y.mean(), metrics[len(y)]
+
+    async with trainer(LAYERS[:1], loss, has_aux=True, stages=1) as t:
+        assert_close((await t.step(X[:3], None)).aux, {"a": 1, "b": 2})
+        with pytest.raises(ValueError, match="metrics"):
+            await t.step(X[:5], None)
+
+
+async def test_replicas_match_their_state_by_name():
+    def swap(w, x, *, state):
+        return w * x + state["b"], dict(reversed(state.items()))
+
+    layers = [pa.Layer(swap, np.float32(0), state={"b": np.float32(1), "a": np.float32(3)})]
+    async with trainer(layers, lambda y, _: y.mean(), stages=1, replicas=2) as t:
+        await t.step(np.zeros(1), None)  # replica 1 has no microbatch, and keeps its order
+        assert [await t(0.0) for _ in range(2)] == [1, 1]

@@ -73,14 +73,15 @@ class RayFleet(Fleet):
 
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
         await self._end([self._members.pop(rank) for rank in ranks if rank in self._members], 0.0)
-        if self._group is None:
+        if first := self._group is None:
             await self._reserve()
         self._check_open()
         for rank in ranks:
             actor = self._new_actor(rank)
             member = self._members[rank] = _Member(actor, actor.address.remote(coordinator))
             member.task = asyncio.create_task(self._supervise(rank, member, coordinator))
-        await self._while_possible([self._members[rank].address for rank in ranks])
+        # A node that was lost may well be replaced, so a restart waits for one.
+        await self._while_possible([self._members[rank].address for rank in ranks], check=first)
 
     async def _reserve(self) -> None:
         nodes = await self._possible_nodes()
@@ -104,12 +105,14 @@ class RayFleet(Fleet):
         bundles.check_possible([n["Resources"] for n in nodes], self._demand, self._topology.size)
         return nodes
 
-    async def _while_possible(self, references: list[Any]) -> None:
-        """Wait for Ray to schedule these, unless the nodes that it needs are gone."""
+    async def _while_possible(self, references: list[Any], *, check: bool = True) -> None:
+        """Wait for Ray to schedule these, unless `check` finds the nodes that it needs gone."""
         scheduled = asyncio.gather(*references, return_exceptions=True)
         try:
             while not (await asyncio.wait([scheduled], timeout=_RECHECK_SECONDS))[0]:
-                await self._possible_nodes()
+                self._check_open()
+                if check:
+                    await self._possible_nodes()
         finally:
             scheduled.cancel()
             await asyncio.gather(scheduled, return_exceptions=True)
