@@ -24,6 +24,7 @@ from pipeactor.comm.addresses import join_address
 from pipeactor.comm.wire import Message, Offer
 
 _CHUNK_BYTES = 1 << 20
+_CHUNKS_AT_ONCE = 4  # each is a buffer that the server keeps
 _SLOWEST_BYTES_PER_SECOND = 2 << 20
 _TICK = 0.25
 
@@ -42,7 +43,7 @@ class Transfers:
     ) -> None:
         address = join_address(host, 0)  # the default is every interface
         self._server: Any = transfer.start_transfer_server(
-            device.client, address, [address], transfer_size=_CHUNK_BYTES
+            device.client, address, [address], _CHUNKS_AT_ONCE, _CHUNK_BYTES
         )
         self._address = self._server.address()
         self._sharding = jax.sharding.make_single_device_sharding(device)
