@@ -19,7 +19,7 @@ def measure_chain(
         x = payload(size)
         for _ in (latency := Laps(count, warmup=IN_FLIGHT)):
             collect(submit(x))
-        for _ in (stream := Laps(1)):
+        for _ in (stream := Laps(1, warmup=1)):
             pending: deque[Any] = deque()
             for _ in range(2 * count):
                 if len(pending) == IN_FLIGHT:

@@ -6,7 +6,7 @@ from benchmarks.plan import Comparison, Contender, Metric
 from benchmarks.workloads import IN_FLIGHT, STAGES, size_label
 
 KIB, MIB = 1 << 10, 1 << 20
-PLAIN = {"schedule": "1f1b", "restarts": 0, "trace": False}
+PLAIN = {"schedule": "1f1b", "restarts": 0, "snapshot_every": 100, "trace": False}
 
 
 def ours(name: str, extra: bool = False, **options: object) -> Contender:
@@ -42,6 +42,7 @@ CHAIN = [
 COMPUTE = [
     Contender("pipeactor", "compute_pipeactor"),
     Contender("jax-one-core", "compute_jax", one_core=True),
+    Contender("jax-one-core-twice", "compute_jax", ranks=STAGES, devices=STAGES),
     Contender("jax-all-cores", "compute_jax", extra=True),
 ]
 TRAIN = [
@@ -51,6 +52,10 @@ TRAIN = [
     ours("zb-h1", schedule="zb-h1"),
     ours("zb-v", schedule="zb-v"),
     one_jax("jax-one-core", one_core=True, whole_batch=False),
+    # One copy on each core shows how much a core slows down when the other is busy too.
+    Contender(
+        "jax-one-core-twice", "train_jax", {"whole_batch": False}, ranks=STAGES, devices=STAGES
+    ),
     one_jax("jax-all-cores", one_core=False, whole_batch=False),
     one_jax("jax-one-core-whole-batch", one_core=True, whole_batch=True),
     one_jax("jax-all-cores-whole-batch", one_core=False, whole_batch=True),
@@ -70,7 +75,12 @@ TRAIN_SMALL = [
 STARTUP = [
     c for c in TRAIN if c.name in ("pipeactor-1f1b", "jax-all-cores", "jax-spmd", "torch-1f1b")
 ]
-OVERHEAD = [ours("1f1b"), ours("restarts", restarts=1), ours("trace", trace=True)]
+OVERHEAD = [
+    ours("1f1b"),
+    ours("restarts", restarts=1),
+    ours("snapshots", restarts=1, snapshot_every=1),
+    ours("trace", trace=True),
+]
 ALL_REDUCE = [
     Contender("pipeactor", "all_reduce_pipeactor"),
     Contender("torch-distributed", "all_reduce_torch", needs="torch", ranks=STAGES, devices=STAGES),
@@ -120,7 +130,7 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
         Comparison(
             "compute",
             "Compute-bound inference: the large model's forward pass",
-            model(512, 128) | {"count": count(64)},
+            model(512, 128) | {"count": count(128)},
             COMPUTE,
             [Metric("throughput", "calls/s")],
         ),
@@ -135,7 +145,7 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
         Comparison("train-large", "Large training step", large, TRAIN, step),
         Comparison(
             "overhead",
-            "Large training step with restarts=1 (a snapshot every 100 steps), and traced",
+            "Large training step with restarts=1, with a snapshot after every step too, and traced",
             large,
             OVERHEAD,
             step,

@@ -23,7 +23,7 @@ async def run(settings: Settings) -> Result:
             x = payload(size)
             for _ in (latency := Laps(count, warmup=IN_FLIGHT)):
                 await pipe(x)
-            for _ in (stream := Laps(1)):
+            for _ in (stream := Laps(1, warmup=1)):
                 turns = iter(range(2 * count))
                 await asyncio.gather(*(caller(pipe, x, turns) for _ in range(IN_FLIGHT)))
             result.metrics[f"latency, {size_label(size)}"] = latency.median_ms

@@ -22,6 +22,7 @@ async def run(settings: Settings) -> Result:
         schedule=settings.schedule,
         microbatches=settings.microbatches,
         restarts=settings.restarts,
+        snapshot_every=settings.snapshot_every,
     )
     async with (
         trainer,

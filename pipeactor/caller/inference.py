@@ -43,8 +43,11 @@ class Inference:
 
     def pack(self, x: Any) -> Parcel:
         """A copy of an input, ready to be sent."""
+        return parcels.pack(trees.flatten(x), room=self._room(for_result=False))
+
+    def _room(self, *, for_result: bool) -> Room | None:
         arena = self.cluster.arena
-        return parcels.pack(trees.flatten(x), room=arena and arena.lend(for_result=False))
+        return None if arena is None else arena.lend(for_result=for_result)
 
     async def call(
         self,
@@ -83,8 +86,8 @@ class Inference:
                 if before_sending is not None:
                     before_sending()
                 id = next(requests.ids)
-                lent[:] = parcel.room, cluster.arena and cluster.arena.lend(for_result=True)
-                record = request(id, *[room and room.number for room in lent])
+                lent[:] = parcel.room, self._room(for_result=True)
+                record = request(id, *[None if room is None else room.number for room in lent])
                 for rank in self._entrances[replica]:
                     cluster.channel.send(rank, record, parcel)
                 try:
