@@ -153,15 +153,10 @@ def _children(node: Any) -> list[Any] | None:
 
 def _static_parts(node: Any) -> Iterator[Any]:
     """The numbers and strings among registered classes' static fields."""
-    children = _children(node)
-    if isinstance(node, dict):
-        children = list(node.values())
-    elif type(node) in (list, tuple):
-        children = node
-    elif children is not None and compat.is_registered(type(node)):
-        yield [
-            leaf for leaf in jax.tree.leaves(compat.flatten_node(node)[1]) if type(leaf) in _PLAIN
-        ]
+    children = list(node.values()) if type(node) in _DICTS else _children(node)
+    if type(node) not in (*_DICTS, list, tuple) and children and compat.is_registered(type(node)):
+        static = jax.tree.leaves(compat.flatten_node(node)[1])
+        yield [leaf for leaf in static if type(leaf) in _PLAIN]
     for child in children or ():
         yield from _static_parts(child)
 

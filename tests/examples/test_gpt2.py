@@ -13,6 +13,8 @@ import optax
 import pytest
 from safetensors.numpy import save_file
 
+from tests.support import ROOT, python
+
 REFERENCE = json.loads(Path(__file__).with_name("gpt2_reference.json").read_text())
 WORDS = ["?", "a", "pipeline", "stage", "the", "and", "is", ".", ",", "that"]
 CONFIG = {"n_layer": 2, "n_embd": 8, "n_head": 2, "n_positions": 30}
@@ -23,14 +25,21 @@ def gpt2(examples_folder):
     return importlib.import_module("gpt2")
 
 
+@pytest.fixture(scope="module")
+def downloaded():
+    """In another process, since the hub's client keeps its connection open."""
+    program = "import gpt2_model as m; print(m.download(m.DEFAULT_MODEL))"
+    with python("-c", program, cwd=ROOT / "examples") as process:
+        out, err = process.communicate(timeout=170)
+    if "the hub did not give it" in err:
+        pytest.skip(err.splitlines()[-1])
+    assert process.returncode == 0, err
+    return out.strip()
+
+
 @pytest.fixture
-def distilgpt2(gpt2):
-    try:
-        return gpt2.Checkpoint.find(gpt2.DEFAULT_MODEL)
-    except ValueError as error:
-        if "the hub did not give it" not in str(error):
-            raise
-        pytest.skip(str(error))
+def distilgpt2(gpt2, downloaded):
+    return gpt2.Checkpoint.find(downloaded)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3])

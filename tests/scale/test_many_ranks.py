@@ -29,12 +29,12 @@ async def test_sixteen_ranks_start_step_and_close():
     x, w, files = np.arange(8, dtype=np.float32), 1.1, psutil.Process().num_fds()
     async with trainer:
         channel, pids = trainer._cluster.channel, [worker.pid for worker in trainer.workers]
-        for _ in range(2):
+        for compiling in (RANKS, 0):  # the first step has all ranks compile beforehand
             sent, received = channel.messages_sent, channel.messages_received
             assert_close((await trainer.step(x, None)).loss, w**4 * x.mean())
             w -= 0.01 * w**3 * x.mean()
-            assert channel.messages_sent - sent == 2 * RANKS
-            assert channel.messages_received - received == 1
+            assert channel.messages_sent - sent == 2 * RANKS + compiling
+            assert channel.messages_received - received == 1 + compiling
         assert_close(await trainer.params(), [w] * STAGES)
 
         files = psutil.Process().num_fds() - files
