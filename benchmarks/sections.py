@@ -22,7 +22,7 @@ def torch_pipeline(schedule: str, extra: bool = False) -> Contender:
 
 def ray(name: str, compiled: bool, pin: bool) -> Contender:
     options = {"compiled": compiled, "pin": pin}
-    return Contender(name, "chain_ray", options, "ray", isolated=True, extra=not pin)
+    return Contender(name, "chain_ray", options, "ray", isolated=True, extra=not (pin or compiled))
 
 
 def one_jax(name: str, one_core: bool, whole_batch: bool) -> Contender:
