@@ -72,7 +72,10 @@ def reserved_port(host="127.0.0.1"):
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
-        yield holder.getsockname()[1]
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # only Linux lets two sockets share a port in this way
+            holder.close()
+        yield port
 
 
 @contextlib.contextmanager
