@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,7 @@ class Mailbox:
         self._lock = threading.Lock()
         self._queues: dict[Key, deque[Parcel]] = {}
         self._wakers: dict[Key, list[Callable[[], Any]]] = {}
+        self._lines: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
         self._final_counts: dict[int, int] = {}
         self._abandoned = False
 
@@ -85,7 +87,12 @@ class Mailbox:
         return parcel
 
     async def receive(self, source: int, tag: Any) -> Parcel:
-        key, loop, woken = (source, tag), asyncio.get_running_loop(), asyncio.Event()
+        """First come, first served: a newcomer must not overtake a receiver that is waking."""
+        async with self._lines.setdefault((source, tag), asyncio.Lock()):
+            return await self._receive((source, tag))
+
+    async def _receive(self, key: Key) -> Parcel:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
