@@ -163,6 +163,18 @@ class Cluster:
         for rank in self.ranks if ranks is None else ranks:
             self.channel.send(rank, request(id, rank), parcel(rank) if parcel else None)
             answers[rank] = self.requests.expect(id, rank)
+        return await self._unpacked(answers)
+
+    async def ask_all_or_none(
+        self, request: Callable[[int, int], Any], by_rank: Sequence[Parcel]
+    ) -> dict[int, Any]:
+        """`ask`, for work in which the ranks would wait for one whose message was refused."""
+        self.check()
+        id = next(self.requests.ids)
+        self.channel.send_all((rank, request(id, rank), by_rank[rank]) for rank in self.ranks)
+        return await self._unpacked({rank: self.requests.expect(id, rank) for rank in self.ranks})
+
+    async def _unpacked(self, answers: dict[int, asyncio.Future[Parcel | None]]) -> dict[int, Any]:
         trees = await asyncio.gather(*answers.values())
         return {
             rank: tree and parcels.unpack_tree(tree)

@@ -95,11 +95,9 @@ async def compile_step(deployment: Deployment, orders: list[steps.Order]) -> Non
 async def _ask_to_compile(
     deployment: Deployment, orders: list[steps.Order], mode: str
 ) -> dict[int, Any]:
-    requests = [m.WarmUp(0, mode, order.first_microbatch, order.shares) for order in orders]
-    for request, order in zip(requests, orders, strict=True):
-        deployment.cluster.channel.check_size(request, order.parcel)
-    return await deployment.cluster.ask(
-        lambda id, rank: requests[rank]._replace(id=id), parcel=lambda rank: orders[rank].parcel
+    return await deployment.cluster.ask_all_or_none(
+        lambda id, rank: m.WarmUp(id, mode, orders[rank].first_microbatch, orders[rank].shares),
+        [order.parcel for order in orders],
     )
 
 

@@ -50,13 +50,12 @@ async def run(
     cluster.check()
     id, commit = next(cluster.requests.ids), False
     answering = cluster.topology.peers(0, "stages") if mode == "grad" else [0]
-    requests = [m.Step(id, mode, step, order.first_microbatch, order.shares) for order in orders]
-    for request, order in zip(requests, orders, strict=True):
-        cluster.channel.check_size(request, order.parcel)  # all ranks get the step, or none
     epoch = cluster.channel.epoch
+    cluster.channel.send_all(
+        (rank, m.Step(id, mode, step, order.first_microbatch, order.shares), order.parcel)
+        for rank, order in enumerate(orders)
+    )
     try:
-        for rank, request in enumerate(requests):
-            cluster.channel.send(rank, request, orders[rank].parcel)
         answers = [cluster.requests.expect(id, rank) for rank in answering]
         replies = [await answers[0]] if len(answers) == 1 else await asyncio.gather(*answers)
         results = [parcels.unpack_tree(reply) for reply in replies if reply is not None]

@@ -7,14 +7,16 @@ import functools
 import logging
 import secrets
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import zmq
 
 from pipeactor.comm import messages, wire
 from pipeactor.comm.door import Door
+from pipeactor.comm.lane import Lane
 from pipeactor.comm.link import Link
+from pipeactor.comm.mailbox import AbandonedError
 from pipeactor.comm.messages import CALLER
 from pipeactor.comm.parcel import Parcel, pack_tree
 from pipeactor.comm.transfer import Transfers
@@ -35,8 +37,9 @@ class Channel:
     """One inbox, read on the loop, and a link to each peer, opened at the first send.
 
     `on_message` gets each peer's messages in order and with their bulk in place, on the loop or on
-    a thread that waited for a pull. `on_lost(peer, reason)` runs on the loop. Messages of another
-    epoch, left over from before a restart, are dropped.
+    a thread that waited for a pull; those that came by the `lane`, on the thread that reads it.
+    `on_lost(peer, reason)` runs on the loop. Messages of another epoch, left over from before a
+    restart, are dropped.
     """
 
     def __init__(
@@ -53,14 +56,17 @@ class Channel:
         self.heartbeat_timeout = 10.0
         self.inline_bytes = 0
         self.on_send: Callable[[int, Message], None] | None = None
+        self.lane: Lane | None = None
         self.messages_sent = self.messages_received = 0
         self._on_message, self._on_lost = on_message, on_lost
         self._loop = asyncio.get_running_loop()
         self._peers: dict[int, Peer] = {}
         self._links: dict[int, Link] = {}
+        self._lane_links: dict[int, Link] = {}
         self._transfers: dict[int, Transfers] = {}
         self._parting: list[Link] = []
         self._pulled_earlier = 0
+        self._closed = False
         self._disposals: list[threading.Thread] = []
         self._lock = threading.RLock()
         self.context = _new_context()
@@ -105,6 +111,8 @@ class Channel:
             self._peers.pop(peer, None)
             if link := self._links.pop(peer, None):
                 link.close(linger)
+            if link := self._lane_links.pop(peer, None):
+                link.close(linger)
             if transfers := self._transfers.pop(peer, None):
                 self._pulled_earlier += transfers.pulled_bytes
                 transfers.stop()
@@ -130,9 +138,18 @@ class Channel:
             self.add_peers(peers)
 
     def send(
-        self, to: int, record: Any, parcel: Parcel | None = None, epoch: int | None = None
+        self,
+        to: int,
+        record: Any,
+        parcel: Parcel | None = None,
+        epoch: int | None = None,
+        *,
+        unordered: bool = False,
     ) -> None:
-        """Send from any thread, without waiting. Work of a past `epoch` sends nothing."""
+        """Send from any thread, without waiting. Work of a past `epoch` sends nothing.
+
+        An `unordered` message takes the peer's lane, if there is one and it is only a header.
+        """
         with self._lock:
             if to not in self._peers or (epoch is not None and epoch != self.epoch):
                 return
@@ -150,11 +167,20 @@ class Channel:
             self.messages_sent += 1
             if (on_send := self.on_send) is not None:
                 on_send(to, message)
-            self.link(to).send(frames)
+            tiny = unordered and len(frames) == 1 and not (parcel and parcel.bulk)
+            ((tiny and self._lane_links.get(to)) or self.link(to)).send(frames)
 
-    def check_size(self, record: Any, parcel: Parcel) -> None:
-        """Raise what `send` would raise about the message's header."""
-        wire.encode(Message(self.rank, self.epoch, record, parcel), self.door.badge)
+    def send_all(self, sendings: Iterable[tuple[int, Any, Parcel | None]]) -> None:
+        """Send each (peer, record, parcel without bulk), or none if a header is too large."""
+        with self._lock:
+            encoded = [
+                (to, wire.encode(Message(self.rank, self.epoch, record, parcel), self.door.badge))
+                for to, record, parcel in sendings
+                if to in self._peers
+            ]
+            for to, frames in encoded:
+                self.messages_sent += 1
+                self.link(to).send(frames)
 
     def send_once(self, inbox: str, record: Any) -> None:
         """Send to a process that is no peer."""
@@ -168,13 +194,38 @@ class Channel:
         with self._lock:
             if (link := self._links.get(peer)) is None:
                 inbox, beacon = self._peers[peer]
-                on_lost = functools.partial(self._on_lost, peer)
-                link = self._links[peer] = Link(
-                    self.context, self.door, self._loop, inbox, on_lost, self.heartbeat_timeout
-                )
+                link = self._links[peer] = self._new_link(peer, inbox)
                 if beacon is not None:
                     link.listen_for_heartbeat(self._heartbeats, beacon)
             return link
+
+    def _new_link(self, peer: int, address: str) -> Link:
+        on_lost = functools.partial(self._on_lost, peer)
+        return Link(self.context, self.door, self._loop, address, on_lost, self.heartbeat_timeout)
+
+    def open_lane(self) -> Lane:
+        """For the calling thread. A peer may use it once it has been sent an `Invite`."""
+        with self._lock:
+            if self._closed:
+                raise AbandonedError
+            self.lane = Lane(self.context, self.door, self._read_from_lane)
+            return self.lane
+
+    def _read_from_lane(self, header: bytes) -> None:
+        try:
+            message = wire.decode(header, [], self.door.badge)
+        except wire.MalformedError as error:
+            logger.warning("ignored a message in rank %d's lane: %s", self.rank, error)
+            return
+        if message.epoch == self.epoch and message.parcel is not None:
+            self.messages_received += 1
+            self.inline_bytes += message.parcel.inline_bytes
+            self._on_message(message)
+
+    def _accept(self, peer: int, invitation: messages.Invite) -> None:
+        with self._lock:
+            if peer in self._peers and peer not in self._lane_links:
+                self._lane_links[peer] = self._new_link(peer, invitation.address)
 
     def _transfers_with(self, peer: int) -> Transfers:
         with self._lock:
@@ -218,6 +269,9 @@ class Channel:
         if type(record) is messages.Move:
             self._move(record, epoch)
             return
+        if type(record) is messages.Invite:
+            self._accept(source, record)
+            return
         if parcel is not None and source != CALLER:
             self.inline_bytes += parcel.inline_bytes
         if offer is not None or (transfers is not None and transfers.busy):
@@ -242,8 +296,12 @@ class Channel:
 
     def close(self, linger: float = 0.0) -> None:
         """On the loop. `join` then waits for the transfer servers to go."""
-        if self._inbox.closed:
-            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        if self.lane is not None:
+            self.lane.close()
         for peer in list(self._peers):
             self.drop_peer(peer, linger)
         for link in self._parting:

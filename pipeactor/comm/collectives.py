@@ -41,10 +41,13 @@ class Vote:
 
 
 async def exchange(team: Team, tag: Any, value: Any) -> list[Any]:
-    """Every rank's small value, by rank, in log2(size) rounds (Bruck's algorithm)."""
+    """Every rank's small value, by rank, in log2(size) rounds (Bruck's algorithm).
+
+    Nothing else may use `tag`.
+    """
     values = [value]
     while (have := len(values)) < team.size:
-        await team.send(values[: team.size - have], (team.rank - have) % team.size, tag)
+        await team.send(values[: team.size - have], (team.rank - have) % team.size, tag, alone=True)
         values += await team.recv((team.rank + have) % team.size, tag)
     return values[team.size - team.rank :] + values[: team.size - team.rank]
 
@@ -52,7 +55,7 @@ async def exchange(team: Team, tag: Any, value: Any) -> list[Any]:
 async def agree(team: Team, tag: Any, vote: Vote) -> list[Any]:
     """Every rank's value. If any failed, all raise the failure of the lowest such rank."""
     failure = vote.failure and tuple(vote.failure)
-    votes = await exchange(team, tag, ("\n".join(vote.claim), failure, vote.value))
+    votes = await exchange(team, (tag, "vote"), ("\n".join(vote.claim), failure, vote.value))
     failed = [(claim, Failure(*failure)) for claim, failure, _ in votes if failure]
     if failed:
         error = failed[0][1].error()

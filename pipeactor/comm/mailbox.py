@@ -8,10 +8,13 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeactor.comm.parcel import Parcel
 from pipeactor.errors import PipelineError
+
+if TYPE_CHECKING:
+    from pipeactor.comm.lane import Lane
 
 Key = tuple[int, Any]
 
@@ -79,11 +82,17 @@ class Mailbox:
             self._wakers.setdefault(key, []).append(wake)
             return None
 
-    def take(self, source: int, tag: Any) -> Parcel:
-        gate = threading.Lock()
-        gate.acquire()
-        while (parcel := self._poll((source, tag), gate.release)) is None:
+    def take(self, source: int, tag: Any, lane: Lane | None = None) -> Parcel:
+        """Block this thread. With a `lane`, it reads that meanwhile."""
+        wait: Callable[[], Any]
+        if lane is None:
+            gate = threading.Lock()
             gate.acquire()
+            wait, wake = gate.acquire, gate.release
+        else:
+            wait, wake = lane.wait, lane.wake
+        while (parcel := self._poll((source, tag), wake)) is None:
+            wait()
         return parcel
 
     async def receive(self, source: int, tag: Any) -> Parcel:

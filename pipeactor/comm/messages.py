@@ -52,7 +52,16 @@ class Connect(NamedTuple):
 
 
 class Data(NamedTuple):
+    """`serial` counts what its sender has sent to this rank in this epoch."""
+
     tag: Any
+    serial: int = 0
+
+
+class Invite(NamedTuple):
+    """The address of the sender's lane."""
+
+    address: str
 
 
 class Ack(NamedTuple):
@@ -270,7 +279,7 @@ class Output(NamedTuple):
 
 RECORDS: tuple[type[Any], ...] = (
     *(Hello, Shutdown, Connect, Move),
-    *(Data, Ack, Credit, Probe, Beat),
+    *(Data, Invite, Ack, Credit, Probe, Beat),
     *(Reserve, Setup, Spawn, Returned, Measure, Load, Link, Share, WarmUp, Infer, Release, Params),
     *(Step, Verdict, Save, Restore, Inspect, Trace, Flush),
     *(Done, Failed, Lost, Stuck, Output),

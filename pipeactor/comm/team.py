@@ -38,10 +38,13 @@ class Team:
     def failure(self, error: BaseException) -> Failure:
         return Failure.of(error, self.post.rank, self.post.topology)
 
-    async def send(self, tree: Any, to: int, tag: Any, *, borrow: bool = False) -> None:
+    async def send(
+        self, tree: Any, to: int, tag: Any, *, borrow: bool = False, alone: bool = False
+    ) -> None:
         peer, post = self.members[to], self.post
         if self.credits is None:
-            post.send(peer, (self.name, tag), post.pack(trees.flatten(tree), borrow=borrow))
+            parcel = post.pack(trees.flatten(tree), borrow=borrow)
+            post.send(peer, (self.name, tag), parcel, alone=alone)
             return
         async with self.credits.turn(peer):
             parcel = post.pack(trees.flatten(tree), borrow=borrow)
@@ -52,7 +55,7 @@ class Team:
         """With `read_only`, arrays may be of either kind and need not be writable."""
         peer, post = self.members[source], self.post
         if self.credits is None:
-            parcel = post.mailbox.take(peer, (self.name, tag))
+            parcel = post.take(peer, (self.name, tag))
         else:
             parcel = await post.mailbox.receive(peer, (self.name, tag))
             self.credits.consumed(peer, parcel)

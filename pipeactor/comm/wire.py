@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import threading
 from typing import Any, NamedTuple
 
 import msgpack
@@ -11,6 +12,7 @@ from pipeactor.comm.messages import RECORDS
 from pipeactor.comm.parcel import Parcel
 
 MAX_HEADER_BYTES = 16 << 20
+_KEPT_BUFFER_BYTES = 1 << 20
 
 _CODES = {record: code for code, record in enumerate(RECORDS)}
 
@@ -35,10 +37,22 @@ class MalformedError(Exception):
     pass
 
 
+class _Scratch(threading.local):
+    """Making a packer takes longer than packing a small header."""
+
+    def __init__(self) -> None:
+        self.packer = msgpack.Packer()
+
+
+_scratch = _Scratch()
+
+
 def encode(message: Message, badge: bytes) -> list[Any]:
     source, epoch, record, parcel, offer = message
     tree = parcel and (parcel.skeleton, parcel.specs, parcel.inline_bytes)
-    header = msgpack.packb((_CODES[type(record)], source, epoch, record, tree, offer))
+    header = _scratch.packer.pack((_CODES[type(record)], source, epoch, record, tree, offer))
+    if len(header) > _KEPT_BUFFER_BYTES:
+        _scratch.packer = msgpack.Packer()
     if len(header) > MAX_HEADER_BYTES:
         raise ValueError(
             f"the tree's structure needs a header of {len(header)} bytes; the limit is "
@@ -47,7 +61,7 @@ def encode(message: Message, badge: bytes) -> list[Any]:
     return [badge + header, *parcel.frames] if parcel else [badge + header]
 
 
-def decode(header: memoryview, frames: list[Any], badge: bytes) -> Message:
+def decode(header: bytes | memoryview, frames: list[Any], badge: bytes) -> Message:
     """Nothing is unpickled here, and nothing is parsed unless the badge is right."""
     if not hmac.compare_digest(header[: len(badge)], badge):
         raise MalformedError("its sender does not know the token")

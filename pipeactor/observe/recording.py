@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,11 +48,7 @@ class Recording:
 
     def add(self, events: Sequence[Event]) -> None:
         """Take all ranks' events, whose clocks agree up to the error of reading them."""
-        delays: dict[tuple[int, int], float] = {}
-        for send, arrival in _messages(events):
-            pair, delay = (send.rank, arrival.rank), arrival.start - send.start
-            delays[pair] = min(delay, delays.get(pair, delay))
-        shifts = clocks.causal_shifts(delays)
+        shifts = clocks.causal_shifts(_shortest_delays(_messages(events)))
         origin = min((e.start + shifts.get(e.rank, 0.0) for e in events), default=0.0)
         events = [_moved(event, shifts.get(event.rank, 0.0) - origin) for event in events]
         spans = (event for event in events if event.kind not in ("send", "arrive"))
@@ -67,7 +63,7 @@ class Recording:
                 partner = by_key.get(_key(span.rank, "backward", span.detail))
                 if partner is not None:
                     partner.detail["fused"] = True
-        self.transfers = [_transfer(*pair, by_key, by_rank) for pair in _messages(events)]
+        self.transfers = [_transfer(*pair, by_key, by_rank) for pair in _dated(_messages(events))]
         self.transfers.sort(key=lambda transfer: transfer.span.start)
 
 
@@ -81,6 +77,24 @@ def _messages(events: Sequence[Event]) -> list[tuple[Event, Event]]:
     arrivals = (event for event in events if event.kind == "arrive")
     pairs = ((sends.get((e.detail["peer"], e.rank, e.detail["serial"])), e) for e in arrivals)
     return [(send, arrival) for send, arrival in pairs if send is not None]
+
+
+def _dated(pairs: Sequence[tuple[Event, Event]]) -> Iterator[tuple[Event, Event]]:
+    """A message that lay unnoticed at its receiver gets the shortest delay seen on its way."""
+    delays = _shortest_delays(pairs)
+    for send, arrival in pairs:
+        if arrival.detail.get("noticed late"):
+            when = send.start + delays[send.rank, arrival.rank]
+            arrival = arrival._replace(start=when, end=when)
+        yield send, arrival
+
+
+def _shortest_delays(pairs: Sequence[tuple[Event, Event]]) -> dict[tuple[int, int], float]:
+    delays: dict[tuple[int, int], float] = {}
+    for send, arrival in pairs:
+        ranks, delay = (send.rank, arrival.rank), arrival.start - send.start
+        delays[ranks] = min(delay, delays.get(ranks, delay))
+    return delays
 
 
 def _key(rank: int, kind: str, detail: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -155,7 +155,7 @@ class Executor:
         session, rank = self._session, self._model.rank_of(self._session, source)
         what = "activations" if forward else "gradients"
         with session.recorder.span("wait", reason=what, microbatch=microbatch, source=rank):
-            parcel = session.post.mailbox.take(rank, (forward, piece, microbatch))
+            parcel = session.post.take(rank, (forward, piece, microbatch))
         return parcel if parcel.skeleton else None
 
     def _send(self, forward: bool, piece: int, microbatch: int, message: Any) -> None:
@@ -165,10 +165,10 @@ class Executor:
             return
         session, rank = self._session, self._model.rank_of(self._session, piece)
         try:
-            session.post.send(rank, tag, message or _EMPTY)
+            session.post.send(rank, tag, message or _EMPTY, alone=True)
         except ValueError as error:  # the header is too large
             self.failure, self.draining = Failure.of(error, session.rank, session.topology), True
-            session.post.send(rank, tag, _EMPTY)
+            session.post.send(rank, tag, _EMPTY, alone=True)
 
 
 def _encode(positions: Sequence[int]) -> int:

@@ -50,16 +50,16 @@ class Tracer:
         """Before anybody can take the message."""
         peer, record = message.source, message.record
         if peer != m.CALLER and type(record) in _TRACED:
-            count, now = self.session.post.mailbox.received[peer], time.perf_counter()
-            self._notes.append((_message, "arrive", now, peer, message.epoch, record, count))
+            now, lane = time.perf_counter(), self.session.post.channel.lane
+            late = lane is not None and lane.is_late
+            self._notes.append((_arrival, late, now, peer, message.epoch, record))
 
     def _on_send(self, peer: int, message: Message) -> None:
         record, parcel = message.record, message.parcel
         traced = peer != m.CALLER and type(record) in _TRACED and not self._on_shapes()
         if traced and parcel is not None:
-            count, now = self.session.post.sent[peer], time.perf_counter()
-            more = self._jobs.current, parcel.nbytes
-            self._notes.append((_message, "send", now, peer, message.epoch, record, count, *more))
+            now, more = time.perf_counter(), (self._jobs.current, parcel.nbytes)
+            self._notes.append((_message, "send", now, peer, message.epoch, record, *more))
 
     def _on_span(self, span: Span, end: float) -> None:
         if span.kind == "compile" or not (span.kind == "wait" or self._on_shapes()):
@@ -81,24 +81,23 @@ def _span(span: Span, end: float, job: Job) -> Event:
     return span.kind, span.start, end, detail
 
 
+def _arrival(late: bool, *makings: Any) -> Event:
+    kind, start, end, detail = _message("arrive", *makings)
+    return kind, start, end, {**detail, "noticed late": late}
+
+
 def _message(
-    kind: str,
-    when: float,
-    peer: int,
-    epoch: int,
-    record: Any,
-    earlier: int,
-    job: Job = None,
-    size: int = 0,
+    kind: str, when: float, peer: int, epoch: int, record: Any, job: Job = None, size: int = 0
 ) -> Event:
-    """`earlier` is the number of `Data` messages that have gone the same way in this epoch."""
-    detail: dict[str, Any] = {"peer": peer, "serial": (epoch, earlier), "of": "reduction"}
+    detail: dict[str, Any] = {"peer": peer, "of": "reduction"}
     if type(record) is m.Infer:
         detail |= {"of": "activations", "piece": record.piece, "call": record.call}
         detail["serial"] = epoch, record.id, record.piece
-    elif type(record.tag[0]) is bool:  # the executor's
-        forward, detail["piece"], detail["microbatch"] = record.tag
-        detail["of"] = "activations" if forward else "gradients"
+    else:
+        detail["serial"] = epoch, record.serial
+        if type(record.tag[0]) is bool:  # the executor's
+            forward, detail["piece"], detail["microbatch"] = record.tag
+            detail["of"] = "activations" if forward else "gradients"
     if job is not None:
         detail |= {"request": job[0].id, "bytes": size}
     return kind, when, when, detail
