@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from typing import Any
 
 import jax
@@ -37,6 +38,10 @@ def registration(cls: type) -> tuple[Any, tuple[Any, ...]]:
     # JAX does not keep the keyed flattener where Python can ask for it.
     with_keys = captured.get("flatten_with_keys", getattr(cls, "tree_flatten_with_keys", None))
     return jax.tree_util.register_pytree_node, (flatten, unflatten, with_keys)
+
+
+type_of = operator.attrgetter("aval")
+"""`jax.typeof` of a JAX array, without its look at the sharding."""
 
 
 def with_weak_type(array: Any, weak: bool = True) -> jax.Array:

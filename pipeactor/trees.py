@@ -39,6 +39,8 @@ def flatten(tree: Any) -> Flat:
 
 
 def unflatten(flat: Flat) -> Any:
+    if flat.skeleton == _ONE_LEAF:
+        return flat.leaves[0]
     return _build(_parse(flat.skeleton), iter(flat.leaves))
 
 
@@ -99,6 +101,9 @@ def _outline(node: Any, leaves: list[Any], depth: int) -> Any:
     if node is None:
         return _NONE
     cls: Any = type(node)
+    if cls is np.ndarray:
+        leaves.append(node)
+        return _LEAF
     head: list[Any]
     if cls is tuple or cls is list:
         head, children = [_TUPLE if cls is tuple else _LIST, None], node

@@ -86,6 +86,9 @@ def unpack(parcel: Parcel, device: Any = None, *, for_jit: bool = False) -> Flat
         data: Any
         if type(where) is bytes:
             data = bytearray(where)
+            if for_jit and (kind == _JAX or kind == _NUMPY):  # most leaves of small microbatches
+                leaves.append(np.ndarray(detail[1], _dtype(detail[0]), data))
+                continue
         elif where == _PULLED_ARRAY:
             data = next(bulk)
         elif where == _PULLED_BYTES:
@@ -159,10 +162,10 @@ class _Packer:
         cls = type(leaf)
         if cls is np.ndarray or cls is np.memmap:
             return self._numpy(leaf, _NUMPY)
-        if isinstance(leaf, jax.Array):
-            return self._jax(leaf)
         if cls is bool or cls is float or (cls is int and -(2**63) <= leaf < 2**64):
             return _VALUE, leaf
+        if isinstance(leaf, jax.Array):
+            return self._jax(leaf)
         if cls is str:
             return _TEXT, self._inline(leaf.encode(errors="surrogatepass"))
         if cls is bytes:
@@ -187,8 +190,8 @@ class _Packer:
 
     def _jax(self, leaf: jax.Array) -> Sequence[Any]:
         if self.borrow:  # a program's result, as a rule, so the checks below would be wasted
-            aval = jax.typeof(leaf)
-            if (name := _small_and_plain(aval)) is not None:
+            aval = compat.type_of(leaf)
+            if not aval.weak_type and (name := _name_if_small(aval.shape, aval.dtype)):
                 return _JAX, self._host_array(np.asarray(leaf)), name, aval.shape
         if isinstance(leaf, jax.core.Tracer):
             raise _UnsendableError("it is a tracer; send arrays from outside jit, grad and vmap")
@@ -275,12 +278,10 @@ _dtype = functools.lru_cache(maxsize=256)(np.dtype)
 
 
 @functools.lru_cache(maxsize=256)
-def _small_and_plain(aval: Any) -> str | None:
+def _name_if_small(shape: tuple[int, ...], dtype: Any) -> str | None:
     """The dtype's name, if such an array simply goes inline."""
-    name = _dtype_name(aval.dtype)
-    if name is None or aval.weak_type or aval.size * aval.dtype.itemsize > BULK_BYTES:
-        return None
-    return name
+    name = _dtype_name(dtype)
+    return name if name and math.prod(shape) * dtype.itemsize <= BULK_BYTES else None
 
 
 @functools.cache

@@ -14,6 +14,9 @@ from pipeactor import trees
 from pipeactor.failure import blame
 from pipeactor.trees import Flat, is_numeric
 
+_WITHOUT_METRICS = trees.flatten((0.0, 0.0, None)).skeleton
+_NO_METRICS = trees.flatten(None)
+
 
 class Objective(NamedTuple):
     loss: Callable[..., Any]
@@ -65,16 +68,23 @@ class Tally:
     weight: float = 0.0
     metrics: Flat | None = None
 
-    @classmethod
-    def of(cls, total: Any, weight: Any, metrics: Flat) -> Tally:
-        weight = float(np.asarray(weight))
+    def count(self, result: Flat) -> bool:
+        """Add a microbatch's `(total, weight, metrics)`, and tell whether it has any weight."""
+        weight = float(np.asarray(result.leaves[1]))
         if weight == 0:  # its total and its metrics may well be NaN
-            return cls()
+            return False
+        total = float(np.asarray(result.leaves[0]))
+        if result.skeleton == _WITHOUT_METRICS and self.metrics == _NO_METRICS:
+            self.total += total
+            self.weight += weight
+            return True
+        metrics = trees.flatten(trees.unflatten(result)[2])
         leaves = [
             np.asarray(leaf, np.float64) * weight if is_numeric(leaf) else leaf
             for leaf in metrics.leaves
         ]
-        return cls(float(np.asarray(total)), weight, Flat(metrics.skeleton, leaves))
+        self.add(Tally(total, weight, Flat(metrics.skeleton, leaves)))
+        return True
 
     def add(self, other: Tally) -> None:
         self.total += other.total

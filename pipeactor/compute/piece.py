@@ -142,10 +142,10 @@ class TrainingPiece:
         return variant.backwards[given, split]
 
     def _own_sums(self) -> list[Any]:
-        return [self._sums[slot] for slot in self._sum_slots]
+        return list(map(self._sums.__getitem__, self._sum_slots))
 
     def _take(self, backward: Backward, results: list[Any]) -> tuple[Gradients, list[Any]]:
-        local = map(self._machine.placement.local, results)
+        local = self._machine.placement.each_local(results)
         return dict(zip(backward.reached, local, strict=False)), results[len(backward.reached) :]
 
     def _finish(self, microbatch: Microbatch, deferred: Backward | None, rest: list[Any]) -> None:

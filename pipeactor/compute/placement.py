@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -69,6 +69,10 @@ class Placement:
             self.before_launch()
             array = jax.jit(_identity, out_shardings=self.replicated)(array)
         return array.addressable_data(0)
+
+    def each_local(self, arrays: Iterable[Any]) -> Iterable[Any]:
+        """`local`, of only as many as are taken."""
+        return arrays if self.size == 1 else map(self.local, arrays)
 
     def on_host(self, array: Any) -> Any:
         """`local`, but a sharded array ends up in host memory, and leaves no copy on a device."""

@@ -67,6 +67,7 @@ class Program:
         self._machine, self.fn = machine, fn
         self._out_shardings, self._donate = out_shardings, donate
         self._compiled: Any = None
+        self._awaited: int | None = None
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """Run to completion, so that an error belongs to this call and a span covers the work."""
@@ -77,10 +78,8 @@ class Program:
             self._compile(args)
         machine.placement.before_launch()
         results = self._compiled(*args)
-        for result in results:
+        for result in results[: self._awaited]:
             result.block_until_ready()
-            if 0 not in result.shape:  # they are all ready, or have all failed, together
-                break
         return results
 
     def _compile(self, args: Sequence[Any]) -> None:
@@ -89,6 +88,9 @@ class Program:
                 self._compiled = self._machine.placement.compile(
                     self.fn, args, out_shardings=self._out_shardings, donate=self._donate
                 )
+            # Those that hold data are all ready, or have all failed, together.
+            filled = (i + 1 for i, info in enumerate(self._compiled.out_info) if info.size)
+            self._awaited = next(filled, None)
 
     def _propagate(self, args: Sequence[Any], postponed: list[Any]) -> list[Abstract]:
         placement = self._machine.placement

@@ -54,8 +54,7 @@ class Run:
             self.where = residents[0].where if residents else "loss"
 
     def parameters(self) -> list[Any]:
-        arrays = self.weights.arrays
-        return [arrays[slot] for slot in self.slots]
+        return list(map(self.weights.arrays.__getitem__, self.slots))
 
     def inputs(self, x: Flat, call: Call, *more: Flat) -> tuple[tuple[Signature, ...], list[Any]]:
         """The signatures and arrays of x, each state, the key, and `more`."""
@@ -67,7 +66,7 @@ class Run:
             raise Blame(self.residents[0].where, self.residents[0].index) from error
         layouts = [layout]
         key = [trees.flatten(call.key)] if self.wants_key else []
-        for flat in (*(call.states[index] for index in self.stateful), *key, *more):
+        for flat in (*map(call.states.__getitem__, self.stateful), *key, *more):
             layout, others = signature.split(flat)
             layouts.append(layout)
             arrays += others
@@ -94,7 +93,7 @@ class Run:
 
     def outputs(self, layouts: Sequence[Signature], results: Iterator[Any], call: Call) -> Flat:
         """Take y and then the new states from a program's results."""
-        y = layouts[0].fill(map(self.machine.placement.local, results))
+        y = layouts[0].fill(self.machine.placement.each_local(results))
         for index, layout in zip(self.stateful, layouts[1:], strict=False):
             call.states[index] = layout.fill(results)
         return y

@@ -18,20 +18,21 @@ class Times(NamedTuple):
 
 
 class Span:
-    __slots__ = ("detail", "kind", "recorder", "start")
+    __slots__ = ("account", "detail", "kind", "recorder", "start")
 
     def __init__(self, recorder: Recorder, kind: str, detail: dict[str, Any]) -> None:
         self.recorder, self.kind, self.detail = recorder, kind, detail
+        self.account = _ACCOUNTS.get(kind, _BUSY)
 
     def __enter__(self) -> None:
         recorder = self.recorder
-        self.start = recorder.switch(self.kind)
+        self.start = recorder.switch(self.account)
         recorder.open.append(self)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         recorder = self.recorder
         recorder.open.pop()
-        end = recorder.switch(recorder.open[-1].kind if recorder.open else "wait")
+        end = recorder.switch(recorder.open[-1].account if recorder.open else _IDLE)
         if self.kind == "load":
             recorder.start_counting()
         if (on_span := recorder.on_span) is not None:
@@ -53,10 +54,14 @@ class Recorder:
     def span(self, kind: str, **detail: Any) -> Span:
         return Span(self, kind, detail)
 
-    def switch(self, kind: str) -> float:
-        """From now on, which is returned, time counts for this kind of span."""
-        totals, now = self._totals()
-        self._ledger = totals, _ACCOUNTS.get(kind, _BUSY), now
+    def switch(self, account: int) -> float:
+        """From now on, which is returned, time counts for this account."""
+        totals, earlier, since = self._ledger
+        now = time.perf_counter()
+        if account != earlier:
+            totals = totals.copy()
+            totals[earlier] += now - since
+            self._ledger = totals, account, now
         return now
 
     def start_counting(self) -> None:
@@ -65,10 +70,7 @@ class Recorder:
         self._ledger = [0.0, totals[_COMPILING], 0.0], account, since
 
     def times(self) -> Times:
-        return Times(*self._totals()[0])
-
-    def _totals(self) -> tuple[list[float], float]:
         totals, account, since = self._ledger
-        totals, now = totals.copy(), time.perf_counter()
-        totals[account] += now - since
-        return totals, now
+        totals = totals.copy()
+        totals[account] += time.perf_counter() - since
+        return Times(*totals)

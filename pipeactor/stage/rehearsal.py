@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeactor import compat, schedules
+from pipeactor import compat
 from pipeactor.comm import messages as m
 from pipeactor.comm.mailbox import AbandonedError
 from pipeactor.comm.parcel import Parcel, to_device
@@ -140,10 +140,8 @@ def _train(
         parts = pieces[last], model.segments[last], model.machine, regimen.objective
         pieces[last] = LastPiece(*parts, guess=request.mode == "guess")
     step = m.Step(request.id, "step", 0, request.first_microbatch, request.shares)
-    stages, count = session.topology.stages, len(request.shares)
-    schedule = schedules.build(regimen.schedule, stages, count, regimen.chunks)
     executor = training.executor(session, pieces, step, parcel)
     with model.machine.postponing() as programs:
-        executor.run(schedule.actions[session.stage])
+        executor.run(training.turns(session, len(request.shares)))
     complete = last not in pieces or not pieces[last].left_out
     return executor.failure, complete, [] if executor.draining else programs

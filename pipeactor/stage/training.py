@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor import schedules, trees
+from pipeactor import trees
 from pipeactor.comm import collectives
 from pipeactor.comm.collectives import Vote
 from pipeactor.comm.messages import CALLER, Failed, Step
@@ -29,6 +29,7 @@ from pipeactor.stage import replication, ties
 from pipeactor.stage.executor import Executor
 from pipeactor.stage.model import Model
 from pipeactor.stage.session import Session, done
+from pipeactor.stage.turns import Turn, turns
 
 
 class Regimen(NamedTuple):
@@ -148,11 +149,14 @@ class Training:
 
     def _run(self, session: Session, step: Step, parcel: Parcel) -> tuple[Executor, Tally]:
         executor = self.executor(session, self.pieces, step, parcel)
-        if step.shares:
-            name, chunks, stages = *self._regimen[2:], session.topology.stages
-            schedule = schedules.build(name, stages, len(step.shares), chunks)
-            executor.run(schedule.actions[session.stage])
+        executor.run(self.turns(session, len(step.shares)))
         return executor, self._agree(session, executor)
+
+    def turns(self, session: Session, microbatches: int) -> tuple[Turn, ...]:
+        if not microbatches:  # a replica may get no rows
+            return ()
+        name, chunks = self._regimen.schedule, self._regimen.chunks
+        return turns(name, session.topology.stages, microbatches, chunks, session.stage)
 
     def _batch(self, session: Session, parcel: Parcel) -> Any:
         plain = 0 in self.pieces and self.pieces[0].begins_plain
