@@ -16,7 +16,7 @@ _LONGEST_PING_INTERVAL = 0.4
 _RECONNECT_GRACE = 0.6
 _LEAST_CONNECT_PATIENCE = 5.0
 _LONGEST_HEARTBEAT = 24 * 3600.0
-_MORE = int(zmq.SNDMORE)
+_MORE, _NOW = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 
 
 class Link:
@@ -70,9 +70,12 @@ class Link:
         with self._lock:
             if self.lost or self._outbox.closed:
                 return
-            for frame in frames[:-1]:
-                self._outbox.send(frame, _MORE)
-            self._outbox.send(frames[-1])
+            try:
+                for frame in frames[:-1]:
+                    self._outbox.send(frame, _NOW | _MORE)
+                self._outbox.send(frames[-1], _NOW)
+            except zmq.Again:
+                pass  # libzmq has given the peer up, as the watch is about to report
 
     def part(self, frames: list[Any]) -> None:
         """Send a last message, and stay open until the peer is gone: a frozen one may yet wake."""
