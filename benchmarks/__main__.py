@@ -1,7 +1,8 @@
 """Benchmark pipeactor beside its peers.
 
 Every contender runs in fresh processes, in turn, on the same cores. Tables give the median of
-the rounds. A lead above 1 means that pipeactor is that many times better than the row's contender.
+the rounds, but those of the "fastest" give the best. A lead above 1 means that pipeactor is that
+many times better than the row's contender.
 The exit status is 1 if a contender fails, or computes another result than the rest.
 """
 

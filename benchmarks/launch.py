@@ -53,7 +53,9 @@ def reason_to_skip(contender: Contender, gpus: list[str]) -> str | None:
 def launch(
     contender: Contender, workload: dict[str, Any], gpus: list[str], timeout: float
 ) -> Result:
-    env = os.environ | {
+    env = {
+        **os.environ,
+        **contender.env,
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "PYTHONDONTWRITEBYTECODE": "",  # or only pipeactor, installed editable, lacks bytecode

@@ -65,10 +65,18 @@ class TrainingLog(Laps):
     def result(self) -> Result:
         metrics = {
             "step": self.mean_ms,  # not the median, which would hide periodic work
+            "fastest step": 1000 * min(self.seconds),
             "from launch": self.first_loss_at - self.settings.launched,
             "after imports": self.first_loss_at - self.settings.imported,
         }
         return Result(metrics, self.losses[: self.COMPARED_LOSSES])
+
+
+def stream_metrics(started: float, ends: list[float]) -> dict[str, float]:
+    """From the times at which calls ended. A stretch is a quarter of them."""
+    length = max(1, len(ends) // 4)
+    shortest = min(last - first for first, last in zip(ends, ends[length:], strict=False))
+    return {"throughput": len(ends) / (ends[-1] - started), "fastest stretch": length / shortest}
 
 
 def main(run: Callable[[Settings], Result]) -> None:

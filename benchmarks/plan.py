@@ -13,6 +13,7 @@ class Contender:
     ranks: int = 1  # several are each pinned to a share of the cores, under batch scheduling
     devices: int = 1  # how many GPUs it needs, when the run uses GPUs
     one_core: bool = False
+    env: dict[str, str] = field(default_factory=dict)
     isolated: bool = False  # run with loopback as its only network
     extra: bool = False  # a further setting, which runs only when asked for
 
@@ -25,6 +26,7 @@ class Contender:
 class Metric:
     name: str
     unit: str
+    best: bool = False  # of all rounds, not their median: what the machine does undisturbed
 
     @property
     def higher_is_better(self) -> bool:

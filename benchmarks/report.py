@@ -48,13 +48,15 @@ def _summarise_metric(outcome: Outcome, metric: Metric) -> Json:
     for name, record in outcome.records.items():
         values = [r.metrics[metric.name] for r in record.results if metric.name in r.metrics]
         if values:
-            rows[name] = {"median": statistics.median(values), "rounds": values}
+            best = max(values) if metric.higher_is_better else min(values)
+            figure = best if metric.best else statistics.median(values)
+            rows[name] = {"figure": figure, "rounds": values}
     contenders = outcome.comparison.contenders
     share = outcome.comparison.ratio == "share"
     subjects = [c.name for c in contenders[:1]] if share else [c.name for c in contenders if c.ours]
     for row in rows.values():
         row["ratios"] = {
-            name: (row["median"] / rows[name]["median"])
+            name: (row["figure"] / rows[name]["figure"])
             ** (-1 if metric.higher_is_better and not share else 1)
             for name in subjects
             if name in rows and len(rows) > 1
@@ -88,7 +90,7 @@ def _table(name: str, metric: Json, share: bool) -> str:
     for contender, row in rows.items():
         spread = f"{_figure(min(row['rounds']))} to {_figure(max(row['rounds']))}"
         ratios = [f"{r:.1%}" if share else f"{r:.2f}x" for r in row["ratios"].values()]
-        lines.append([contender, _figure(row["median"]), spread, *ratios])
+        lines.append([contender, _figure(row["figure"]), spread, *ratios])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(

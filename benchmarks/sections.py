@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from benchmarks.plan import Comparison, Contender, Metric
 from benchmarks.workloads import IN_FLIGHT, STAGES, size_label
+from pipeactor.launch.environment import CPU_DEFAULTS
 
 KIB, MIB = 1 << 10, 1 << 20
 PLAIN = {"schedule": "1f1b", "restarts": 0, "snapshot_every": 100, "trace": False}
@@ -52,7 +53,7 @@ TRAIN = [
     ours("zb-h1", schedule="zb-h1"),
     ours("zb-v", schedule="zb-v"),
     one_jax("jax-one-core", one_core=True, whole_batch=False),
-    # One copy on each core shows how much a core slows down when the other is busy too.
+    # One copy on each core shows how much the first slows down when the other is busy too.
     Contender(
         "jax-one-core-twice", "train_jax", {"whole_batch": False}, ranks=STAGES, devices=STAGES
     ),
@@ -83,6 +84,8 @@ OVERHEAD = [
 ]
 ALL_REDUCE = [
     Contender("pipeactor", "all_reduce_pipeactor"),
+    Contender("bare", "all_reduce_bare", {"add": True}, ranks=STAGES, env=CPU_DEFAULTS),
+    Contender("bare-pulls-only", "all_reduce_bare", {"add": False}, ranks=STAGES, env=CPU_DEFAULTS),
     Contender("torch-distributed", "all_reduce_torch", needs="torch", ranks=STAGES, devices=STAGES),
 ]
 MEMORY = [
@@ -111,10 +114,11 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
         return [(size, count(n)) for size, n in counts.items() if size <= MIB or not tiny]
 
     small = model(64, 8) | {"count": count(100), "warmup": 1 if tiny else 10}
-    large = model(512, 128) | {"count": count(2), "warmup": 1}
+    large = model(512, 128) | {"count": count(3), "warmup": 1}
     calls = sizes({KIB: 300, MIB: 80, 16 * MIB: 16})
     reductions = sizes({4: 300, MIB: 100, 64 * MIB: 8})
     step = [Metric("step", "ms")]
+    fastest = Metric("fastest step", "ms", best=True)
     return [
         Comparison(
             "chain",
@@ -132,9 +136,9 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
             "Compute-bound inference: the large model's forward pass",
             model(512, 128) | {"count": count(128)},
             COMPUTE,
-            [Metric("throughput", "calls/s")],
+            [Metric("throughput", "calls/s"), Metric("fastest stretch", "calls/s", best=True)],
         ),
-        Comparison("train-small", "Small training step", small, TRAIN_SMALL, step),
+        Comparison("train-small", "Small training step", small, TRAIN_SMALL, [*step, fastest]),
         Comparison(
             "startup",
             "Time to the first loss of the small training step",
@@ -142,7 +146,7 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
             STARTUP,
             [Metric("from launch", "s"), Metric("after imports", "s")],
         ),
-        Comparison("train-large", "Large training step", large, TRAIN, step),
+        Comparison("train-large", "Large training step", large, TRAIN, [*step, fastest]),
         Comparison(
             "overhead",
             "Large training step with restarts=1, with a snapshot after every step too, and traced",

@@ -35,6 +35,14 @@ def test_the_chains_add_two(tmp_path):
         np.testing.assert_allclose(answer, np.ravel(expected), rtol=1e-6)
 
 
+def test_the_reductions_add_both_ranks(tmp_path):
+    settings, found = answers("all-reduce", ["pipeactor", "bare"], tmp_path)
+    payloads = [workloads.payload(size) for size, _ in settings.sizes]
+    expected = [workloads.fingerprint(payload + (payload + 1)) for payload in payloads]
+    for answer in found:
+        np.testing.assert_allclose(answer, np.ravel(expected), rtol=1e-6)
+
+
 def test_the_training_steps_give_the_losses_of_sgd_by_hand(tmp_path):
     settings, found = answers(
         "train-small", ["pipeactor-1f1b", "jax-one-core", "jax-spmd"], tmp_path
@@ -67,17 +75,23 @@ def test_another_answer_is_a_disagreement(wrong):
 
 
 @pytest.mark.parametrize(
-    ("unit", "ratio", "cell"),
-    [("ms", "lead", "4.00x"), ("calls/s", "lead", "0.25x"), ("MiB", "share", "400.0%")],
+    ("unit", "best", "ratio", "figure", "cell"),
+    [
+        ("ms", False, "lead", "8.00", "4.00x"),
+        ("calls/s", False, "lead", "8.00", "0.25x"),
+        ("MiB", False, "share", "8.00", "400.0%"),
+        ("ms", True, "lead", "7.00", "7.00x"),
+        ("calls/s", True, "lead", "9.00", "10.00x"),
+    ],
 )
-def test_ratios_compare_medians_the_right_way_up(unit, ratio, cell):
+def test_ratios_are_the_right_way_up(unit, best, ratio, figure, cell):
     rounds = {"pipeactor": [1.0, 2.0, 90.0], "peer": [8.0, 7.0, 9.0]}
     contenders = [Contender(name, "") for name in rounds]
-    comparison = Comparison("section", "Title", {}, contenders, [Metric("m", unit)], ratio)
+    comparison = Comparison("section", "Title", {}, contenders, [Metric("m", unit, best)], ratio)
     records = {name: runner.Record([Result({"m": v}) for v in rounds[name]]) for name in rounds}
     text = report.render(report.summarise(runner.Outcome(comparison, records, [])))
     [row] = [line.split("|")[2:-1] for line in text.splitlines() if line.startswith("| peer")]
-    assert [each.strip() for each in row] == ["8.00", "7.00 to 9.00", cell]
+    assert [each.strip() for each in row] == [figure, "7.00 to 9.00", cell]
 
 
 def test_a_contender_that_gives_no_result_fails_the_run():

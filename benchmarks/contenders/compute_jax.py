@@ -1,10 +1,12 @@
 """Compute-bound inference in one JAX process."""
 
+import time
+
 import jax
 import numpy as np
 
 from benchmarks.jax_model import forward
-from benchmarks.measure import Laps, Result, Settings, main
+from benchmarks.measure import Result, Settings, main, stream_metrics
 from benchmarks.workloads import block_weights, fingerprint, request
 
 
@@ -13,10 +15,14 @@ def run(settings: Settings) -> Result:
     x = request(settings)
     call = jax.jit(forward)
     answer = fingerprint(np.asarray(call(blocks, x)))
-    for _ in (stream := Laps(1)):
-        # Every call is dispatched before any is awaited, so the device never idles.
-        jax.device_get([call(blocks, x) for _ in range(settings.count)])
-    return Result({"throughput": settings.count / stream.seconds[0]}, answer)
+    started, ends = time.perf_counter(), []
+    coming = call(blocks, x)
+    for left in reversed(range(settings.count)):
+        # The next call is dispatched before this one is awaited, so the device never idles.
+        y, coming = coming, call(blocks, x) if left else None
+        np.asarray(y)
+        ends.append(time.perf_counter())
+    return Result(stream_metrics(started, ends), answer)
 
 
 if __name__ == "__main__":
