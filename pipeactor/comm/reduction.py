@@ -17,7 +17,7 @@ from pipeactor.comm.team import Team
 from pipeactor.trees import Flat
 
 _FUNCTIONS: dict[str, Any] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 8 << 20
 _ROUNDS_AHEAD = 2
 
 

@@ -42,14 +42,22 @@ class Transfers:
         patience: float,
     ) -> None:
         address = join_address(host, 0)  # the default is every interface
+        # Raw buffers save a copy, but donating one would corrupt its pull. Only on a CPU can
+        # `offer` rule that out.
+        self._raw = device.platform == "cpu"
         self._server: Any = transfer.start_transfer_server(
-            device.client, address, [address], _CHUNKS_AT_ONCE, _CHUNK_BYTES
+            device.client,
+            address,
+            [address],
+            _CHUNKS_AT_ONCE,
+            _CHUNK_BYTES,
+            use_raw_buffers=self._raw,
         )
         self._address = self._server.address()
         self._sharding = jax.sharding.make_single_device_sharding(device)
         self._loop, self._on_arrival, self._on_fault = loop, on_arrival, on_fault
         self._patience = patience
-        self._offered: dict[int, list[jax.Array]] = {}
+        self._offered: dict[int, list[Any]] = {}
         self._connection: Any = None
         self._arriving: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         # The loop writes the first of each pair, the waiting thread the second.
@@ -71,7 +79,8 @@ class Transfers:
 
     def offer(self, arrays: list[jax.Array]) -> Offer:
         uuid = secrets.randbits(63)
-        self._offered[uuid] = arrays
+        # While NumPy has a view of a buffer, a program that is given it to overwrite takes a copy.
+        self._offered[uuid] = list(map(np.asarray, arrays)) if self._raw else arrays
         self._server.await_pull(uuid, arrays)
         return Offer(self._address, uuid, [(array.shape, array.dtype.name) for array in arrays])
 

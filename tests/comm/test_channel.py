@@ -1,5 +1,6 @@
 """Two real channels in one process, over CurveZMQ and transfer servers on loopback."""
 
+import contextlib
 import socket
 
 import jax
@@ -75,6 +76,16 @@ async def test_what_the_transfer_server_would_lose_or_hang_on_survives(ends):
     assert np.asarray(our_wide).tobytes() == np.asarray(wide).tobytes()
 
 
+async def test_donating_an_offered_array_does_not_change_what_is_pulled(ends):
+    a, b = ends
+    array = jnp.arange(1 << 20) + 1
+    a.channel.send(1, Data(0), parcel.pack_tree(array, a.channel.device, borrow=True))
+    # The pull begins only when this test next lets the loop run.
+    assert not jax.jit(lambda x: x * 0, donate_argnums=0)(array).any()
+    await eventually(lambda: b.messages)
+    np.testing.assert_array_equal(b.trees()[0], np.arange(1 << 20) + 1)
+
+
 async def test_nothing_is_dropped_far_past_the_high_water_mark(ends):
     a, b = ends
     for index in range(5000):
@@ -115,6 +126,16 @@ async def test_a_peer_that_closes_or_cannot_be_reached_is_reported(ends):
         await eventually(lambda: any(peer == 2 for peer, _ in a.losses), 20)
 
 
+async def test_sending_does_not_block_after_a_failed_handshake(ends):
+    a, _ = ends
+    with zmq.Context() as context, context.socket(zmq.PULL) as unencrypted:
+        unencrypted.bind("tcp://127.0.0.1:0")
+        inbox = unencrypted.get_string(zmq.LAST_ENDPOINT)
+        a.channel.add_peers({2: a.channel.address._replace(inbox=inbox, beacon=None)})
+        await eventually(lambda: a.send(2, "anybody?") or a.losses, 60)
+    assert a.losses[0] == (2, f"it cannot be reached at {inbox}")
+
+
 async def test_messages_of_a_past_epoch_are_dropped_and_their_offers_freed(ends):
     a, b = ends
     peers = {0: a.channel.address, 1: b.channel.address}
@@ -139,7 +160,8 @@ async def test_strangers_and_malformed_frames_harm_nothing(ends, caplog):
             plain.connect(inbox)
             Door("another secret").connect(other, inbox)
             for stranger in (plain, other):
-                stranger.send_multipart(valid)
+                with contextlib.suppress(zmq.Again):  # it has been refused already
+                    stranger.send_multipart(valid, zmq.NOBLOCK)
             seen = []
             while zmq.EVENT_DISCONNECTED not in seen:
                 seen.append(int.from_bytes(events.recv_multipart()[0][:2], "little"))
