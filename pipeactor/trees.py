@@ -85,6 +85,11 @@ def narrowed(array: np.ndarray | np.generic) -> np.ndarray:
     return np.asarray(array, dtype)
 
 
+def raw_bytes(array: Any) -> np.ndarray:
+    """The array's bytes in row-major order: a view if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def describe_leaf(leaf: Any) -> str:
     if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
         return f"{leaf.dtype.name}{list(leaf.shape)}"

@@ -88,17 +88,19 @@ async def warm_up(deployment: Deployment, example: Example) -> None:
 
 async def compile_step(deployment: Deployment, orders: list[steps.Order]) -> None:
     """Have all stages compile a step at the same time, instead of each when its data arrives."""
-    if failure := _first_failure(await _ask_to_compile(deployment, orders, "first step")):
+    if failure := _first_failure(
+        await _ask_to_compile(deployment, orders, "step", first_step=True)
+    ):
         raise failure.error()
 
 
 async def _ask_to_compile(
-    deployment: Deployment, orders: list[steps.Order], mode: str
+    deployment: Deployment, orders: list[steps.Order], mode: str, *, first_step: bool = False
 ) -> dict[int, Any]:
-    return await deployment.cluster.ask_all_or_none(
-        lambda id, rank: m.WarmUp(id, mode, orders[rank].first_microbatch, orders[rank].shares),
-        [order.parcel for order in orders],
-    )
+    def request(id: int, rank: int) -> m.WarmUp:
+        return m.WarmUp(id, mode, orders[rank].first_microbatch, orders[rank].shares, first_step)
+
+    return await deployment.cluster.ask_all_or_none(request, [order.parcel for order in orders])
 
 
 async def _rehearse_call(deployment: Deployment, x: Any, mode: str) -> Failure | None:

@@ -13,7 +13,7 @@ from pipeactor.caller import steps
 from pipeactor.caller.deployment import Deployment
 from pipeactor.caller.persistence import Persistence, Restored
 from pipeactor.errors import CheckpointError, PipelineError, StageError, StageLost
-from pipeactor.launch.folder import SocketFolder
+from pipeactor.launch.folder import PrivateFolder
 
 logger = logging.getLogger("pipeactor")
 
@@ -32,7 +32,7 @@ class Snapshots:
     ) -> None:
         self._deployment, self._persistence, self._every = deployment, persistence, every
         self._folder = parent and os.path.join(parent, f"snapshots-{secrets.token_hex(8)}")
-        self._temporary: SocketFolder | None = None
+        self._temporary: PrivateFolder | None = None
         self._base: str | None = None
         """The checkpoint to go back to. Without one, the layers are as they were loaded."""
         self._borrowed: str | None = None
@@ -71,7 +71,7 @@ class Snapshots:
     async def take(self) -> None:
         if self._folder is None:
             # Like the sockets' folder, it is private, and is swept away if this program is killed.
-            self._temporary = SocketFolder()
+            self._temporary = PrivateFolder()
             self._folder = os.path.join(self._temporary.path, "snapshots")
         step = self._step + len(self._log)
         try:

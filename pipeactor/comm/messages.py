@@ -154,16 +154,16 @@ class Share(NamedTuple):
 
 
 class WarmUp(NamedTuple):
-    """Compile for the example, or for the batch of the "first step".
+    """Compile for the example or, with `first_step`, for the batch that is about to run.
 
-    For the example, `mode` is "call", "step", "guess" (a step without targets), or "run" (a call
-    that really runs).
+    `mode` is "call", "step", "guess" (a step without targets), or "run" (a call that really runs).
     """
 
     id: int
     mode: str
     first_microbatch: int = 0
     shares: list[float | None] | None = None
+    first_step: bool = False
 
 
 class Infer(NamedTuple):

@@ -20,7 +20,7 @@ import zmq
 
 from pipeactor import compat, pickling, trees
 from pipeactor.comm.arena import Room
-from pipeactor.trees import Flat
+from pipeactor.trees import Flat, raw_bytes
 
 BULK_BYTES = 256 << 10
 """Larger leaves are pulled. Up to here a ZeroMQ frame is the faster way."""
@@ -86,7 +86,7 @@ def unpack(parcel: Parcel, device: Any = None, *, for_jit: bool = False) -> Flat
         data: Any
         if type(where) is bytes:
             data = bytearray(where)
-            if for_jit and (kind == _JAX or kind == _NUMPY):  # most leaves of small microbatches
+            if for_jit and kind in (_JAX, _NUMPY):  # most leaves of small microbatches
                 leaves.append(np.ndarray(detail[1], _dtype(detail[0]), data))
                 continue
         elif where == _PULLED_ARRAY:
@@ -113,11 +113,6 @@ def pack_tree(tree: Any, device: Any = None, *, borrow: bool = False) -> Parcel:
 
 def unpack_tree(parcel: Parcel, device: Any = None, *, for_jit: bool = False) -> Any:
     return trees.unflatten(unpack(parcel, device, for_jit=for_jit))
-
-
-def raw_bytes(array: np.ndarray) -> np.ndarray:
-    """The array's bytes in row-major order: a view if it is contiguous."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -77,9 +77,9 @@ def _plans(pieces: Any, size: int) -> list[tuple[Any, list[Any]]]:
 def _spans(array: Any, most: int) -> Iterator[np.ndarray]:
     """The array's bytes in order. No more than about `most` are ever copied at once."""
     if isinstance(array, np.ndarray) and array.flags.c_contiguous:
-        yield parcels.raw_bytes(array)
+        yield trees.raw_bytes(array)
     elif array.nbytes <= most or array.size == 1:
-        yield parcels.raw_bytes(np.asarray(array))
+        yield trees.raw_bytes(np.asarray(array))
     elif len(array) == 1:
         yield from _spans(array[0], most)
     else:
@@ -108,7 +108,7 @@ async def _receive(team: Team, tag: Any, root: int) -> Any:
     chunk = np.empty(0, np.uint8)
     for index, shape, dtype, on_device in specs:
         array = parcels.aligned_empty(shape, dtype)
-        data = parcels.raw_bytes(array)
+        data = trees.raw_bytes(array)
         filled = 0
         while filled < len(data):
             if not len(chunk):

@@ -150,5 +150,5 @@ def checksum(made: Draft) -> int:
     for array in (*made.arrays().values(), *constants):
         if not isinstance(array, jax.ShapeDtypeStruct):
             data = jax.random.key_data(array) if trees.is_key(array) else array
-            total = zlib.crc32(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data, total)
+            total = zlib.crc32(trees.raw_bytes(data).data, total)
     return total

@@ -1,4 +1,4 @@
-"""A private folder for ipc sockets."""
+"""A private temporary folder, with a path short enough for ipc sockets."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import tempfile
 import weakref
 from pathlib import Path
 
-_PREFIX = "pipeactor-ipc-"
+_PREFIX = "pipeactor-run-"
 _LOCK = "lock"
 _LONGEST_PARENT = 60  # a socket's whole path is limited to about 100 bytes
 
 
-class SocketFolder:
+class PrivateFolder:
     """Mode 0700. One that a killed program left behind is removed by the next that starts."""
 
     def __init__(self) -> None:

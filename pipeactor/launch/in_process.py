@@ -14,7 +14,7 @@ from pipeactor.comm import token
 from pipeactor.comm.door import Door
 from pipeactor.launch import resources
 from pipeactor.launch.base import Fleet, Launcher
-from pipeactor.launch.folder import SocketFolder
+from pipeactor.launch.folder import PrivateFolder
 from pipeactor.launch.waiting import until
 from pipeactor.stage.actor import Actor
 from pipeactor.topology import Topology
@@ -68,7 +68,7 @@ class _ActorThread(threading.Thread):
 
 class _InProcessFleet(Fleet):
     def __init__(self) -> None:
-        self._folder = SocketFolder()
+        self._folder = PrivateFolder()
         self.door = Door(token.fresh(), folder=self._folder.path)
         self.shelf: dict[int, Any] = {}
         self._threads: dict[int, _ActorThread] = {}

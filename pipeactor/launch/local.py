@@ -13,7 +13,7 @@ from pipeactor.comm import token
 from pipeactor.comm.door import Door
 from pipeactor.launch import assignment, environment, resources
 from pipeactor.launch.base import Fleet, Launcher, Obituary
-from pipeactor.launch.folder import SocketFolder
+from pipeactor.launch.folder import PrivateFolder
 from pipeactor.launch.process import StageProcess
 from pipeactor.launch.waiting import until
 from pipeactor.stage import output
@@ -62,7 +62,7 @@ class _LocalFleet(Fleet):
         self._inherited = dict(os.environ)
         # The ranks import what the caller can, such as the modules beside its script.
         self._import_path = [os.path.abspath(folder) for folder in sys.path]
-        self._folder = SocketFolder()
+        self._folder = PrivateFolder()
         self.door = Door(token.fresh(), folder=self._folder.path)
         self._processes: dict[int, StageProcess] = {}
         self._launches: dict[int, object] = {}

@@ -18,6 +18,8 @@ from pipeactor.stage.output import STDERR, STDOUT
 STDERR_LINES = 40
 _LONGEST_LINE = 1 << 20
 _POLL_SECONDS = 0.1
+# `-m pipeactor.stage`, but importing JAX is faster without the collector, which `main` turns on.
+_PROGRAM = "import gc; gc.disable(); from pipeactor.stage.__main__ import main; main()"
 
 
 class StageProcess:
@@ -42,7 +44,7 @@ class StageProcess:
         options = ["--rank", str(rank), "--coordinator", coordinator, "--parent", str(os.getpid())]
         options += ["--tied"] if tied else []
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-m", "pipeactor.stage", *options],
+            [sys.executable, "-u", "-P", "-c", _PROGRAM, *options],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -6,6 +6,7 @@ import argparse
 import asyncio
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -104,6 +105,8 @@ def leave(reason: str) -> NoReturn:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    gc.freeze()  # what imports made stays, and need not be searched for garbage again and again
+    gc.enable()
     args = parse(argv)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)

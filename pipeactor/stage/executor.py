@@ -98,7 +98,7 @@ class Executor:
                 return self._weight_gradient(turn, piece)
             else:
                 result = self._backward(turn, piece, received)
-            if turn.target is None or turn.target in self._pieces:
+            if result is None or turn.target is None or turn.target in self._pieces:
                 return result
             return session.post.pack(result, borrow=True)
 

@@ -62,7 +62,7 @@ def _waiting(spans: list[Span], awaited: list[int]) -> str:
 
 def _working(spans: list[Span], request: Any) -> str:
     compiling = bool(spans) and spans[-1].kind == "compile"
-    if type(request) is m.WarmUp and request.mode == "first step":
+    if type(request) is m.WarmUp and request.first_step:
         compiling, spans = True, [span for span in spans if "microbatch" in span.detail]
         if not spans:
             return "compiling the first step"

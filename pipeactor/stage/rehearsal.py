@@ -55,7 +55,7 @@ def measure(jobs: Jobs, session: Session, request: m.Measure, parcel: Parcel) ->
 
 
 def warm_up(jobs: Jobs, session: Session, request: m.WarmUp, parcel: Parcel | None) -> Outgoing:
-    with session.recorder.span("compile" if request.mode == "first step" else "load"):
+    with session.recorder.span("compile" if request.first_step else "load"):
         return _warm_up(jobs, session, request, parcel)
 
 

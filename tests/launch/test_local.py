@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from pipeactor.launch.folder import SocketFolder
+from pipeactor.launch.folder import PrivateFolder
 from tests.support import finished, python, script
 
 
@@ -75,10 +75,10 @@ async def test_a_script_needs_no_guard_and_may_use_its_own_classes_and_modules(t
 
 
 async def test_the_socket_folder_is_private_and_one_left_by_a_killed_program_is_swept():
-    program = "from pipeactor.launch.folder import *; f = SocketFolder(); print(f.path); input()"
+    program = "from pipeactor.launch.folder import *; f = PrivateFolder(); print(f.path); input()"
     with python("-u", "-c", program, stdin=-1) as process:
         theirs = process.stdout.readline().strip()
-        SocketFolder().remove()
+        PrivateFolder().remove()
         assert stat.S_IMODE(os.stat(theirs).st_mode) == 0o700
-    SocketFolder().remove()
+    PrivateFolder().remove()
     assert not os.path.exists(theirs)
