@@ -22,6 +22,7 @@ from pipeactor.stage.output import Echo
 DEFAULT_COORDINATOR = "127.0.0.1:7700"
 _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "RANK")
 _PARENT_CHECK_SECONDS = 0.5
+_SILENT_WAIT_SECONDS = 2.0
 _PR_SET_PDEATHSIG = 1
 
 
@@ -88,8 +89,14 @@ async def serve(args: argparse.Namespace) -> NoReturn:
             actor.end("the program that started this stage is gone")
         loop.call_later(_PARENT_CHECK_SECONDS, check_parent)
 
+    def mention_the_wait() -> None:
+        if not actor.has_joined:
+            print(f"pipeactor.stage: waiting for a program at {args.coordinator}", file=sys.stderr)
+
     if args.parent is not None:
         check_parent()
+    else:
+        loop.call_later(_SILENT_WAIT_SECONDS, mention_the_wait)
     leave(await actor.serve())
 
 

@@ -93,6 +93,10 @@ class Actor:
             else:
                 self._take_apart()
 
+    @property
+    def has_joined(self) -> bool:
+        return self._lifeline.connected
+
     def end(self, reason: str) -> None:
         if not self._ended.done():
             self._ended.set_result(reason)
@@ -106,8 +110,6 @@ class Actor:
         self._jobs.thread.join(_JOIN_SECONDS)
 
     def _join(self) -> None:
-        if self._own_process:
-            self._lifeline.end_process_with_it()
         inbox, beacon = self._channel.address
         hello = m.Hello(
             self._rank, versions(), inbox, beacon or "", socket.gethostname(), os.getpid()
@@ -168,6 +170,8 @@ class Actor:
         channel.begin_epoch(request.epoch, peers, [m.CALLER, *topology.peers(self._rank, "shards")])
         if hasattr(self, "_session"):
             self._session.post.mailbox.abandon()
+        elif self._own_process:  # none of the user's code has run yet
+            self._lifeline.end_process_with_it()
         self._session = Session(Post(channel, topology), self._lockstep, self._recorder)
         if self._tracer is not None:
             self._tracer.session = self._session

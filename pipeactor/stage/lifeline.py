@@ -39,7 +39,7 @@ class Lifeline:
         socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 5, 9
         self._monitor = Monitor(socket)
         self._fd = -1
-        self._connected = False
+        self.connected = False
         self._refusals = 0
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._monitor.fd, self._read)
@@ -48,13 +48,14 @@ class Lifeline:
 
     def _read(self) -> None:
         for event, value in self._monitor.events():
-            if self._connected:
+            if self.connected:
                 if event == zmq.EVENT_DISCONNECTED:
+                    self._fd = -1
                     self._on_end("the program that started this stage is gone")
             elif event == zmq.EVENT_CONNECTED:
                 self._fd = value
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._connected = True
+                self.connected = True
                 self._on_connected()
             elif event == zmq.EVENT_DISCONNECTED:
                 self._refusals += 1
@@ -68,9 +69,11 @@ class Lifeline:
     def end_process_with_it(self) -> None:
         """Have the kernel end this process 3 s after the line drops, even if the GIL is held.
 
-        The drop raises SIGQUIT, whose number is 3 and whose handler is libc's `alarm`.
+        The drop raises SIGQUIT, whose number is 3 and whose handler is libc's `alarm`. So does any
+        byte on the line, and the kernel may signal the handshake's after they have been read:
+        call this only once a later message of the caller's has come.
         """
-        if sys.platform != "linux":
+        if sys.platform != "linux" or self._fd < 0:
             return
         libc = ctypes.CDLL(None)
         libc.signal(signal.SIGQUIT, libc.alarm)

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import stat
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,14 +36,18 @@ def stage(address):
         yield start
 
 
+def connections(pid):
+    return psutil.Process(pid).net_connections("tcp")
+
+
 def listening(pid):
-    connections = psutil.Process(pid).net_connections("tcp")
-    return [c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN]
+    return [c.laddr.ip for c in connections(pid) if c.status == psutil.CONN_LISTEN]
 
 
 async def test_stages_start_in_any_order_and_intruders_are_told_why_not(address, stage, capfd):
     early = stage(1)
-    await eventually(lambda: listening(early.pid))
+    waiting = f"[rank 1] pipeactor.stage: waiting for a program at {address}\n"
+    assert await asyncio.to_thread(early.stderr.readline) == waiting
     pipe = pa.Pipeline(LAYERS, stages=2, launcher=pa.External(address))
     late = stage(0)
     async with pipe:
@@ -62,8 +67,27 @@ async def test_stages_start_in_any_order_and_intruders_are_told_why_not(address,
         addresses = [ip for pid in (os.getpid(), early.pid, late.pid) for ip in listening(pid)]
         assert {str(ipaddress.ip_address(ip)) for ip in addresses} == {"127.0.0.1"}
     assert await finished(early, 5) == (0, "[rank 1] seen\n", "")
-    assert await finished(late, 5) == (0, "", "")
+    assert await finished(late, 5) in [(0, "", ""), (0, "", waiting.replace("1]", "0]"))]
     assert capfd.readouterr().out == "[rank 1] seen\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the alarm is Linux's")
+async def test_the_alarm_is_not_armed_while_the_handshake_could_set_it_off(address, stage):
+    def is_armed(process):
+        infos = [f"/proc/{process.pid}/fdinfo/{c.fd}" for c in connections(process.pid)]
+        flags = [int(Path(info).read_text().split()[3], 8) for info in infos]
+        return any(flag & os.O_ASYNC for flag in flags)
+
+    pipe = pa.Pipeline(LAYERS, stages=2, launcher=pa.External(address))
+    starting, first = asyncio.create_task(pipe.start()), stage(0)
+    try:
+        await eventually(lambda: hasattr(pipe, "_cluster") and pipe._cluster.roster.members)
+        assert not is_armed(first)
+        stage(1)
+        await starting
+        assert is_armed(first)
+    finally:
+        await pipe.aclose()
 
 
 @pytest.mark.parametrize(("blow", "seconds"), [(signal.SIGKILL, 2), (signal.SIGSTOP, 1 + 2)])
