@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -80,11 +80,24 @@ def declares(layer: Layer, keyword: str) -> bool:
     """Whether the layer's function has that keyword-only parameter, and leaves it to us."""
     if isinstance(layer.fn, functools.partial) and keyword in layer.fn.keywords:
         return False
-    try:
-        parameter = inspect.signature(layer.fn).parameters.get(keyword)
-    except (TypeError, ValueError):  # some built-ins have no signature
-        return False
+    parameter = _parameters(layer).get(keyword)
     return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def misplaced_keywords(layer: Layer) -> list[str]:
+    """`key` and `train`, where they follow `params` and `x` without a `*` and so are not given."""
+    return [
+        parameter.name
+        for parameter in list(_parameters(layer).values())[2:]
+        if parameter.name in ("key", "train") and parameter.kind is not parameter.KEYWORD_ONLY
+    ]
+
+
+def _parameters(layer: Layer) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(layer.fn).parameters
+    except (TypeError, ValueError):  # some built-ins have no signature
+        return {}
 
 
 def describe(index: int, layer: Layer) -> str:

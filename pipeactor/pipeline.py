@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from typing import Any, Self
 
 from pipeactor import checks
-from pipeactor.caller import deadlines, observation, plan, rehearsal, streaming
+from pipeactor.caller import cautions, deadlines, observation, plan, rehearsal, streaming
 from pipeactor.caller.cluster import Cluster
 from pipeactor.caller.deployment import Deployment, Worker
+from pipeactor.caller.exclusive import Exclusive
 from pipeactor.caller.inference import Inference
 from pipeactor.caller.persistence import Persistence, Restored
 from pipeactor.caller.recovery import Recovery
@@ -22,15 +22,11 @@ from pipeactor.caller.turnstile import Turnstile
 from pipeactor.checkpoint import arguments
 from pipeactor.comm import messages as m
 from pipeactor.cut import even_cut
-from pipeactor.errors import CheckpointError, PipelineClosed, PipelineError
+from pipeactor.errors import PipelineClosed, PipelineError
 from pipeactor.launch.base import Launcher
 from pipeactor.layer import Layer
 from pipeactor.stage.training import Regimen
 from pipeactor.topology import Topology
-
-logger = logging.getLogger("pipeactor")
-
-T = TypeVar("T")
 
 
 class Pipeline:
@@ -58,6 +54,7 @@ class Pipeline:
     _deployment: Deployment
     _recovery: Recovery
     _inference: Inference
+    _exclusive: Exclusive
     _persistence: Persistence
     _snapshots: Snapshots | None = None
     _snapshot_dir: str | None = None
@@ -81,6 +78,7 @@ class Pipeline:
         restarts: int = 0,
     ) -> None:
         self._layers = plan.checked_layers(layers)
+        cautions.about_keywords(self._layers)
         self._launcher = plan.checked_launcher(launcher)
         self._devices = checks.integer("devices", devices)
         self._seed = checks.integer("seed", seed, -(2**63), 2**64)
@@ -136,6 +134,14 @@ class Pipeline:
         self._inference = Inference(
             self._deployment, self._recovery, self._turnstile, self._timeout
         )
+        self._exclusive = Exclusive(
+            self._cluster,
+            self._recovery,
+            self._turnstile,
+            self._persistence,
+            self._snapshots,
+            self._timeout,
+        )
         self._running = True
         return self
 
@@ -176,6 +182,8 @@ class Pipeline:
         if self._loop is not None and not self._closed:
             self._check_loop()
         was_running, self._running, self._closed = self._running, False, True
+        if was_running:
+            self._exclusive.closed = True
         if self._loop is not asyncio.get_running_loop():
             return
         try:
@@ -243,8 +251,7 @@ class Pipeline:
             return self._deployment.by_layer(shares.values())
 
         self._check_running()
-        async with deadlines.within(self._cluster, self._timeout, "params()"):
-            return await self._alone(fetch)
+        return await self._exclusive.run("params()", fetch)
 
     async def restore(self, folder: str | os.PathLike[str]) -> Any:
         """Load a checkpoint, written under any layout, and give its `extra`.
@@ -254,7 +261,7 @@ class Pipeline:
         """
         self._check_running()
         path = arguments.folder("folder", folder)
-        found = await self._on_disk(
+        found = await self._exclusive.on_disk(
             "restore()",
             lambda: self._persistence.restore(path, lambda found: self._restored(path, found)),
         )
@@ -274,57 +281,3 @@ class Pipeline:
         """An `async with` block whose timeline is written to `path`: Chrome's JSON, or ".svg"."""
         self._check_running()
         return observation.trace(self._deployment, self._recovery, path)
-
-    async def _alone(self, operation: Callable[[], Awaitable[T]]) -> T:
-        """Run an operation in its turn, with no request inside, again if a rank is replaced."""
-        await self._turnstile.enter(alone=True)
-        settled = False
-        try:
-            result = await self._recovery.retrying(operation)
-            settled = not self._has_chores()
-            return result
-        finally:
-            if settled or self._closed:
-                self._turnstile.leave(alone=True)
-            else:
-                self._leave_when_settled()
-
-    async def _on_disk(self, what: str, operation: Callable[[], Awaitable[T]]) -> T:
-        """`_alone` for a save or a restore, after which the folder is the user's again.
-
-        `timeout` suits a step, not a disk, so it bounds only the wait for earlier work.
-        """
-        async with deadlines.within(self._cluster, self._timeout, f"the wait for {what} to begin"):
-            await self._turnstile.enter(alone=True)
-        try:
-            return await self._recovery.retrying(operation)
-        finally:
-            if self._closed:
-                self._turnstile.leave(alone=True)
-            else:
-                settling, task = self._leave_when_settled(), asyncio.current_task()
-                if task is None or not task.cancelling():
-                    await asyncio.wait([settling])
-
-    def _leave_when_settled(self) -> asyncio.Task[None]:
-        task = self._cluster.start_task(self._settle())
-        task.add_done_callback(lambda _: self._turnstile.leave(alone=True))
-        return task
-
-    async def _settle(self) -> None:
-        """The ranks may still be at an operation that its caller has left. The next must wait."""
-        with contextlib.suppress(PipelineError):
-            await self._recovery.retrying(lambda: self._cluster.ask(lambda id, _: m.Flush(id)))
-            await self._recovery.retrying(self._do_chores)
-
-    def _has_chores(self) -> bool:
-        """Whether there is work that must come before the next operation, unseen by callers."""
-        return self._snapshots is not None and self._snapshots.due
-
-    async def _do_chores(self) -> None:
-        if self._snapshots is not None and self._snapshots.due:
-            try:
-                await self._snapshots.take()
-            except CheckpointError as error:
-                logger.warning("%s", error)
-        await self._persistence.tidy()

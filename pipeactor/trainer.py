@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeactor import checks, schedules
-from pipeactor.caller import batches, deadlines, rehearsal, steps
+from pipeactor.caller import batches, cautions, rehearsal, steps
 from pipeactor.caller.persistence import Restored
 from pipeactor.checkpoint import arguments
 from pipeactor.compute.objective import Objective
@@ -100,6 +100,7 @@ class Trainer(Pipeline):
                 "rank sees"
             )
         await super()._load()
+        cautions.about_parameters(self._deployment.catalog)
         if self._snapshots is not None:
             await self._snapshots.take()
 
@@ -137,7 +138,7 @@ class Trainer(Pipeline):
             if self._snapshots is not None:
                 self._snapshots.saved(path, self._step_count, generation)
 
-        await self._on_disk("save()", attempt)
+        await self._exclusive.on_disk("save()", attempt)
 
     def _restored(self, folder: str, found: Restored) -> None:
         self._step_count = found.step
@@ -161,8 +162,7 @@ class Trainer(Pipeline):
             results[0]["step"] = self._step_count
             return results
 
-        async with deadlines.within(self._cluster, self._timeout, "the step"):
-            return await self._alone(attempt)
+        return await self._exclusive.run("the step", attempt)
 
     def _committed(self, orders: list[steps.Order]) -> None:
         self._step_count += 1

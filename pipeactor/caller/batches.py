@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from pipeactor import trees
+from pipeactor.caller import cautions
 from pipeactor.trees import Flat
 
 
@@ -48,6 +49,9 @@ def cut(x: Any, targets: Any, count: int) -> Batch:
         reason = "have no array with an axis 0 to cut" if rows is None else "have 0 rows"
         raise ValueError(f"the batch is empty: x and targets {reason}")
     spans = [span for span in even_spans(rows, count) if span.stop > span.start]
+    for name, value in (("x", x), ("targets", targets)):
+        if len(spans) > 1 and not any(map(_has_rows, flats[name].leaves)):
+            cautions.about_uncut(name, value, rows)
     inputs, labels = (
         [
             trees.unflatten(Flat(skeleton, [a[span] if _has_rows(a) else a for a in leaves]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,10 @@ _MUTATED = (
     "the layer changed its params, which no other process would see. Keep what changes (batch "
     "statistics, caches, counters) in Layer(state=...), and return it: fn(params, x, state=state) "
     "-> (y, new_state)"
+)
+_SIGNATURE = (
+    "A layer is called as fn(params, x), even if it has no params. It gets key and train if it "
+    "declares them after a *, and state= if the Layer has a state."
 )
 
 
@@ -97,6 +102,12 @@ class Resident:
             if "read-only" in str(error):
                 error.add_note(f"If that array is a parameter: {_MUTATED}")
             raise
+        except TypeError as error:
+            if not _takes(self.fn, options):
+                error.add_note(_SIGNATURE)
+            elif inspect.isfunction(params):
+                error.add_note("The layer's params is a function. Was it meant as init=?")
+            raise
         after, new_structure = flatten(params)
         if new_structure != structure or any(
             a is not b for a, b in zip(before, after, strict=True)
@@ -122,3 +133,13 @@ class Resident:
         with blame(self.where, self.index):
             results = jax.checkpoint(run)() if self.remat and train else run()
             return trees.unflatten(signatures[-1].fill(results))
+
+
+def _takes(fn: Callable[..., Any], options: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(fn).bind(None, None, **options)
+    except TypeError:
+        return False
+    except ValueError:  # some built-ins have no signature
+        pass
+    return True

@@ -111,7 +111,7 @@ async def test_a_step_that_is_given_up_does_not_apply(how, undisturbed):
 
     async with trainer(through(hold, "forward"), at=2) as t:
         await assert_goes_on(t, undisturbed)
-        t._timeout = 1.0 if how == "timeout" else None  # compiling must not count
+        t._exclusive.timeout = 1.0 if how == "timeout" else None  # compiling must not count
         step = asyncio.create_task(t.step((X, MARKED), T))
         await asyncio.to_thread(entered.wait)
         if how == "cancel":
@@ -120,7 +120,7 @@ async def test_a_step_that_is_given_up_does_not_apply(how, undisturbed):
             pa.StageTimeout if how == "timeout" else asyncio.CancelledError
         ) as raised:
             await step
-        t._timeout = None
+        t._exclusive.timeout = None
         go.set()
         assert how == "cancel" or raised.value.rank == 1
         assert t.step_count == 1
