@@ -12,6 +12,7 @@ CPU_DEFAULTS = {
     # glibc would give each large buffer back to the kernel, and fault it in again for the next.
     "MALLOC_MMAP_THRESHOLD_": "33554432",
     "MALLOC_TRIM_THRESHOLD_": "268435456",
+    "MALLOC_TOP_PAD_": "67108864",  # a thread's heaps have this size, and ignore the threshold
 }
 
 # The CPU backend stays available, for callbacks. JAX's alias "gpu" would demand ROCm as well.
