@@ -198,10 +198,20 @@ async def test_a_cancelled_save_or_restore_happens_entirely_or_not_at_all(tmp_pa
             interrupted += await cancelled(trainer.save(tmp_path, trainer.step_count), delay)
             step = (await trainer.step(*ONE)).step
             assert_only_a_checkpoint(tmp_path)
-            if await cancelled(trainer.restore(tmp_path), delay):
-                await assert_at_step(trainer, step)
-            await assert_at_step(trainer, await trainer.restore(tmp_path))
+            await cancelled(trainer.restore(tmp_path), delay)
+            await assert_at_step(trainer, outcome := trainer.step_count)
+            await assert_at_step(trainer, saved := await trainer.restore(tmp_path))
+            assert outcome in ((step, saved) if delay else (step,))
         assert interrupted
+
+        await trainer.step(*ONE)
+        restoring = asyncio.ensure_future(trainer.restore(tmp_path))
+        while trainer.step_count != saved:  # until it is decided, but the ranks have yet to hear
+            await asyncio.sleep(0)
+        restoring.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await restoring
+        await assert_at_step(trainer, saved)
 
 
 def test_a_save_that_was_overtaken_can_do_no_harm(tmp_path):
