@@ -255,7 +255,7 @@ async def test_the_loss_counts_with_the_last_layer_and_frozen_layers_count_less(
     trained, frozen = (pa.Layer(dense, weight(), trainable=flag) for flag in (True, False))
     assert await cut([frozen] * 4, costly) == [3, 1]
     assert (await cut([frozen] * 4 + [trained] * 2, squared_error))[0] > 3
-    assert not caplog.text
+    assert ["nothing to train" in message for message in caplog.messages] == [True]
     assert await cut([frozen] * 4, lambda y, targets: costly(y, targets["t"])) == [2, 2]
     assert "give example_targets" in caplog.text
 
