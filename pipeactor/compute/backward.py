@@ -47,7 +47,9 @@ class Backward:
             self.deferred_places = [places[value] for value in kept]
             later = [*parameters, *kept, *old_sums]
             donate = range(len(later) - len(sums), len(later))
-            self.deferred = Program(machine, graph.function(later, new_sums), sum_shardings, donate)
+            # The weights' gradients are independent, and would otherwise all exist at once.
+            deferred = graph.function(later, new_sums)
+            self.deferred = Program(machine, deferred, sum_shardings, donate, frugal=True)
             self._function = graph.function(known, [*of_inputs, *fresh], effects=True)
             shardings += [None] * len(fresh)
             sums = ()

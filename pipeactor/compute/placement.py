@@ -15,6 +15,9 @@ from pipeactor import trees
 
 MODEL_AXIS = "model"
 
+# By default XLA's CPU backend starts all independent operations before it finishes any.
+_FRUGAL_ON_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
 
 class Placement:
     """`devices` are those of a whole stage replica, in the same order in each of its processes."""
@@ -92,17 +95,24 @@ class Placement:
         *,
         out_shardings: Sequence[Sharding | None] | None = None,
         donate: Sequence[int] = (),
+        frugal: bool = False,
     ) -> jax.stages.Compiled:
         """Compile `fn(*arrays) -> list of arrays` for `args`: arrays, or shapes with shardings.
 
         Arguments without a sharding are replicated. XLA lays out outputs whose sharding is None.
+        A `frugal` program's operations are ordered so as to need little scratch memory.
         """
         shapes = [self.abstract(arg) for arg in args]
         options: dict[str, Any] = {"donate_argnums": tuple(donate), "keep_unused": True}
         if out_shardings is not None and self.uses_mesh:
             options["out_shardings"] = list(out_shardings)
         with self.tracing():
-            return jax.jit(lambda *arrays: list(fn(*arrays)), **options).lower(*shapes).compile()
+            lowered = jax.jit(lambda *arrays: list(fn(*arrays)), **options).lower(*shapes)
+            if frugal and self.device.platform == "cpu":
+                # Another XLA may lack the option. Any other error comes again below.
+                with contextlib.suppress(jax.errors.JaxRuntimeError):
+                    return lowered.compile(dict(_FRUGAL_ON_CPU))
+            return lowered.compile()
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
         if not hasattr(array, "shape"):  # a Python number

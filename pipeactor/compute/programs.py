@@ -63,9 +63,11 @@ class Program:
         fn: Callable[..., Sequence[Any]],
         out_shardings: Sequence[Any],
         donate: Sequence[int] = (),
+        *,
+        frugal: bool = False,
     ) -> None:
         self._machine, self.fn = machine, fn
-        self._out_shardings, self._donate = out_shardings, donate
+        self._out_shardings, self._donate, self._frugal = out_shardings, donate, frugal
         self._compiled: Any = None
         self._awaited: int | None = None
 
@@ -86,7 +88,11 @@ class Program:
         if self._compiled is None:
             with self._machine.compiling():
                 self._compiled = self._machine.placement.compile(
-                    self.fn, args, out_shardings=self._out_shardings, donate=self._donate
+                    self.fn,
+                    args,
+                    out_shardings=self._out_shardings,
+                    donate=self._donate,
+                    frugal=self._frugal,
                 )
             # Those that hold data are all ready, or have all failed, together.
             filled = (i + 1 for i, info in enumerate(self._compiled.out_info) if info.size)

@@ -48,6 +48,21 @@ def test_forward_keeps_no_copy_of_the_weights_and_remat_keeps_only_the_input():
     assert [array.shape for array in run_forward(remat=True)[1].kept] == [(ROWS, WIDTH)]
 
 
+def test_the_deferred_pass_holds_the_gradient_of_one_weight_at_a_time():
+    machine, weight = Machine(Placement(jax.devices()[:1])), np.eye(WIDTH, dtype=np.float32)
+    layers = {i: pa.Layer(lambda w, x: jnp.tanh(x @ w), weight.copy()) for i in range(6)}
+    weights = Weights(layers, Keys(0), machine.placement)
+    sums = {i: jnp.zeros((WIDTH, WIDTH)) for i in layers}
+    piece = TrainingPiece(list(weights.residents.values()), weights, machine, None, sums)
+    x = np.ones((64, WIDTH), np.float32)
+    _, microbatch = piece.forward(trees.flatten(x), (0,), Call({}, None, True, Update.REPLACE))
+    piece.backward(microbatch, {0: x}, split=True)
+    deferred = microbatch.deferred.deferred
+    piece.weight_gradient(microbatch)
+    assert all(total.any() for total in sums.values())
+    assert deferred._compiled.memory_analysis().temp_size_in_bytes < 3 * weight.nbytes
+
+
 def test_the_split_backward_pass_computes_nothing_twice_and_donates_the_sums():
     gradient = {0: np.ones((ROWS, WIDTH), np.float32)}
     piece, whole, whole_sums = run_forward()
