@@ -36,6 +36,7 @@ from pipeactor.topology import Topology
 logger = logging.getLogger("pipeactor")
 
 _LEAVE_SECONDS = 2.0
+_STIR_SECONDS = 0.5
 _CLOSED = "the pipeline is closed"
 
 
@@ -65,6 +66,7 @@ class Cluster:
         self._stderr: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=STDERR_LINES))
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closing: asyncio.Task[None] | None = None
+        self._stirring: asyncio.TimerHandle | None = None
 
     async def launch(self, launcher: Launcher) -> None:
         """Start the processes. `gather` then waits for them."""
@@ -74,12 +76,17 @@ class Cluster:
         if self._closing is not None:  # it found nothing to close yet
             await self.fleet.close(0.0)
             self.check()
+        self._stir()
         self.channel = Channel(
             self.fleet.door, m.CALLER, self._on_message, self._declare_lost, self.fleet.port
         )
         self.channel.epoch = secrets.randbits(48)
         self.channel.heartbeat_timeout = self._heartbeat_timeout
         await self.fleet.start(self.ranks, self.channel.address.inbox)
+
+    def _stir(self) -> None:
+        """A loop sleeps through a Ctrl-C that hits another thread, or comes as it lies down."""
+        self._stirring = self._loop.call_later(_STIR_SECONDS, self._stir)
 
     async def share_memory(self, ranks: Sequence[int]) -> None:
         """Have these ranks open `arena`, which stays None where ZeroMQ frames have to do."""
@@ -257,6 +264,8 @@ class Cluster:
         await asyncio.shield(self._closing)
 
     async def _close(self) -> None:
+        if self._stirring is not None:
+            self._stirring.cancel()
         tasks = list(self._tasks)
         for task in tasks:
             task.cancel()

@@ -11,6 +11,7 @@ import time
 import types
 
 import numpy as np
+import psutil
 import pytest
 
 import pipeactor as pa
@@ -127,7 +128,7 @@ async def test_prints_and_logs_reach_the_user_with_the_rank_in_front(capfd):
 
 
 CALLER = """
-    import asyncio, ctypes, sys
+    import asyncio, ctypes, signal, sys, threading
     import pipeactor as pa
 
     def act(_, command):
@@ -142,7 +143,13 @@ CALLER = """
         while command := input():
             print(await pipe(command), flush=True)
 
+    def interrupt_this_thread():
+        if sys.stdin.readline():
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
     async def tidy_main():
+        if sys.argv[2:]:
+            threading.Thread(target=interrupt_this_thread).start()
         async with pa.Pipeline([pa.Layer(act, jit=False)]) as pipe:
             print(pipe.workers[0].pid, flush=True)
             await pipe("spin")
@@ -177,3 +184,15 @@ async def test_no_stage_outlives_its_caller_even_while_it_holds_the_gil(blow, tm
     if blow == signal.SIGINT:
         assert err.splitlines()[-1] == "KeyboardInterrupt"
         assert "[rank" not in err
+
+
+async def test_ctrl_c_is_noticed_when_it_does_not_wake_the_loop(tmp_path):
+    with caller(tmp_path, "tidy", "by a thread") as process:
+        stage = int(process.stdout.readline())
+        assert process.stdout.readline() == "[rank 0] spinning\n"
+        loop_thread = psutil.Process(process.pid)
+        await eventually(lambda: loop_thread.status() == psutil.STATUS_SLEEPING)
+        process.stdin.write("now\n")
+        await eventually(lambda: not is_running(stage), 5)
+        _, _, err = await finished(process)
+    assert err.splitlines()[-1] == "KeyboardInterrupt"
