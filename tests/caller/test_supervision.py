@@ -11,7 +11,6 @@ import time
 import types
 
 import numpy as np
-import psutil
 import pytest
 
 import pipeactor as pa
@@ -128,7 +127,7 @@ async def test_prints_and_logs_reach_the_user_with_the_rank_in_front(capfd):
 
 
 CALLER = """
-    import asyncio, ctypes, signal, sys, threading
+    import asyncio, ctypes, signal, sys, threading, time
     import pipeactor as pa
 
     def act(_, command):
@@ -145,6 +144,7 @@ CALLER = """
 
     def interrupt_this_thread():
         if sys.stdin.readline():
+            time.sleep(1)  # the case itself: a loop that has long been idle
             signal.pthread_kill(threading.get_ident(), signal.SIGINT)
 
     async def tidy_main():
@@ -190,9 +190,7 @@ async def test_ctrl_c_is_noticed_when_it_does_not_wake_the_loop(tmp_path):
     with caller(tmp_path, "tidy", "by a thread") as process:
         stage = int(process.stdout.readline())
         assert process.stdout.readline() == "[rank 0] spinning\n"
-        loop_thread = psutil.Process(process.pid)
-        await eventually(lambda: loop_thread.status() == psutil.STATUS_SLEEPING)
         process.stdin.write("now\n")
-        await eventually(lambda: not is_running(stage), 5)
+        await eventually(lambda: not is_running(stage), 1 + 5)
         _, _, err = await finished(process)
     assert err.splitlines()[-1] == "KeyboardInterrupt"
