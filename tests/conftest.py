@@ -21,6 +21,11 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run whole grids, not seeded samples")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("runs with --full")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_configuration(tmp_path_factory):
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("configuration"))

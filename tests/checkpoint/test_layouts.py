@@ -49,6 +49,7 @@ async def test_training_goes_on_under_other_layouts_as_if_it_had_never_stopped(t
         assert_close(await pipe(IDS), output)
 
 
+@pytest.mark.full
 async def test_shards_and_replicas_exchange_checkpoints(tmp_path):
     sharded = toy.layers(draw=1, specs={"w": P(None, "model"), "frozen": P("model")})
     async with (

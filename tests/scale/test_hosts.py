@@ -95,7 +95,9 @@ async def train_then_cut_a_cable(folder, prefix):
         assert [(await finished(process, 30))[0] for process in stages[:2]] == [0, 0]
 
 
-@pytest.mark.parametrize("prefix", ["10.1.0.", "fd00::"], ids=["IPv4", "IPv6"])
+@pytest.mark.parametrize(
+    "prefix", [pytest.param("10.1.0.", marks=pytest.mark.full), "fd00::"], ids=["IPv4", "IPv6"]
+)
 def test_stages_on_three_hosts_train_until_a_link_goes_down(tmp_path, prefix):
     needs = NEEDS + (" && ip address add fd00::1/64 dev hub" if ":" in prefix else "")
     isolation.run(train_then_cut_a_cable, tmp_path, prefix, needs=needs)

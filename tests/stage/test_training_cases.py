@@ -69,7 +69,6 @@ async def test_microbatches_of_different_lengths_are_weighted_by_their_rows():
     assert_close(result, jax.tree.map(lambda a, b: a / 4 + 3 * b / 4, *parts))
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(("stages", "schedule"), [(1, "1f1b"), (3, "zb-h1"), (2, "zb-v")])
 async def test_a_tied_embedding_under_adamw(stages, schedule):
     table = np.random.default_rng(0).normal(size=(7, 4)).astype(np.float32)
@@ -282,7 +281,6 @@ async def test_what_cannot_be_trained_is_refused_at_start():
             await trainer(LAYERS, optimizer=optimizer).start()
 
 
-@pytest.mark.quick
 async def test_weak_complex_empty_and_key_leaves_among_the_parameters():
     def fn(p, x):
         noise = jax.random.normal(p["key"], (4,))
