@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run whole grids, not seeded samples")
+    parser.addoption("--full", action="store_true", help="run whole grids and the slow variants")
 
 
 def pytest_runtest_setup(item):

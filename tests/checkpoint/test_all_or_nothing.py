@@ -207,6 +207,7 @@ async def test_a_cancelled_save_or_restore_happens_entirely_or_not_at_all(tmp_pa
         await trainer.step(*ONE)
         restoring = asyncio.ensure_future(trainer.restore(tmp_path))
         while trainer.step_count != saved:  # until it is decided, but the ranks have yet to hear
+            assert not restoring.done(), restoring.exception()
             await asyncio.sleep(0)
         restoring.cancel()
         with pytest.raises(asyncio.CancelledError):
