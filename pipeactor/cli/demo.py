@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--microbatches", type=int, default=8, help="default: %(default)s")
     add("--steps", type=int, default=300, help="in all, resumed ones too (default: %(default)s)")
     add("--text", type=Path, metavar="FILE", help="train on this file, not the built-in story")
-    add("--encoding", help="the file's encoding, such as cp1251 (default: detected)")
+    add("--encoding", help="the file's encoding, such as cp1251 (default: UTF-8)")
     add(
         "--checkpoint",
         type=Path,
@@ -37,7 +37,5 @@ def run(args: argparse.Namespace) -> int:
     if args.encoding and not args.text:
         raise ValueError("--encoding describes the file of --text, which was not given")
     text = read_text(args.text, args.encoding) if args.text else built_in_text()
-    if text.guessed_encoding:
-        print(f"Reading {args.text} as {text.guessed_encoding}, a guess; --encoding overrides it.")
     folder = args.checkpoint and args.checkpoint.expanduser()
-    return asyncio.run(run_demo(text.utf8, schedule=args.schedule, folder=folder, **counts))
+    return asyncio.run(run_demo(text, schedule=args.schedule, folder=folder, **counts))

@@ -1,6 +1,7 @@
 """The demo's training loop, and text sampled through the same trainer."""
 
 import asyncio
+import math
 import signal
 import sys
 import time
@@ -8,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from tqdm import tqdm
 
 from pipeactor.trainer import Trainer
 
@@ -16,6 +16,7 @@ CONTEXT = 32
 ROWS = 48
 SAMPLE_BYTES = 240
 TEMPERATURE = 0.5
+_LINE_WIDTH = 50  # covers a longer line that was drawn before
 
 
 def batch_for(text: bytes, step: int) -> tuple[np.ndarray, np.ndarray]:
@@ -28,21 +29,26 @@ def batch_for(text: bytes, step: int) -> tuple[np.ndarray, np.ndarray]:
 async def train(trainer: Trainer, text: bytes, steps: int, stop_signals: list[int]) -> None:
     """Train until `steps` are done in all, or `stop_signals` is no longer empty."""
     losses: list[float] = []
-    compiled_at, rate = 0.0, ""
-    # A log file gets a line now and then, not ten a second.
-    interval = 0.1 if sys.stderr.isatty() else 5.0
-    with tqdm(total=steps, initial=trainer.step_count, unit="step", mininterval=interval) as bar:
-        for step in range(trainer.step_count, steps):
-            if stop_signals:
-                break
-            losses.append(float((await trainer.step(*batch_for(text, step))).loss))
-            if len(losses) == 1:
-                compiled_at = time.perf_counter()
-            else:
-                tokens = (len(losses) - 1) * ROWS * CONTEXT
-                rate = f", {tokens / (time.perf_counter() - compiled_at):,.0f} tokens/s"
-            bar.set_postfix_str(f"loss {losses[-1]:.3f}{rate}", refresh=False)
-            bar.update()
+    compiled_at, shown_at, rate = 0.0, -math.inf, ""
+    # A terminal's line is redrawn; a log file gets a new one now and then.
+    interval, ending = (0.1, "\r") if sys.stderr.isatty() else (5.0, "\n")
+    while trainer.step_count < steps and not stop_signals:
+        losses.append(float((await trainer.step(*batch_for(text, trainer.step_count))).loss))
+        now = time.perf_counter()
+        if len(losses) == 1:
+            compiled_at = now
+        else:
+            rate = f", {(len(losses) - 1) * ROWS * CONTEXT / (now - compiled_at):,.0f} tokens/s"
+        is_last = trainer.step_count == steps or stop_signals
+        if is_last or now - shown_at >= interval:
+            shown_at = now
+            line = f"Step {trainer.step_count}/{steps}: loss {losses[-1]:.3f}{rate}"
+            print(
+                line.ljust(_LINE_WIDTH),
+                end="\n" if is_last else ending,
+                file=sys.stderr,
+                flush=True,
+            )
     if losses:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}{rate}.")
 

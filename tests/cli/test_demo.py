@@ -11,7 +11,7 @@ LINE = "Le café est prêt.\n"
 
 
 def test_it_learns_the_users_file_on_real_processes_and_continues_it(tmp_path):
-    (tmp_path / "my text.txt").write_bytes((LINE * 20).replace("\n", "\r\n").encode("utf-16"))
+    (tmp_path / "my text.txt").write_bytes((LINE * 20).replace("\n", "\r\n").encode("utf-8-sig"))
     flags = ["--text", "my text.txt", "--steps", "40", "--schedule", "zb-h1", "--microbatches", "3"]
     done = subprocess.run(
         [sys.executable, "-X", "utf8", "-m", "pipeactor", "demo", *flags],
@@ -23,7 +23,7 @@ def test_it_learns_the_users_file_on_real_processes_and_continues_it(tmp_path):
     assert done.returncode == 0, done.stderr
 
     assert len(set(re.findall(r"Stage \d: process (\d+)", done.stdout))) == 2
-    assert re.search(r"40/40 .*loss \d\.\d+, [\d,]+ tokens/s", done.stderr)
+    assert re.search(r"40/40: loss \d\.\d+, [\d,]+ tokens/s", done.stderr)
     first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", done.stdout).groups())
     assert first == pytest.approx(math.log(256), abs=0.3)
     assert last < 0.2
