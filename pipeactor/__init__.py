@@ -1,25 +1,12 @@
-"""Pipeline-parallel training and inference for JAX, across processes and hosts."""
+"""Pipeline-parallel training and inference for JAX, across processes and hosts.
 
-from pipeactor.balance import balance
-from pipeactor.caller.batches import Microbatches
-from pipeactor.comm.group import Group
-from pipeactor.errors import (
-    CheckpointError,
-    PipelineClosed,
-    PipelineError,
-    StageError,
-    StageLost,
-    StageTimeout,
-)
-from pipeactor.launch.external import External
-from pipeactor.launch.in_process import InProcess
-from pipeactor.launch.local import Local
-from pipeactor.launch.ray import Ray
-from pipeactor.layer import Layer, Shared
-from pipeactor.pipeline import Pipeline
-from pipeactor.spawning import spawn
-from pipeactor.topology import Topology
-from pipeactor.trainer import Trainer
+Each export is imported on first use, so that `pipeactor doctor` runs where JAX does not.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING
+
 from pipeactor.version import __version__ as __version__
 
 __all__ = [
@@ -43,3 +30,59 @@ __all__ = [
     "balance",
     "spawn",
 ]
+
+_MODULES = {
+    "CheckpointError": "pipeactor.errors",
+    "External": "pipeactor.launch.external",
+    "Group": "pipeactor.comm.group",
+    "InProcess": "pipeactor.launch.in_process",
+    "Layer": "pipeactor.layer",
+    "Local": "pipeactor.launch.local",
+    "Microbatches": "pipeactor.caller.batches",
+    "Pipeline": "pipeactor.pipeline",
+    "PipelineClosed": "pipeactor.errors",
+    "PipelineError": "pipeactor.errors",
+    "Ray": "pipeactor.launch.ray",
+    "Shared": "pipeactor.layer",
+    "StageError": "pipeactor.errors",
+    "StageLost": "pipeactor.errors",
+    "StageTimeout": "pipeactor.errors",
+    "Topology": "pipeactor.topology",
+    "Trainer": "pipeactor.trainer",
+    "balance": "pipeactor.api.balance",
+    "spawn": "pipeactor.spawning",
+}
+
+if TYPE_CHECKING:
+    from pipeactor.api.balance import balance
+    from pipeactor.caller.batches import Microbatches
+    from pipeactor.comm.group import Group
+    from pipeactor.errors import (
+        CheckpointError,
+        PipelineClosed,
+        PipelineError,
+        StageError,
+        StageLost,
+        StageTimeout,
+    )
+    from pipeactor.launch.external import External
+    from pipeactor.launch.in_process import InProcess
+    from pipeactor.launch.local import Local
+    from pipeactor.launch.ray import Ray
+    from pipeactor.layer import Layer, Shared
+    from pipeactor.pipeline import Pipeline
+    from pipeactor.spawning import spawn
+    from pipeactor.topology import Topology
+    from pipeactor.trainer import Trainer
+else:  # hidden from type checkers, which would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+            return globals()[name]
+        if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pipeactor.balance import balance
+from pipeactor import balance
 
 
 def totals(costs, lists):

@@ -22,6 +22,8 @@ def test_the_exports():
         *("PipelineError", "StageError", "StageLost", "StageTimeout"),
         *("PipelineClosed", "CheckpointError"),
     }
+    assert all(getattr(pa, name).__name__ == name for name in pa.__all__)
+    assert set(pa.__all__) < set(dir(pa)) and not hasattr(pa, "Trainor")
     errors = (pa.StageError, pa.StageLost, pa.StageTimeout, pa.PipelineClosed, pa.CheckpointError)
     assert all(issubclass(error, pa.PipelineError) for error in errors)
     assert issubclass(pa.StageTimeout, TimeoutError)

@@ -1,7 +1,8 @@
 """The `pipeactor` command.
 
 Each subcommand is a module of this package, named after it and listed in `COMMANDS`, with
-`HELP: str`, `add_arguments(parser) -> None` and `run(args) -> int`.
+`HELP: str`, `add_arguments(parser) -> None` and `run(args) -> int`. Until `run`, they import
+only the standard library, so that `--help` and `doctor` work when a dependency does not.
 """
 
 import argparse
@@ -35,6 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except (ValueError, OSError, PipelineError) as error:
         print(f"pipeactor {args.command}: error: {_one_line(error)}", file=sys.stderr)
+        return 1
+    except ImportError as error:
+        advice = "`pipeactor doctor` says what to install"
+        print(f"pipeactor {args.command}: error: {_one_line(error)}; {advice}", file=sys.stderr)
         return 1
     return status
 

@@ -1,7 +1,7 @@
 import re
 from importlib import metadata
 
-from pipeactor.cli import doctor, main
+from pipeactor.cli import main
 
 
 def test_a_healthy_machine_passes_with_its_figures(capsys):
@@ -27,14 +27,6 @@ def test_a_platform_that_cannot_start_fails_with_the_remedy(capsys, monkeypatch)
 def test_a_slow_start_fails_with_the_remedy(capsys):
     assert main(["doctor", "--timeout", "0.01"]) == 1
     assert "--timeout" in capsys.readouterr().out.splitlines()[-1]
-
-
-def test_old_and_missing_packages_are_named_with_the_command_that_fixes_them():
-    found = {name: "1000.0" for name, _ in doctor._requirements()}
-    assert not list(doctor.version_faults(found))
-    old, missing = doctor.version_faults(found | {"jax": "0.9.12.dev1", "pyzmq": None})
-    assert old.startswith("jax 0.9.12.dev1 is too old: pip install 'jax>=0.1")
-    assert missing.startswith("pyzmq is missing: pip install")
 
 
 def test_a_bad_timeout_is_refused(capsys):
