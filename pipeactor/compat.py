@@ -1,64 +1,79 @@
-"""Everything that relies on JAX's private parts, so that a new JAX can break one file only."""
+"""Everything that relies on JAX's private parts.
+
+Each part is looked up when a feature needs it, so a JAX that drops one loses only that feature.
+"""
 
 from __future__ import annotations
 
+import gc
 import inspect
-import operator
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import distributed as _distributed
-from jax._src import tree_util as _tree_util
-from jax._src import xla_bridge as _xla_bridge
-from jax._src.lax import lax as _lax
-from jax._src.lib import _jax
+
+PRIVATE = {
+    "distributed state": "jax._src.distributed:global_state",
+    "CPU client": "jax._src.xla_bridge:make_cpu_client",
+    "gloo": "jax._src.lib:_jax.make_gloo_tcp_collectives",
+    "poison": "jax.experimental.transfer:TransferConnection._poison_connection",
+}
 
 
-def is_registered(cls: type) -> bool:
-    return cls in _tree_util._registry
+class UnsupportedJaxError(RuntimeError):
+    """This JAX lacks a private part that one feature needs."""
+
+    def __init__(self, feature: str, part: str) -> None:
+        super().__init__(
+            f"{feature} needs {part}, which JAX {jax.__version__} does not have; upgrade "
+            "pipeactor, or install an earlier JAX"
+        )
 
 
-def flatten_node(node: Any) -> tuple[Any, Any]:
-    """The children and auxiliary data of an instance of a registered class."""
-    return _tree_util._registry[type(node)].to_iter(node)
-
-
-def unflatten_node(cls: type, aux: Any, children: Any) -> Any:
-    return _tree_util._registry[cls].from_iter(aux, children)
-
-
-def registration(cls: type) -> tuple[Any, tuple[Any, ...]]:
-    """`(register, args)` such that `register(cls, *args)` makes `cls` a pytree as it is here."""
-    flatten, unflatten = _tree_util._registry[cls]
-    made_by_jax = inspect.isfunction(flatten) and flatten.__module__ == _tree_util.__name__
-    captured = inspect.getclosurevars(flatten).nonlocals if made_by_jax else {}
-    if "data_fields" in captured:
-        fields = (captured["data_fields"], captured["meta_fields"])
-        return jax.tree_util.register_dataclass, fields
-    # JAX does not keep the keyed flattener where Python can ask for it.
-    with_keys = captured.get("flatten_with_keys", getattr(cls, "tree_flatten_with_keys", None))
-    return jax.tree_util.register_pytree_node, (flatten, unflatten, with_keys)
-
-
-type_of = operator.attrgetter("aval")
-"""`jax.typeof` of a JAX array, without its look at the sharding."""
-
-
-def with_weak_type(array: Any, weak: bool = True) -> jax.Array:
-    return _lax._convert_element_type(array, array.dtype, weak_type=weak)
+def _private(key: str, feature: str) -> Any:
+    try:
+        return pkgutil.resolve_name(PRIVATE[key])
+    except (ImportError, AttributeError):
+        raise UnsupportedJaxError(feature, PRIVATE[key].replace(":", ".")) from None
 
 
 def listen_for_gloo_on(host: str) -> None:
-    """Before the backend starts. By itself gloo takes whatever the machine's name resolves to."""
+    """Bind gloo to `host`, before the backend starts. By itself it takes the machine's name."""
+    if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
+        return
+    from jax.extend.backend import register_backend_factory
 
-    def make_client() -> Any:
-        client: Any = _distributed.global_state.client
-        return _xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=host))
+    state, make_client, make_gloo = (
+        _private(key, "shards > 1") for key in ("distributed state", "CPU client", "gloo")
+    )
+    register_backend_factory(
+        "cpu",
+        lambda: make_client(make_gloo(state.client, hostname=host)),
+        priority=0,
+        fail_quietly=False,
+    )
 
-    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
-        _xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+def fail_pending_pulls(connection: Any) -> None:
+    """Fail the pulls on a transfer connection, which would hold up every later program."""
+    _private("poison", "recovering while a pull is pending")(connection)
 
 
-def poison(connection: Any) -> None:
-    """Fail the pulls that are pending on a transfer connection."""
-    connection._poison_connection()
+def pytree_functions(cls: type) -> tuple[Callable[..., Any], ...] | None:
+    """The arguments that `register_pytree_node` was given after `cls`, if they can be found.
+
+    JAX has no way to ask for them, but its registry shows them to the garbage collector: the class
+    twice, then its two functions.
+    """
+    held = gc.get_referents(jax.tree_util.default_registry)
+    start = next((i for i, entry in enumerate(held) if entry is cls), len(held))
+    match held[start + 1 : start + 4]:
+        case [again, flatten, unflatten] if again is cls and callable(unflatten):
+            if not callable(flatten) or isinstance(flatten, type):  # the next class, or a field
+                return None
+            made_by_jax = inspect.isfunction(flatten) and flatten.__module__.startswith("jax.")
+            captured = inspect.getclosurevars(flatten).nonlocals if made_by_jax else {}
+            method = getattr(cls, "tree_flatten_with_keys", None)
+            return flatten, unflatten, captured.get("flatten_with_keys", method)
+    return None

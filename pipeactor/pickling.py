@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 import jax
 
-from pipeactor import compat
+from pipeactor import registration
 
 _SELF_REGISTERING = {"jax", "equinox", "flax", "builtins", "collections", "functools"}
 
@@ -55,13 +55,13 @@ class _Pickler(cloudpickle.Pickler):
             if not _registered_from_outside(obj):
                 return reduced
             name = (obj.__module__, obj.__qualname__)
-            return _import, name, compat.registration(obj), None, None, _register
+            return _import, name, registration.of(obj), None, None, _register
         if len(reduced) < 6:  # a built-in type
             return reduced
         make, args, state, _, _, set_state = reduced
-        is_pytree = compat.is_registered(obj)
+        is_pytree = registration.is_registered(obj)
         fields = _field_outline(obj) if is_pytree and dataclasses.is_dataclass(obj) else {}
-        rest = (set_state, state, set(vars(obj)), compat.registration(obj) if is_pytree else None)
+        rest = (set_state, state, set(vars(obj)), registration.of(obj) if is_pytree else None)
         return _begin_class, (_id_of(obj), make, args, fields), rest, None, None, _finish_class
 
 
@@ -85,12 +85,12 @@ def _id_of(cls: type) -> str:
 
 def _registered_from_outside(cls: type) -> bool:
     """Whether importing the class may leave it unregistered."""
-    if not compat.is_registered(cls) or cls.__module__.partition(".")[0] in _SELF_REGISTERING:
+    if cls.__module__.partition(".")[0] in _SELF_REGISTERING or not registration.is_registered(cls):
         return False
-    register, (flatten, *_) = compat.registration(cls)
-    if register is jax.tree_util.register_dataclass:
+    register, args = registration.of(cls)
+    if register is not jax.tree_util.register_pytree_node:
         return True
-    module = getattr(flatten, "__module__", None) or "builtins"
+    module = getattr(args[0], "__module__", None) or "builtins"
     return module != cls.__module__ and module.partition(".")[0] not in _SELF_REGISTERING
 
 
@@ -122,20 +122,19 @@ def _begin_class(class_id: str, make: Any, args: Any, fields: dict[str, Any]) ->
 
 
 def _finish_class(cls: type, rest: Any) -> None:
-    set_state, state, attributes, registration = rest
+    set_state, state, attributes, how = rest
     with _lock:
         if cls not in _unfinished:
             return
         _unfinished.discard(cls)
         set_state(cls, state)
-        if registration is not None:
+        if how is not None:
             for name in set(vars(cls)) - attributes - {"__dict__", "__weakref__"}:
                 delattr(cls, name)  # made from the outline; it would hide what is inherited
-            _register(cls, registration)
+            _register(cls, how)
 
 
-def _register(cls: type, registration: tuple[Any, tuple[Any, ...]]) -> None:
-    register, args = registration
+def _register(cls: type, how: registration.Registration) -> None:
     with _lock:
-        if not compat.is_registered(cls):
-            register(cls, *args)
+        if not registration.is_registered(cls):  # a base class or a metaclass may have seen to it
+            how.register(cls, *how.args)

@@ -7,19 +7,22 @@ layers cannot be seen. The skeleton is a cache key and a wire format at once.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import msgpack
 import numpy as np
+from jax import tree_util
+from jax.extend.core import primitives
 
-from pipeactor import compat, pickling
+from pipeactor import pickling
 
 MAX_DEPTH = 128
 NUMBERS = (bool, int, float, complex)
 ARRAYS = (np.ndarray, np.generic, jax.Array)
 
+_JAX_LEAF = tree_util.tree_structure(0)
 _LEAF, _NONE, _TUPLE, _LIST, _DICT, _NAMED_TUPLE, _REGISTERED = range(7)
 _ONE_LEAF = msgpack.packb(_LEAF)
 _LONGEST_CACHED_SKELETON = 1 << 18
@@ -42,6 +45,13 @@ def unflatten(flat: Flat) -> Any:
     if flat.skeleton == _ONE_LEAF:
         return flat.leaves[0]
     return _build(_parse(flat.skeleton), iter(flat.leaves))
+
+
+def unflatten_node(cls: type, aux: Any, children: Sequence[Any]) -> Any:
+    """An instance of a registered class: the inverse of `jax.tree_util.flatten_one_level`."""
+    return tree_util.PyTreeDef.from_node_data_and_children(
+        tree_util.default_registry, (cls, aux), [_JAX_LEAF] * len(children)
+    ).unflatten(children)
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
@@ -85,6 +95,12 @@ def narrowed(array: np.ndarray | np.generic) -> np.ndarray:
     return np.asarray(array, dtype)
 
 
+def with_weak_type(array: jax.Array) -> jax.Array:
+    """The same values, promoted in arithmetic as a Python number is."""
+    convert = primitives.convert_element_type_p
+    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
 def raw_bytes(array: Any) -> np.ndarray:
     """The array's bytes in row-major order: a view if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -116,11 +132,13 @@ def _outline(node: Any, leaves: list[Any], depth: int) -> Any:
         keys = list(node)
         plain = all(type(key) is str for key in keys)
         head, children = [_DICT, keys if plain else _dump(keys, "a dict's keys")], node.values()
-    elif compat.is_registered(cls):
-        children, aux = compat.flatten_node(node)
-        head = [_REGISTERED, [_dump_class(cls), _dump(aux, f"the static part of {cls.__name__}")]]
-    elif isinstance(node, tuple) and hasattr(cls, "_fields"):
-        head, children = [_NAMED_TUPLE, _dump_class(cls)], node
+    elif tree_util.is_tree_node(cls):
+        children, aux = tree_util.flatten_one_level(node)
+        if aux is cls and isinstance(node, tuple):
+            head = [_NAMED_TUPLE, _dump_class(cls)]
+        else:
+            static = _dump(aux, f"the static part of {cls.__name__}")
+            head = [_REGISTERED, [_dump_class(cls), static]]
     else:
         leaves.append(node)
         return _LEAF
@@ -181,7 +199,7 @@ def _build(node: Any, leaves: Iterator[Any]) -> Any:
     if kind == _NAMED_TUPLE:
         return detail._make(children)
     if kind == _REGISTERED:
-        return compat.unflatten_node(detail[0], detail[1], tuple(children))
+        return unflatten_node(*detail, children)
     return tuple(children) if kind == _TUPLE else children
 
 

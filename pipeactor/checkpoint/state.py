@@ -15,8 +15,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import flatten_one_level, is_tree_node
 
-from pipeactor import compat, trees
+from pipeactor import trees
 from pipeactor.checkpoint import arrays
 from pipeactor.errors import CheckpointError
 
@@ -133,7 +134,7 @@ def kind_of(array: Any) -> str:
 
 def as_kind(array: Any, kind: str) -> Any:
     if kind == "weak":
-        return compat.with_weak_type(jnp.asarray(array))
+        return trees.with_weak_type(jnp.asarray(array))
     return jnp.asarray(array) if kind == "jax" else array[()] if kind == "scalar" else array
 
 
@@ -146,25 +147,22 @@ def _is_array(leaf: Any) -> bool:
 
 def _children(node: Any) -> list[Any] | None:
     """Of a registered class or a named tuple."""
-    if node is not None and compat.is_registered(type(node)):
-        return list(compat.flatten_node(node)[0])
-    return list(node) if isinstance(node, tuple) and hasattr(node, "_fields") else None
+    is_node = node is not None and is_tree_node(type(node))
+    return list(flatten_one_level(node)[0]) if is_node else None
 
 
 def _static_parts(node: Any) -> Iterator[Any]:
     """The numbers and strings among registered classes' static fields."""
     children = list(node.values()) if type(node) in _DICTS else _children(node)
-    if type(node) not in (*_DICTS, list, tuple) and children and compat.is_registered(type(node)):
-        static = jax.tree.leaves(compat.flatten_node(node)[1])
+    if type(node) not in (*_DICTS, list, tuple) and children and is_tree_node(type(node)):
+        static = jax.tree.leaves(flatten_one_level(node)[1])
         yield [leaf for leaf in static if type(leaf) in _PLAIN]
     for child in children or ():
         yield from _static_parts(child)
 
 
 def _rebuilt(like: Any, children: list[Any]) -> Any:
-    if compat.is_registered(type(like)):
-        return compat.unflatten_node(type(like), compat.flatten_node(like)[1], tuple(children))
-    return type(like)._make(children)
+    return trees.unflatten_node(type(like), flatten_one_level(like)[1], children)
 
 
 def _empty_dict(tag: str, like: Any) -> dict[Any, Any]:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import zmq
 
-from pipeactor import compat, pickling, trees
+from pipeactor import pickling, trees
 from pipeactor.comm.arena import Room
 from pipeactor.trees import Flat, raw_bytes
 
@@ -185,9 +185,9 @@ class _Packer:
 
     def _jax(self, leaf: jax.Array) -> Sequence[Any]:
         if self.borrow:  # a program's result, as a rule, so the checks below would be wasted
-            aval = compat.type_of(leaf)
-            if not aval.weak_type and (name := _name_if_small(aval.shape, aval.dtype)):
-                return _JAX, self._host_array(np.asarray(leaf)), name, aval.shape
+            shape = leaf.shape
+            if (name := _name_if_small(shape, leaf.dtype)) and not leaf.weak_type:
+                return _JAX, self._host_array(np.asarray(leaf)), name, shape
         if isinstance(leaf, jax.core.Tracer):
             raise _UnsendableError("it is a tracer; send arrays from outside jit, grad and vmap")
         if leaf.is_deleted():
@@ -258,7 +258,7 @@ def _leaf(kind: int, data: Any, detail: Sequence[Any], device: Any, for_jit: boo
         array = to_device(array, device or jax.local_devices(backend="cpu")[0])
     if kind == _KEY:
         return jax.random.wrap_key_data(array, impl=pickling.loads(detail[2]))
-    return compat.with_weak_type(array) if kind == _WEAK_JAX else array
+    return trees.with_weak_type(array) if kind == _WEAK_JAX else array
 
 
 @functools.lru_cache(maxsize=256)

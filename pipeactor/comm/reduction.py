@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor import compat, trees
+from pipeactor import trees
 from pipeactor.comm import parcel as parcels
 from pipeactor.comm.collectives import RIDING_BYTES, Vote, agree, exchange
 from pipeactor.comm.team import Team
@@ -145,4 +145,4 @@ def _like(leaf: Any, array: np.ndarray) -> Any:
         return array.item()
     sharding = leaf.sharding if leaf.is_fully_addressable else leaf.addressable_data(0).sharding
     result = jax.device_put(trees.narrowed(array), sharding)
-    return compat.with_weak_type(result) if leaf.weak_type else result
+    return trees.with_weak_type(result) if leaf.weak_type else result

@@ -146,7 +146,7 @@ class Transfers:
             self._timer.cancel()
         self._arriving.put(None)
         if self.busy and self._connection is not None:
-            compat.poison(self._connection)
+            compat.fail_pending_pulls(self._connection)
 
     def dispose(self) -> None:
         """After `stop`, off the loop: free the server and with it what nobody pulled."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeactor import compat
+from pipeactor import trees
 from pipeactor.comm import messages as m
 from pipeactor.comm.mailbox import AbandonedError
 from pipeactor.comm.parcel import Parcel, to_device
@@ -79,7 +79,7 @@ def _warm_unpacking(session: Session, args: Sequence[Any]) -> None:
     """Giving an array its weak type back, after a cut, takes a small program too."""
     weak = {(a.shape, a.dtype) for a in args if type(a) is Abstract and a.weak_type}
     for shape, dtype in weak:
-        compat.with_weak_type(to_device(np.zeros(shape, dtype), session.post.channel.device))
+        trees.with_weak_type(to_device(np.zeros(shape, dtype), session.post.channel.device))
 
 
 def _relay(
