@@ -1,0 +1,1 @@
+"""A whole model as one function: tracing it, and cutting it into chunks."""
