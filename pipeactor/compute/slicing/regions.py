@@ -21,8 +21,11 @@ class Span(NamedTuple):
     def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
         return (*whole[: self.axis], self.stop - self.start, *whole[self.axis + 1 :])
 
-    def take(self, array: Any) -> jax.Array:
-        return jax.lax.slice_in_dim(array, self.start, self.stop, axis=self.axis)
+    def take(self, array: Any) -> Any:
+        """A NumPy array gives a view, so the rest of a memory-mapped file is never read."""
+        if isinstance(array, jax.Array) or getattr(array, "weak_type", False):
+            return jax.lax.slice_in_dim(array, self.start, self.stop, axis=self.axis)
+        return array[(*[slice(None)] * self.axis, slice(self.start, self.stop))]
 
     def moved(self, offset: int) -> Span:
         return Span(self.axis, self.start + offset, self.stop + offset)
