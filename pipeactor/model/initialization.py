@@ -12,7 +12,7 @@ import jax
 from pipeactor.compute import slicing
 from pipeactor.compute.graph import REMAT, Graph
 from pipeactor.compute.slicing import Region, Span
-from pipeactor.layer import Shared
+from pipeactor.core.layer import Shared
 from pipeactor.model.layout import Part
 
 logger = logging.getLogger("pipeactor")

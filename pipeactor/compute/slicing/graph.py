@@ -43,8 +43,8 @@ class SlicedGraph(Graph):
         given = [region for value in graph.inputs for region in _regions(value, inputs.get(value))]
         for value, span in given:
             aval = graph.avals[value]
-            piece = self._new_value(aval.update(shape=span.shape(aval.shape))) if span else value
-            self.values[Region(value, span)] = piece
+            chunk = self._new_value(aval.update(shape=span.shape(aval.shape))) if span else value
+            self.values[Region(value, span)] = chunk
         wanted = [
             region
             for position, value in enumerate(graph.outputs)
