@@ -34,29 +34,33 @@ __all__ = [
 _MODULES = {
     "CheckpointError": "pipeactor.errors",
     "External": "pipeactor.launch.external",
-    "Group": "pipeactor.comm.group",
+    "Group": "pipeactor.transport.collectives.group",
     "InProcess": "pipeactor.launch.in_process",
-    "Layer": "pipeactor.layer",
+    "Layer": "pipeactor.core.layer",
     "Local": "pipeactor.launch.local",
-    "Microbatches": "pipeactor.caller.batches",
-    "Pipeline": "pipeactor.pipeline",
+    "Microbatches": "pipeactor.controller.batches",
+    "Pipeline": "pipeactor.api.pipeline",
     "PipelineClosed": "pipeactor.errors",
     "PipelineError": "pipeactor.errors",
     "Ray": "pipeactor.launch.ray",
-    "Shared": "pipeactor.layer",
+    "Shared": "pipeactor.core.layer",
     "StageError": "pipeactor.errors",
     "StageLost": "pipeactor.errors",
     "StageTimeout": "pipeactor.errors",
-    "Topology": "pipeactor.topology",
-    "Trainer": "pipeactor.trainer",
+    "Topology": "pipeactor.core.topology",
+    "Trainer": "pipeactor.api.trainer",
     "balance": "pipeactor.api.balance",
-    "spawn": "pipeactor.spawning",
+    "spawn": "pipeactor.api.spawning",
 }
 
 if TYPE_CHECKING:
     from pipeactor.api.balance import balance
-    from pipeactor.caller.batches import Microbatches
-    from pipeactor.comm.group import Group
+    from pipeactor.api.pipeline import Pipeline
+    from pipeactor.api.spawning import spawn
+    from pipeactor.api.trainer import Trainer
+    from pipeactor.controller.batches import Microbatches
+    from pipeactor.core.layer import Layer, Shared
+    from pipeactor.core.topology import Topology
     from pipeactor.errors import (
         CheckpointError,
         PipelineClosed,
@@ -69,11 +73,7 @@ if TYPE_CHECKING:
     from pipeactor.launch.in_process import InProcess
     from pipeactor.launch.local import Local
     from pipeactor.launch.ray import Ray
-    from pipeactor.layer import Layer, Shared
-    from pipeactor.pipeline import Pipeline
-    from pipeactor.spawning import spawn
-    from pipeactor.topology import Topology
-    from pipeactor.trainer import Trainer
+    from pipeactor.transport.collectives.group import Group
 else:  # hidden from type checkers, which would accept any name
 
     def __getattr__(name: str) -> object:

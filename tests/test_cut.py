@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pipeactor.cut import cheapest_cut, even_cut
+from pipeactor.plan.cut import cheapest_cut, even_cut
 
 
 def totals(costs, counts):

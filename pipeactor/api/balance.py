@@ -5,8 +5,8 @@ import heapq
 import math
 from collections.abc import Iterable
 
-from pipeactor import checks
-from pipeactor.costs import as_costs
+from pipeactor.core import checks
+from pipeactor.core.costs import as_costs
 
 # Exchanges stop at this relative gain, which is far above the rounding error of a total.
 _LEAST_GAIN = 1e-9

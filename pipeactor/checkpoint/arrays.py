@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor import trees
 from pipeactor.checkpoint import files
+from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
 
 Record = dict[str, Any]

@@ -1,4 +1,4 @@
-"""The file that makes a folder a checkpoint: it names the generation, and all that is in it."""
+"""The file that makes a folder a checkpoint: it names the revision, and all that is in it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from pipeactor.errors import CheckpointError
 
 FORMAT = 1
 NAME = "pipeactor.json"
-GENERATION = re.compile(r"pipeactor-[0-9a-f]{16}")
+REVISION = re.compile(r"pipeactor-[0-9a-f]{16}")
+_KEYS = {"revision": "generation"}
 MODEL_WIDE = "optimizer"
 """The part with the optimizer's leaves that belong to no layer."""
 
@@ -22,14 +23,14 @@ class NewerFormatError(CheckpointError):
 
 
 class Manifest(NamedTuple):
-    """Each of `parts` is one Orbax checkpoint in the folder `generation`, described by:
+    """Each of `parts` is one Orbax checkpoint in the folder `revision`, described by:
 
     leaves: The record of each array, by name.
     files: The size and checksum of each file, by its path within the part.
     state, initial_state: For a layer with state, its tree, and the arrays that it began with.
     """
 
-    generation: str
+    revision: str
     layers: int
     step: int
     seed: int
@@ -42,7 +43,8 @@ def layer_part(index: int) -> str:
 
 
 def encode(manifest: Manifest) -> bytes:
-    body = json.dumps({"format": FORMAT, **manifest._asdict()}, indent=1).removeprefix("{\n")
+    fields = {_KEYS.get(name, name): value for name, value in manifest._asdict().items()}
+    body = json.dumps({"format": FORMAT, **fields}, indent=1).removeprefix("{\n")
     return _with_checksum(f"{body}\n".encode())
 
 
@@ -68,9 +70,9 @@ def read(folder: Path) -> Manifest:
         if _with_checksum(data.partition(b"\n")[2]) != data:
             raise ValueError("its checksum does not match")
         del fields["checksum"]
-        manifest = Manifest(**fields)
-        if not GENERATION.fullmatch(manifest.generation):
-            raise ValueError(f"{manifest.generation!r} is not the name of a generation")
+        manifest = Manifest(fields.pop(_KEYS["revision"]), **fields)
+        if not REVISION.fullmatch(manifest.revision):
+            raise ValueError(f"{manifest.revision!r} is not the name of a generation")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged: {type(error).__name__}: {error}") from None
     return manifest

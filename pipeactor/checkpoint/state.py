@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import flatten_one_level, is_tree_node
 
-from pipeactor import trees
 from pipeactor.checkpoint import arrays
+from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
 
 _PLAIN = (type(None), bool, int, float, str)

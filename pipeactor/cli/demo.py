@@ -4,7 +4,8 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from pipeactor import checks, schedules
+from pipeactor import schedules
+from pipeactor.core import checks
 
 HELP = "train a small byte-level transformer across several processes, and print a sample"
 

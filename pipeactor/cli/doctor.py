@@ -6,8 +6,8 @@ import os
 import platform
 import re
 
-from pipeactor import checks
 from pipeactor.cli import installation
+from pipeactor.core import checks
 from pipeactor.errors import PipelineError, StageTimeout
 from pipeactor.version import __version__
 

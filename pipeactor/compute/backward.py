@@ -1,4 +1,4 @@
-"""A piece's backward pass: whole, or cut into the input gradient and a deferred weight gradient."""
+"""A chunk's backward pass: whole, or cut into the input gradient and a deferred weight gradient."""
 
 from __future__ import annotations
 
@@ -16,55 +16,58 @@ from pipeactor.compute.programs import Program
 class Backward:
     """Traced once, for gradients at the positions `given` among y's arrays.
 
-    `program` takes the parameters, the saved values, the gradients and, unless `split`, the sums.
-    It gives the gradients of x at the positions `reached`, and then the new sums or, if `split`,
+    `program` takes the parameters, the saved values, the gradients and, unless `split`, the accumulators.
+    It gives the gradients of x at the positions `reached`, and then the new accumulators or, if `split`,
     the intermediates. `deferred` then takes the parameters, the values at `deferred_places` and
-    the sums. `fused` is the forward program and `program` in one, for the piece with the loss.
+    the accumulators. `fused` is the forward program and `program` in one, for the chunk with the loss.
     """
 
     def __init__(
-        self, forward: Forward, given: Sequence[int], sums: Sequence[Any], split: bool
+        self, forward: Forward, given: Sequence[int], accumulators: Sequence[Any], split: bool
     ) -> None:
         self._forward, self._given, self._split = forward, given, split
         self.reached: tuple[int, ...] = ()
-        machine, count = forward.run.machine, len(forward.run.slots)
-        placement = machine.placement
+        context, count = forward.group.context, len(forward.group.slots)
+        placement = context.placement
         sources = [*forward.graph.inputs[:count], *forward.saved]
         sources += [forward.results[i] for i in given]
         shapes = [_shape(forward.graph.avals[value]) for value in sources]
-        args = [placement.abstract(array) for array in (*shapes, *sums)]
+        args = [placement.abstract(array) for array in (*shapes, *accumulators)]
         self.graph = graph = Graph(self._trace, args, CALLS | REMAT if split else CALLS)
 
         parameters, known = graph.inputs[:count], graph.inputs[: len(sources)]
-        old_sums = graph.inputs[len(sources) :]
-        of_inputs, new_sums = graph.outputs[: len(self.reached)], graph.outputs[len(self.reached) :]
+        old_accumulators = graph.inputs[len(sources) :]
+        of_inputs, new_accumulators = (
+            graph.outputs[: len(self.reached)],
+            graph.outputs[len(self.reached) :],
+        )
         shardings: list[Any] = [placement.replicated] * len(of_inputs)
-        sum_shardings = [placement.abstract(array).sharding for array in sums]
+        sum_shardings = [placement.abstract(array).sharding for array in accumulators]
         if split:
-            kept = self._kept_for_later(known[count:], of_inputs, new_sums)
+            kept = self._kept_for_later(known[count:], of_inputs, new_accumulators)
             fresh = [value for value in kept if value not in {*known, *of_inputs}]
             places = {value: i for i, value in enumerate([*known, *of_inputs, *fresh])}
             self.deferred_places = [places[value] for value in kept]
-            later = [*parameters, *kept, *old_sums]
-            donate = range(len(later) - len(sums), len(later))
+            later = [*parameters, *kept, *old_accumulators]
+            donate = range(len(later) - len(accumulators), len(later))
             # The weights' gradients are independent, and would otherwise all exist at once.
-            deferred = graph.function(later, new_sums)
-            self.deferred = Program(machine, deferred, sum_shardings, donate, frugal=True)
+            deferred = graph.function(later, new_accumulators)
+            self.deferred = Program(context, deferred, sum_shardings, donate, frugal=True)
             self._function = graph.function(known, [*of_inputs, *fresh], effects=True)
             shardings += [None] * len(fresh)
-            sums = ()
+            accumulators = ()
         else:
             self._function = graph.function(graph.inputs, graph.outputs, effects=True)
             shardings += sum_shardings
-        self.program = Program(machine, self._function, shardings, _after(known, sums))
+        self.program = Program(context, self._function, shardings, _after(known, accumulators))
         if split:
             shardings = shardings[: len(of_inputs)] + [None] * len(self.deferred_places)
-        donate = _after(forward.graph.inputs, sums)
-        self.fused = Program(machine, self._fused, forward.result_shardings + shardings, donate)
+        donate = _after(forward.graph.inputs, accumulators)
+        self.fused = Program(context, self._fused, forward.result_shardings + shardings, donate)
 
     def _trace(self, *args: Any) -> list[Any]:
         forward, source = self._forward, iter(args)
-        parameters = [next(source) for _ in forward.run.slots]
+        parameters = [next(source) for _ in forward.group.slots]
         saved = [next(source) for _ in forward.saved]
         gradients = {position: next(source) for position in self._given}
         if forward.objective is not None:
@@ -77,23 +80,23 @@ class Backward:
         return [*of_inputs.values(), *(total + g.astype(total.dtype) for total, g in pairs)]
 
     def _kept_for_later(
-        self, data: Sequence[int], of_inputs: Sequence[int], new_sums: Sequence[int]
+        self, data: Sequence[int], of_inputs: Sequence[int], new_accumulators: Sequence[int]
     ) -> list[int]:
         """What the weight gradient reads, among what exists once the input gradient is done."""
         graph = self.graph
         varying = graph.dependents([*data, *graph.effect_results()])
         done = graph.ops_for(of_inputs, effects=True)
         at_hand = {*data, *(value for op in done for value in op.outs if value in varying)}
-        read = (value for op in graph.ops_for(new_sums, at_hand) for value in op.ins)
+        read = (value for op in graph.ops_for(new_accumulators, at_hand) for value in op.ins)
         return list(dict.fromkeys(value for value in read if value in at_hand))
 
     def _fused(self, *args: Any) -> list[Any]:
         forward = self._forward
-        inputs, sums = args[: len(forward.graph.inputs)], args[len(forward.graph.inputs) :]
+        inputs, accumulators = args[: len(forward.graph.inputs)], args[len(forward.graph.inputs) :]
         results = forward.function(*inputs)
         values = [*inputs, *results]
-        known = [*inputs[: len(forward.run.slots)], *(values[i] for i in forward.saved_places)]
-        rest = self._function(*known, *sums)
+        known = [*inputs[: len(forward.group.slots)], *(values[i] for i in forward.saved_places)]
+        rest = self._function(*known, *accumulators)
         if self._split:
             values = [*known, *rest]
             rest = [*rest[: len(self.reached)], *(values[i] for i in self.deferred_places)]

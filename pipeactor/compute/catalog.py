@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pipeactor.compute.resident import LeafInfo
+from pipeactor.compute.loaded_layer import LeafInfo
 
 
 class Entry(NamedTuple):

@@ -1,4 +1,4 @@
-"""A piece's forward pass in training, traced for one signature, and the residuals that it keeps."""
+"""A chunk's forward pass in training, traced for one signature, and the residuals that it keeps."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pipeactor.compute.gates import Gate
 from pipeactor.compute.graph import CALLS, Graph
 from pipeactor.compute.objective import Objective
 from pipeactor.compute.programs import Program
-from pipeactor.compute.segments import Run
+from pipeactor.compute.segments import LayerGroup
 from pipeactor.compute.signature import Signature
 
 
@@ -32,25 +32,25 @@ class Forward:
 
     def __init__(
         self,
-        run: Run,
+        group: LayerGroup,
         objective: Objective | None,
         layouts: Sequence[Signature],
         trained: Sequence[int],
         active: Sequence[int],
         train: bool,
     ) -> None:
-        self.run, self.objective, self.trained, self.active = run, objective, trained, active
+        self.group, self.objective, self.trained, self.active = group, objective, trained, active
         self._layouts, self._train = layouts, train
         self.out_layouts: list[Signature] = []
         self._entry, self._exit = Gate(), Gate()
         self._pullback: Any = None
         self._inexact: list[int] = []
-        self.graph = graph = Graph(self._trace, run.shapes(layouts), CALLS)
+        self.graph = graph = Graph(self._trace, group.shapes(layouts), CALLS)
         count = sum(layout.array_count for layout in self.out_layouts)
         self.results, self._residuals = graph.outputs[:count], graph.outputs[count:]
         self.active_out = tuple(self._inexact[i] for i in self._exit.active)
 
-        self._parameters, data = graph.inputs[: len(run.slots)], graph.inputs[len(run.slots) :]
+        self._parameters, data = graph.inputs[: len(group.slots)], graph.inputs[len(group.slots) :]
         varying = graph.dependents([*data, *graph.effect_results()])
         self.saved = list(dict.fromkeys(value for value in self._residuals if value in varying))
         self._derived = [value for value in self._residuals if value not in varying]
@@ -61,12 +61,12 @@ class Forward:
         self.saved_places = [places[value] for value in self.saved]
         """Where each saved value is among the program's arguments followed by its results."""
         self.function = graph.function(graph.inputs, [*self.results, *fresh], effects=True)
-        self.result_shardings: list[Any] = [run.machine.placement.replicated] * count
+        self.result_shardings: list[Any] = [group.context.placement.replicated] * count
         shardings = self.result_shardings + [None] * len(fresh)
-        self.program = Program(run.machine, self.function, shardings)
+        self.program = Program(group.context, self.function, shardings)
 
     def _trace(self, *args: Any) -> list[Any]:
-        offset = len(self.run.slots)
+        offset = len(self.group.slots)
         positions = [*self.trained, *(offset + i for i in self.active)]
 
         def apply(parameters: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -84,7 +84,7 @@ class Forward:
         return [*results, *residuals]
 
     def _results(self, args: Sequence[Any]) -> list[Any]:
-        y, states, more = self.run.trace(self._layouts, args, self._train)
+        y, states, more = self.group.trace(self._layouts, args, self._train)
         if self.objective is not None:
             y = self.objective.trace(y, *more)
         results = []

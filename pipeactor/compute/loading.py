@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
-from pipeactor import trees
 from pipeactor.compute.graph import Graph
+from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
 from pipeactor.compute.placement import MODEL_AXIS, Placement
-from pipeactor.compute.resident import LeafInfo, flatten_params
 from pipeactor.compute.signature import is_inexact
-from pipeactor.layer import Layer, Shared
-from pipeactor.trees import is_numeric
+from pipeactor.core import trees
+from pipeactor.core.layer import Layer, Shared
+from pipeactor.core.trees import is_numeric
 
 
 @dataclasses.dataclass

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor import trees
-from pipeactor.failure import blame
-from pipeactor.trees import Flat, is_numeric
+from pipeactor.core import trees
+from pipeactor.core.failure import blame
+from pipeactor.core.trees import Flat, is_numeric
 
 _WITHOUT_METRICS = trees.flatten((0.0, 0.0, None)).skeleton
 _NO_METRICS = trees.flatten(None)
@@ -61,8 +61,8 @@ def _scalar(value: Any, part: str) -> jax.Array:
 
 
 @dataclass
-class Tally:
-    """Sums over microbatches, in float64. `metrics` holds each metric times its weight."""
+class LossAccumulator:
+    """Accumulators over microbatches, in float64. `metrics` holds each metric times its weight."""
 
     total: float = 0.0
     weight: float = 0.0
@@ -83,10 +83,10 @@ class Tally:
             np.asarray(leaf, np.float64) * weight if is_numeric(leaf) else leaf
             for leaf in metrics.leaves
         ]
-        self.add(Tally(total, weight, Flat(metrics.skeleton, leaves)))
+        self.add(LossAccumulator(total, weight, Flat(metrics.skeleton, leaves)))
         return True
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: LossAccumulator) -> None:
         self.total += other.total
         self.weight += other.weight
         if self.metrics is None or other.metrics is None:

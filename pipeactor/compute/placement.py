@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from pipeactor import trees
+from pipeactor.core import trees
 
 MODEL_AXIS = "model"
 

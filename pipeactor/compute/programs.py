@@ -12,7 +12,7 @@ import jax
 
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.signature import Abstract, abstract
-from pipeactor.trees import Flat
+from pipeactor.core.trees import Flat
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _SIGNATURES_KEPT = 512
 
 
 @dataclass
-class Machine:
+class CompileContext:
     """A rank's devices, as the programs see them."""
 
     placement: Placement
@@ -59,26 +59,26 @@ class Program:
 
     def __init__(
         self,
-        machine: Machine,
+        context: CompileContext,
         fn: Callable[..., Sequence[Any]],
         out_shardings: Sequence[Any],
         donate: Sequence[int] = (),
         *,
         frugal: bool = False,
     ) -> None:
-        self._machine, self.fn = machine, fn
+        self._context, self.fn = context, fn
         self._out_shardings, self._donate, self._frugal = out_shardings, donate, frugal
         self._compiled: Any = None
         self._awaited: int | None = None
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """Run to completion, so that an error belongs to this call and a span covers the work."""
-        machine = self._machine
-        if machine.postponed is not None:
-            return self._propagate(args, machine.postponed)
+        context = self._context
+        if context.postponed is not None:
+            return self._propagate(args, context.postponed)
         if self._compiled is None:
             self._compile(args)
-        machine.placement.before_launch()
+        context.placement.before_launch()
         results = self._compiled(*args)
         for result in results[: self._awaited]:
             result.block_until_ready()
@@ -86,8 +86,8 @@ class Program:
 
     def _compile(self, args: Sequence[Any]) -> None:
         if self._compiled is None:
-            with self._machine.compiling():
-                self._compiled = self._machine.placement.compile(
+            with self._context.compiling():
+                self._compiled = self._context.placement.compile(
                     self.fn,
                     args,
                     out_shardings=self._out_shardings,
@@ -99,7 +99,7 @@ class Program:
             self._awaited = next(filled, None)
 
     def _propagate(self, args: Sequence[Any], postponed: list[Any]) -> list[Abstract]:
-        placement = self._machine.placement
+        placement = self._context.placement
         shapes = [placement.abstract(arg) for arg in args]
         with placement.tracing():
             results = [abstract(result) for result in jax.eval_shape(self.fn, *shapes)]
@@ -110,8 +110,8 @@ class Program:
 class SignatureCache(Generic[T]):
     """What was traced for recent signatures. It is bounded, since each holds machine code."""
 
-    def __init__(self, machine: Machine, where: str) -> None:
-        self._machine, self._where = machine, where
+    def __init__(self, context: CompileContext, where: str) -> None:
+        self._context, self._where = context, where
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
         self._misses = 0
 
@@ -120,10 +120,10 @@ class SignatureCache(Generic[T]):
         if entry is not None:
             self._entries.move_to_end(key)
             return entry
-        with self._machine.compiling(), self._machine.placement.tracing():
+        with self._context.compiling(), self._context.placement.tracing():
             entry = self._entries[key] = trace()
         if len(self._entries) > _SIGNATURES_KEPT:
             self._entries.popitem(last=False)
         self._misses += 1
-        self._machine.on_new_signature(self._where, self._misses)
+        self._context.on_new_signature(self._where, self._misses)
         return entry

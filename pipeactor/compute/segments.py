@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pipeactor import trees
 from pipeactor.compute import signature
 from pipeactor.compute.graph import Graph
-from pipeactor.compute.programs import Machine, Program, SignatureCache
-from pipeactor.compute.resident import Resident
+from pipeactor.compute.loaded_layer import LoadedLayer
+from pipeactor.compute.programs import CompileContext, Program, SignatureCache
 from pipeactor.compute.signature import Abstract, Signature
 from pipeactor.compute.weights import Weights
-from pipeactor.failure import Blame, blame
-from pipeactor.trees import Flat
+from pipeactor.core import trees
+from pipeactor.core.failure import Blame, blame
+from pipeactor.core.trees import Flat
 
 
 class Update(enum.Enum):
@@ -39,19 +39,21 @@ class Call(NamedTuple):
     update: Update
 
 
-class Run:
+class LayerGroup:
     """Consecutive jitted layers, and how their arguments line up as one list of arrays."""
 
-    def __init__(self, residents: Sequence[Resident], weights: Weights, machine: Machine) -> None:
-        self.residents, self.weights, self.machine = residents, weights, machine
-        self.slots = sorted({slot for resident in residents for slot in resident.slots.values()})
-        self.stateful = [resident.index for resident in residents if resident.has_state]
-        self.wants_key = any(resident.wants_key for resident in residents)
-        self.layer = residents[0].index if len(residents) == 1 else None
-        if len(residents) > 1:
-            self.where = f"one of layers {residents[0].index} to {residents[-1].index}"
+    def __init__(
+        self, layers: Sequence[LoadedLayer], weights: Weights, context: CompileContext
+    ) -> None:
+        self.layers, self.weights, self.context = layers, weights, context
+        self.slots = sorted({slot for loaded in layers for slot in loaded.slots.values()})
+        self.stateful = [loaded.index for loaded in layers if loaded.has_state]
+        self.wants_key = any(loaded.wants_key for loaded in layers)
+        self.layer = layers[0].index if len(layers) == 1 else None
+        if len(layers) > 1:
+            self.where = f"one of layers {layers[0].index} to {layers[-1].index}"
         else:
-            self.where = residents[0].where if residents else "loss"
+            self.where = layers[0].where if layers else "loss"
 
     def parameters(self) -> list[Any]:
         return list(map(self.weights.arrays.__getitem__, self.slots))
@@ -61,20 +63,20 @@ class Run:
         try:
             layout, arrays = signature.split(x)
         except Exception as error:
-            if not self.residents:
+            if not self.layers:
                 raise
-            raise Blame(self.residents[0].where, self.residents[0].index) from error
+            raise Blame(self.layers[0].where, self.layers[0].index) from error
         layouts = [layout]
         key = [trees.flatten(call.key)] if self.wants_key else []
         for flat in (*map(call.states.__getitem__, self.stateful), *key, *more):
             layout, others = signature.split(flat)
             layouts.append(layout)
             arrays += others
-        return tuple(layouts), self.machine.placement.adopt(arrays)
+        return tuple(layouts), self.context.placement.adopt(arrays)
 
     def shapes(self, layouts: Sequence[Signature]) -> list[Any]:
         shapes = [*self.parameters(), *(shape for layout in layouts for shape in layout.shapes())]
-        return [self.machine.placement.abstract(shape) for shape in shapes]
+        return [self.context.placement.abstract(shape) for shape in shapes]
 
     def trace(
         self, layouts: Sequence[Signature], args: Sequence[Any], train: bool
@@ -85,15 +87,15 @@ class Run:
         x, *rest = [trees.unflatten(layout.fill(source)) for layout in layouts]
         states = {index: rest.pop(0) for index in self.stateful}
         key = rest.pop(0) if self.wants_key else None
-        for resident in self.residents:
-            x, state = resident.trace(arrays, x, states.get(resident.index), key, train)
-            if resident.has_state:
-                states[resident.index] = state
+        for loaded in self.layers:
+            x, state = loaded.trace(arrays, x, states.get(loaded.index), key, train)
+            if loaded.has_state:
+                states[loaded.index] = state
         return x, list(states.values()), rest
 
     def outputs(self, layouts: Sequence[Signature], results: Iterator[Any], call: Call) -> Flat:
         """Take y and then the new states from a program's results."""
-        y = layouts[0].fill(self.machine.placement.each_local(results))
+        y = layouts[0].fill(self.context.placement.each_local(results))
         for index, layout in zip(self.stateful, layouts[1:], strict=False):
             call.states[index] = layout.fill(results)
         return y
@@ -106,32 +108,32 @@ class _Traced(NamedTuple):
 
 
 class JittedSegment:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self._cache: SignatureCache[_Traced] = SignatureCache(run.machine, run.where)
+    def __init__(self, group: LayerGroup) -> None:
+        self.group = group
+        self._cache: SignatureCache[_Traced] = SignatureCache(group.context, group.where)
 
     def __call__(self, x: Flat, call: Call) -> Flat:
-        run = self.run
+        group = self.group
         try:
             traced, arrays = self.traced(x, call)
-            return run.outputs(
-                traced.layouts, iter(traced.program(run.parameters() + arrays)), call
+            return group.outputs(
+                traced.layouts, iter(traced.program(group.parameters() + arrays)), call
             )
         except Blame:
             raise
         except Exception as error:
-            raise Blame(run.where, run.layer) from error
+            raise Blame(group.where, group.layer) from error
 
     def traced(self, x: Flat, call: Call) -> tuple[_Traced, list[Any]]:
-        layouts, arrays = self.run.inputs(x, call)
-        key = (layouts, call.train, call.update if self.run.stateful else Update.DROP)
+        layouts, arrays = self.group.inputs(x, call)
+        key = (layouts, call.train, call.update if self.group.stateful else Update.DROP)
         return self._cache.get(key, lambda: self._trace(*key)), arrays
 
     def _trace(self, layouts: Sequence[Signature], train: bool, update: Update) -> _Traced:
-        run, out_layouts = self.run, []
+        group, out_layouts = self.group, []
 
         def forward(*args: Any) -> list[Any]:
-            y, states, _ = run.trace(layouts, args, train)
+            y, states, _ = group.trace(layouts, args, train)
             results = []
             for tree in [y] if update is Update.DROP else [y, *states]:
                 layout, arrays = signature.split_traced(tree)
@@ -139,22 +141,22 @@ class JittedSegment:
                 results += arrays
             return results
 
-        graph = Graph(forward, run.shapes(layouts))
+        graph = Graph(forward, group.shapes(layouts))
         donate = []
         if update is Update.IN_PLACE:
             # Only a buffer that a new state fits into is of use.
             room = Counter(
                 _size(graph, value) for value in graph.outputs[out_layouts[0].array_count :]
             )
-            first = len(run.slots) + layouts[0].array_count
-            count = sum(layout.array_count for layout in layouts[1 : 1 + len(run.stateful)])
+            first = len(group.slots) + layouts[0].array_count
+            count = sum(layout.array_count for layout in layouts[1 : 1 + len(group.stateful)])
             for position in range(first, first + count):
                 if room[size := _size(graph, graph.inputs[position])]:
                     room[size] -= 1
                     donate.append(position)
         function = graph.function(graph.inputs, graph.outputs, effects=True)
-        replicated = [run.machine.placement.replicated] * len(graph.outputs)
-        return _Traced(graph, out_layouts, Program(run.machine, function, replicated, donate))
+        replicated = [group.context.placement.replicated] * len(graph.outputs)
+        return _Traced(graph, out_layouts, Program(group.context, function, replicated, donate))
 
 
 def _size(graph: Graph, value: int) -> tuple[Any, Any]:
@@ -162,25 +164,25 @@ def _size(graph: Graph, value: int) -> tuple[Any, Any]:
 
 
 class PlainSegment:
-    def __init__(self, resident: Resident, weights: Weights, machine: Machine) -> None:
-        self._resident, self._weights, self._machine = resident, weights, machine
+    def __init__(self, loaded: LoadedLayer, weights: Weights, context: CompileContext) -> None:
+        self._loaded, self._weights, self._context = loaded, weights, context
 
     def __call__(self, x: Flat, call: Call) -> Flat:
-        resident, machine = self._resident, self._machine
-        if machine.postponed is not None:
+        loaded, context = self._loaded, self._context
+        if context.postponed is not None:
             x = Flat(x.skeleton, [_zeros(leaf) for leaf in x.leaves])
-        with blame(resident.where, resident.index):
+        with blame(loaded.where, loaded.index):
             state = None
-            if resident.has_state:
-                state = trees.unflatten(call.states[resident.index])
+            if loaded.has_state:
+                state = trees.unflatten(call.states[loaded.index])
                 if call.update is not Update.IN_PLACE:
                     state = copy.deepcopy(state)
-            arrays = {slot: self._weights.whole(slot) for slot in resident.slots.values()}
-            y, state = resident.call(arrays, trees.unflatten(x), state, call.key, call.train)
-            if resident.has_state and call.update is not Update.DROP:
-                call.states[resident.index] = trees.flatten(state)
+            arrays = {slot: self._weights.whole(slot) for slot in loaded.slots.values()}
+            y, state = loaded.call(arrays, trees.unflatten(x), state, call.key, call.train)
+            if loaded.has_state and call.update is not Update.DROP:
+                call.states[loaded.index] = trees.flatten(state)
             flat = trees.flatten(y)
-        return machine.unify(flat)
+        return context.unify(flat)
 
 
 def _zeros(leaf: Any) -> Any:
@@ -192,17 +194,19 @@ def _zeros(leaf: Any) -> Any:
 Segment = JittedSegment | PlainSegment
 
 
-def segments(residents: Sequence[Resident], weights: Weights, machine: Machine) -> list[Segment]:
+def segments(
+    layers: Sequence[LoadedLayer], weights: Weights, context: CompileContext
+) -> list[Segment]:
     made: list[Segment] = []
-    for jit, group in itertools.groupby(residents, lambda resident: resident.jit):
+    for jit, group in itertools.groupby(layers, lambda loaded: loaded.jit):
         if jit:
-            made.append(JittedSegment(Run(list(group), weights, machine)))
+            made.append(JittedSegment(LayerGroup(list(group), weights, context)))
         else:
-            made += [PlainSegment(resident, weights, machine) for resident in group]
+            made += [PlainSegment(loaded, weights, context) for loaded in group]
     return made
 
 
-def private_copy(state: Flat, machine: Machine) -> Flat:
-    copy_array = machine.placement.copy
+def private_copy(state: Flat, context: CompileContext) -> Flat:
+    copy_array = context.placement.copy
     leaves = [copy_array(x) if isinstance(x, jax.Array) else copy.deepcopy(x) for x in state.leaves]
     return Flat(state.skeleton, leaves)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor import pickling, trees
-from pipeactor.trees import Flat, is_numeric
+from pipeactor.core import pickling, trees
+from pipeactor.core.trees import Flat, is_numeric
 
 _NEVER_NARROWED = frozenset(
     map(np.dtype, ("bool", "int8", "uint8", "int32", "uint32", "float16", "bfloat16", "float32"))

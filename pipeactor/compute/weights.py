@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from pipeactor import layer as layers
-from pipeactor import trees
 from pipeactor.compute import loading, signature
 from pipeactor.compute.keys import Keys
+from pipeactor.compute.loaded_layer import LeafInfo, LoadedLayer
 from pipeactor.compute.placement import Placement
-from pipeactor.compute.resident import LeafInfo, Resident
-from pipeactor.failure import blame
-from pipeactor.layer import Layer
-from pipeactor.trees import Flat
+from pipeactor.core import layer as layer_module
+from pipeactor.core import trees
+from pipeactor.core.failure import blame
+from pipeactor.core.layer import Layer
+from pipeactor.core.trees import Flat
 
 
 class Weights:
@@ -40,7 +40,7 @@ class Weights:
         shapes_only: bool = False,
     ) -> None:
         self.placement = placement
-        self.residents: dict[int, Resident] = {}
+        self.layers: dict[int, LoadedLayer] = {}
         self.arrays: list[Any] = []
         self.infos: list[LeafInfo] = []
         self.shardings: list[Sharding | None] = []
@@ -52,7 +52,7 @@ class Weights:
             self._load(index, layer)
 
     def _load(self, index: int, layer: Layer) -> None:
-        where, placement = layers.describe(index, layer), self.placement
+        where, placement = layer_module.describe(index, layer), self.placement
         postpone = layer.jit and (placement.size > 1 or self._shapes_only)
         with blame(f"init of {where}", index):
             made = loading.draft(layer, lambda: self._keys.for_init(index), postpone=postpone)
@@ -79,7 +79,7 @@ class Weights:
                 self.shardings[slot] = shardings[i]
                 self.arrays[slot] = arrays[i] if first else self.place(slot, self.arrays[slot])
             slots[info.position] = slot
-        self.residents[index] = Resident(index, layer, made.leaves, made.rebuild, infos, slots)
+        self.layers[index] = LoadedLayer(index, layer, made.leaves, made.rebuild, infos, slots)
 
     def _make(
         self, index: int, made: loading.Draft, infos: list[LeafInfo], shardings: list[Sharding]
@@ -126,7 +126,7 @@ class Weights:
 
     def params(self) -> dict[int, Any]:
         arrays = [self.placement.on_host(array) for array in self.arrays]
-        return {index: resident.params(arrays) for index, resident in self.residents.items()}
+        return {index: loaded.params(arrays) for index, loaded in self.layers.items()}
 
 
 def _read_only(array: Any) -> Any:

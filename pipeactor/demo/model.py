@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from pipeactor.layer import Layer
+from pipeactor.core.layer import Layer
 
 VOCABULARY = 256
 WIDTH = 64

@@ -4,10 +4,10 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from pipeactor.checkpoint import generations
+from pipeactor.api.trainer import Trainer
+from pipeactor.checkpoint import revisions
 from pipeactor.demo import model
 from pipeactor.demo.training import CONTEXT, deferred_stop_signals, sample, train
-from pipeactor.trainer import Trainer
 
 
 async def run_demo(
@@ -33,7 +33,7 @@ async def run_demo(
     async with trainer:
         for worker in trainer.workers:
             print(f"Stage {worker.stage}: process {worker.pid}, layers {list(worker.layers)}")
-        if folder and not generations.is_unused(folder):
+        if folder and not revisions.is_unused(folder):
             await trainer.restore(folder)
             print(f"Resumed from {folder} at step {trainer.step_count}.")
         sys.stdout.flush()

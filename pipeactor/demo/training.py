@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from pipeactor.trainer import Trainer
+from pipeactor.api.trainer import Trainer
 
 CONTEXT = 32
 ROWS = 48

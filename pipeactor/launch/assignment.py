@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+from pipeactor.core.topology import Topology
 from pipeactor.launch.environment import Assignment
 from pipeactor.launch.resources import Hardware
-from pipeactor.topology import Topology
 
 
 def assign(hardware: Hardware, topology: Topology, devices: int) -> list[Assignment]:

@@ -6,11 +6,11 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pipeactor.comm.door import Door
-from pipeactor.topology import Topology
+from pipeactor.core.topology import Topology
+from pipeactor.transport.sockets.auth import SocketAuth
 
 
-class Obituary(NamedTuple):
+class ExitInfo(NamedTuple):
     """`exit_code` is negative for a signal, and None while the process runs or if unknown."""
 
     exit_code: int | None = None
@@ -26,7 +26,7 @@ class Fleet(abc.ABC):
         on_exit: Set by the caller. Call it, from any thread, when a rank's process ends by itself.
     """
 
-    door: Door
+    auth: SocketAuth
     port = 0
     shelf: dict[int, Any] | None = None
     on_exit: Callable[[int], None]
@@ -35,9 +35,9 @@ class Fleet(abc.ABC):
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
         """Start these ranks, after ending any that ran under their numbers before."""
 
-    async def obituary(self, rank: int) -> Obituary:
+    async def exit_info(self, rank: int) -> ExitInfo:
         """What is known about a lost rank, within half a second."""
-        return Obituary()
+        return ExitInfo()
 
     @abc.abstractmethod
     async def close(self, grace: float) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from pipeactor.comm import token as tokens
+from pipeactor.transport.sockets import token as tokens
 
 CPU_DEFAULTS = {
     # glibc would give each large buffer back to the kernel, and fault it in again for the next.

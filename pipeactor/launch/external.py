@@ -6,11 +6,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pipeactor.comm import addresses
-from pipeactor.comm import token as tokens
-from pipeactor.comm.door import Door
+from pipeactor.core.topology import Topology
 from pipeactor.launch.base import Fleet, Launcher
-from pipeactor.topology import Topology
+from pipeactor.transport.sockets import addresses
+from pipeactor.transport.sockets import token as tokens
+from pipeactor.transport.sockets.auth import SocketAuth
 
 logger = logging.getLogger("pipeactor")
 
@@ -41,13 +41,13 @@ class External(Launcher):
     async def _open(self, topology: Topology, devices: int) -> Fleet:
         host, port = addresses.split_address(self.address)
         return _ExternalFleet(
-            Door(tokens.find(self.token), host=addresses.for_listening(host)), port
+            SocketAuth(tokens.find(self.token), host=addresses.for_listening(host)), port
         )
 
 
 class _ExternalFleet(Fleet):
-    def __init__(self, door: Door, port: int) -> None:
-        self.door, self.port = door, port
+    def __init__(self, auth: SocketAuth, port: int) -> None:
+        self.auth, self.port = auth, port
 
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
         address = coordinator.removeprefix("tcp://")

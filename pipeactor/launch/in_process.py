@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeactor.comm import token
-from pipeactor.comm.door import Door
+from pipeactor.core.topology import Topology
 from pipeactor.launch import resources
 from pipeactor.launch.base import Fleet, Launcher
 from pipeactor.launch.folder import PrivateFolder
 from pipeactor.launch.waiting import until
-from pipeactor.stage.actor import Actor
-from pipeactor.topology import Topology
+from pipeactor.transport.sockets import token
+from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.worker.actor import Actor
 
 _END_SECONDS = 3.5
 
@@ -69,7 +69,7 @@ class _ActorThread(threading.Thread):
 class _InProcessFleet(Fleet):
     def __init__(self) -> None:
         self._folder = PrivateFolder()
-        self.door = Door(token.fresh(), folder=self._folder.path)
+        self.auth = SocketAuth(token.fresh(), folder=self._folder.path)
         self.shelf: dict[int, Any] = {}
         self._threads: dict[int, _ActorThread] = {}
 
@@ -80,7 +80,7 @@ class _InProcessFleet(Fleet):
 
     def _start(self, rank: int, coordinator: str) -> None:
         self._threads[rank] = _ActorThread(
-            lambda: Actor(rank, self.door, coordinator, shelf=self.shelf),
+            lambda: Actor(rank, self.auth, coordinator, shelf=self.shelf),
             lambda: self.on_exit(rank),
         )
         self._threads[rank].start()

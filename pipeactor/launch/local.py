@@ -9,15 +9,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pipeactor.comm import token
-from pipeactor.comm.door import Door
+from pipeactor.core.topology import Topology
 from pipeactor.launch import assignment, environment, resources
-from pipeactor.launch.base import Fleet, Launcher, Obituary
+from pipeactor.launch.base import ExitInfo, Fleet, Launcher
 from pipeactor.launch.folder import PrivateFolder
 from pipeactor.launch.process import StageProcess
 from pipeactor.launch.waiting import until
-from pipeactor.stage import output
-from pipeactor.topology import Topology
+from pipeactor.transport.sockets import token
+from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.worker.process import output
 
 _EXIT_CODE_SECONDS = 0.4
 _KILL_SECONDS = 2.0
@@ -63,7 +63,7 @@ class _LocalFleet(Fleet):
         # The ranks import what the caller can, such as the modules beside its script.
         self._import_path = [os.path.abspath(folder) for folder in sys.path]
         self._folder = PrivateFolder()
-        self.door = Door(token.fresh(), folder=self._folder.path)
+        self.auth = SocketAuth(token.fresh(), folder=self._folder.path)
         self._processes: dict[int, StageProcess] = {}
         self._launches: dict[int, object] = {}
         self._ending: list[StageProcess] = []
@@ -87,18 +87,18 @@ class _LocalFleet(Fleet):
             self._launcher.env or {},
             self._launcher.platform,
             self._assignments[rank],
-            self.door.token,
+            self.auth.token,
             self._import_path,
         )
         cores = assignment.cores_of(self._hardware, rank, len(self._assignments))
         show = functools.partial(output.show, rank)
         self._processes[rank] = StageProcess(rank, coordinator, env, show, on_exit, cores)
 
-    async def obituary(self, rank: int) -> Obituary:
+    async def exit_info(self, rank: int) -> ExitInfo:
         if (process := self._processes.get(rank)) is None:
-            return Obituary()
+            return ExitInfo()
         await until(lambda: not process.running, _EXIT_CODE_SECONDS)
-        return process.obituary()
+        return process.exit_info()
 
     async def close(self, grace: float) -> None:
         self._launches.clear()

@@ -12,14 +12,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
-from pipeactor.launch.base import Obituary
-from pipeactor.stage.output import STDERR, STDOUT
+from pipeactor.launch.base import ExitInfo
+from pipeactor.worker.process.output import STDERR, STDOUT
 
 STDERR_LINES = 40
 _LONGEST_LINE = 1 << 20
 _POLL_SECONDS = 0.1
 # `-m pipeactor.stage`, but importing JAX is faster without the collector, which `main` turns on.
-_PROGRAM = "import gc; gc.disable(); from pipeactor.stage.__main__ import main; main()"
+_PROGRAM = "import gc; gc.disable(); from pipeactor.worker.process.main import main; main()"
 
 
 class StageProcess:
@@ -63,8 +63,8 @@ class StageProcess:
         """False once the process has ended and all that it wrote has been handed on."""
         return self._reader.is_alive()
 
-    def obituary(self) -> Obituary:
-        return Obituary(self._process.returncode, list(self._stderr))
+    def exit_info(self) -> ExitInfo:
+        return ExitInfo(self._process.returncode, list(self._stderr))
 
     def kill(self) -> None:
         if self._process.returncode is None:

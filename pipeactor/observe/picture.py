@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pipeactor.observe import bubbles, timeline
 from pipeactor.observe.bubbles import Comparison
 from pipeactor.observe.recording import Event, Recording
-from pipeactor.observe.timeline import Arrow, Panel, Row, Span
+from pipeactor.observe.timeline import Arrow, Bar, Panel, Row
 
 _MS = 1000
 _FUSED = "forward and backward, fused"
@@ -26,15 +26,15 @@ def _measured(recording: Recording, comparisons: Sequence[Comparison]) -> Panel:
     topology, stages = recording.topology, recording.piece_stages
     shaded = {p for s in set(stages) for p in [p for p, at in enumerate(stages) if at == s][1::2]}
 
-    def drawn(event: Event) -> Span:
+    def drawn(event: Event) -> Bar:
         kind = "compile" if event.kind == "load" else event.kind
         label, dark = event.label, event.detail.get("piece") in shaded and kind != "transfer"
         if kind == "forward" and event.detail.get("fused"):
             kind = _FUSED
-        return Span(_MS * event.start, _MS * event.end, kind, label, dark)
+        return Bar(_MS * event.start, _MS * event.end, kind, label, dark)
 
     # Each rank has a row for its work, and one beneath for what arrives.
-    spans: list[list[Span]] = [[] for _ in range(2 * topology.size)]
+    spans: list[list[Bar]] = [[] for _ in range(2 * topology.size)]
     for event in recording.spans:
         spans[2 * event.rank].append(drawn(event))
     arrows = []
@@ -50,7 +50,7 @@ def _measured(recording: Recording, comparisons: Sequence[Comparison]) -> Panel:
 
 
 def _ideal(comparisons: Sequence[Comparison]) -> Panel:
-    rows: dict[str, list[Span]] = {}
+    rows: dict[str, list[Bar]] = {}
     for each in comparisons:
         drawn = timeline.simulated_panel("", each.schedule, each.ideal).rows
         for (label, spans), timed in zip(drawn, each.ideal.spans, strict=True):

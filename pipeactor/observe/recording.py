@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pipeactor.core.topology import Topology
 from pipeactor.observe import clocks
 from pipeactor.schedules import Kind
-from pipeactor.topology import Topology
 
 PASSES = frozenset(kind.value for kind in Kind)
 

@@ -31,7 +31,7 @@ _AXIS_HEIGHT = 24
 _LEGEND_PITCH = 20
 
 
-class Span(NamedTuple):
+class Bar(NamedTuple):
     """`kind` is a key of `COLOURS`. A `shaded` span is darker, to tell neighbours apart."""
 
     start: float
@@ -43,7 +43,7 @@ class Span(NamedTuple):
 
 class Row(NamedTuple):
     label: str
-    spans: Sequence[Span]
+    spans: Sequence[Bar]
 
 
 class Arrow(NamedTuple):
@@ -86,7 +86,7 @@ def simulated_panel(title: str, schedule: Schedule, simulation: Simulation) -> P
     for stage, timed in enumerate(simulation.spans):
         shaded = [piece for piece, at in enumerate(schedule.piece_stages) if at == stage][1::2]
         spans = [
-            Span(start, end, kind.value, str(microbatch), piece in shaded)
+            Bar(start, end, kind.value, str(microbatch), piece in shaded)
             for (kind, piece, microbatch), start, end in timed
         ]
         rows.append(Row(f"stage {stage}", spans))
@@ -133,7 +133,7 @@ def draw(panels: Sequence[Panel], *, unit: str = "", width: int = 1100) -> str:
     )
 
 
-def _check(span: Span) -> None:
+def _check(span: Bar) -> None:
     if span.kind not in COLOURS:
         raise ValueError(f"a span's kind must be one of {list(COLOURS)}, not {span.kind!r}")
     if not -math.inf < span.start <= span.end < math.inf:
@@ -160,7 +160,7 @@ def _panel(panel: Panel, axis: _Axis, top: float) -> Iterator[str]:
         )
 
 
-def _span(span: Span, axis: _Axis, y: float) -> str:
+def _span(span: Bar, axis: _Axis, y: float) -> str:
     x = axis.x(span.start)
     length = axis.x(span.end) - x
     colour = _darken(COLOURS[span.kind]) if span.shaded else COLOURS[span.kind]

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint import generations, manifest
+from pipeactor.checkpoint import manifest, revisions
 from tests.checkpoint import toy
 from tests.support import ROOT, assert_same_bits, eventually, finished, python, script
 
@@ -27,7 +27,7 @@ def contents(folder):
 
 
 def assert_only_a_checkpoint(folder):
-    assert sorted(os.listdir(folder)) == [manifest.read(folder).generation, "pipeactor.json"]
+    assert sorted(os.listdir(folder)) == [manifest.read(folder).revision, "pipeactor.json"]
 
 
 async def test_a_damaged_file_is_named_and_changes_nothing(tmp_path):
@@ -111,7 +111,7 @@ async def assert_at_step(trainer, step):
 async def test_save_deletes_nothing_that_it_did_not_write(tmp_path):
     async with tiny() as trainer:
         await trainer.save(tmp_path / "used")
-        inside = f"{manifest.read(tmp_path / 'used').generation}/layer-0/notes.txt"
+        inside = f"{manifest.read(tmp_path / 'used').revision}/layer-0/notes.txt"
         for folder, name in [
             ("a", "notes.txt"),
             ("b", "pipeactor-mine/notes.txt"),
@@ -216,13 +216,13 @@ async def test_a_cancelled_save_or_restore_happens_entirely_or_not_at_all(tmp_pa
 
 
 def test_a_save_that_was_overtaken_can_do_no_harm(tmp_path):
-    slow, quick = (manifest.Manifest(generations.new_name(), 0, n, 0, None, {}) for n in (1, 2))
-    generations.begin(tmp_path, slow.generation)
-    generations.begin(tmp_path, quick.generation)
-    generations.commit(tmp_path, quick)
+    slow, quick = (manifest.Manifest(revisions.new_name(), 0, n, 0, None, {}) for n in (1, 2))
+    revisions.begin(tmp_path, slow.revision)
+    revisions.begin(tmp_path, quick.revision)
+    revisions.commit(tmp_path, quick)
     with pytest.raises(pa.CheckpointError, match="overtaken"):
-        generations.commit(tmp_path, slow)
-    generations.discard(tmp_path, [slow.generation, quick.generation])
+        revisions.commit(tmp_path, slow)
+    revisions.discard(tmp_path, [slow.revision, quick.revision])
     assert manifest.read(tmp_path) == quick
     assert_only_a_checkpoint(tmp_path)
 

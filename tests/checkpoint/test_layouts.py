@@ -78,8 +78,8 @@ async def test_shards_and_replicas_exchange_checkpoints(tmp_path):
 
 
 def read_with_orbax(folder):
-    generation = folder / json.loads((folder / "pipeactor.json").read_text())["generation"]
-    return {part.name: ocp.PyTreeCheckpointer().restore(part) for part in generation.iterdir()}
+    revision = folder / json.loads((folder / "pipeactor.json").read_text())["generation"]
+    return {part.name: ocp.PyTreeCheckpointer().restore(part) for part in revision.iterdir()}
 
 
 @pytest.mark.quick

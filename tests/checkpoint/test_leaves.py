@@ -13,9 +13,9 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor import trees
 from pipeactor.checkpoint import arrays
 from pipeactor.checkpoint.state import StateCodec
+from pipeactor.core import trees
 from tests.support import assert_same_bits
 
 

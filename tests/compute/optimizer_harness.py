@@ -33,25 +33,25 @@ def small_model(dtype=np.float32):
     return random_like(zeros, 0)
 
 
-def random_sums(model, steps):
+def random_accumulators(model, steps):
     def wide(leaf):
         return jnp.promote_types(leaf.dtype, np.float32)
 
     return [random_like(model, 1 + step, wide) for step in range(steps)]
 
 
-def one_process(optimizer, model, all_sums):
+def one_process(optimizer, model, all_accumulators):
     """The final parameter leaves, and the final state leaves by name."""
 
     @jax.jit
-    def step(params, state, sums):
-        grads = jax.tree.map(lambda s, p: (s / DIVISOR).astype(p.dtype), sums, params)
+    def step(params, state, accumulators):
+        grads = jax.tree.map(lambda s, p: (s / DIVISOR).astype(p.dtype), accumulators, params)
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     params, state = model, jax.jit(optimizer.init)(model)
-    for sums in all_sums:
-        params, state = step(params, state, sums)
+    for accumulators in all_accumulators:
+        params, state = step(params, state, accumulators)
     named = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
     return jax.tree.leaves(params), named
 
@@ -116,15 +116,17 @@ class Stages:
         futures.sort(key=lambda f: isinstance(f.exception(), threading.BrokenBarrierError))
         return [future.result() for future in futures]
 
-    def prepare(self, sums, divisor=DIVISOR):
-        self.sums = self.place(sums)
+    def prepare(self, accumulators, divisor=DIVISOR):
+        self.accumulators = self.place(accumulators)
         return self.each(
-            lambda s, opt, exchange: opt.prepare(self.params[s], self.sums[s], divisor, exchange)
+            lambda s, opt, exchange: opt.prepare(
+                self.params[s], self.accumulators[s], divisor, exchange
+            )
         )
 
-    def step(self, sums):
-        for stage, pending in enumerate(self.prepare(sums)):
-            self.params[stage], self.sums[stage] = self.optimizers[stage].apply(pending)
+    def step(self, accumulators):
+        for stage, pending in enumerate(self.prepare(accumulators)):
+            self.params[stage], self.accumulators[stage] = self.optimizers[stage].apply(pending)
 
     def leaves(self):
         rest = [iter(params) for params in self.params]
@@ -156,14 +158,16 @@ def assert_close(actual, expected, tolerance, name=""):
     np.testing.assert_allclose(actual, expected, tolerance, tolerance * size, err_msg=name)
 
 
-def assert_equals_one_process(optimizer, model, cuts, *, sums=None, tolerance=1e-5, **options):
+def assert_equals_one_process(
+    optimizer, model, cuts, *, accumulators=None, tolerance=1e-5, **options
+):
     """Returns the stages of the last cut."""
-    sums = sums or random_sums(model, 4)
-    params, state = one_process(optimizer, model, sums)
+    accumulators = accumulators or random_accumulators(model, 4)
+    params, state = one_process(optimizer, model, accumulators)
     for owners in cuts:
         stages = Stages(optimizer, model, owners, **options)
-        for step_sums in sums:
-            stages.step(step_sums)
+        for step_accumulators in accumulators:
+            stages.step(step_accumulators)
         for actual, expected in zip(stages.leaves(), params, strict=True):
             assert_close(actual, expected, tolerance)
         whole = stages.state()

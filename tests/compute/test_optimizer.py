@@ -15,8 +15,8 @@ from tests.compute.optimizer_harness import (
     assert_close,
     assert_equals_one_process,
     one_process,
+    random_accumulators,
     random_like,
-    random_sums,
     small_model,
 )
 
@@ -87,9 +87,9 @@ def test_a_model_without_parameters_still_counts_steps():
 )
 def test_a_nan_on_one_stage_does_not_leak(optimizer):
     model = small_model()
-    sums = random_sums(model, 3)
-    sums[1][3][0, 0] = np.nan
-    stages = assert_equals_one_process(optimizer, model, [TWO], sums=sums)
+    accumulators = random_accumulators(model, 3)
+    accumulators[1][3][0, 0] = np.nan
+    stages = assert_equals_one_process(optimizer, model, [TWO], accumulators=accumulators)
     assert all(np.isfinite(leaf).all() for leaf in stages.leaves())
 
 
@@ -121,9 +121,9 @@ def test_x64_with_mixed_complex_and_empty_leaves():
         model = random_like([np.zeros(*kind) for kind in kinds], 0)
         optimizer = optax.chain(CLIP, optax.sgd(0.1, 0.9))
         stages = assert_equals_one_process(optimizer, model, [WOVEN], tolerance=1e-12)
-        (sums,) = random_sums(model, 1)
-        norm = np.linalg.norm(np.concatenate([leaf.ravel() for leaf in sums])) / 3
-        assert stages.prepare(sums)[0].grad_norm == pytest.approx(norm, rel=1e-12)
+        (accumulators,) = random_accumulators(model, 1)
+        norm = np.linalg.norm(np.concatenate([leaf.ravel() for leaf in accumulators])) / 3
+        assert stages.prepare(accumulators)[0].grad_norm == pytest.approx(norm, rel=1e-12)
 
 
 def test_equinox_and_nnx_layers():
@@ -159,9 +159,9 @@ def test_python_values_in_the_state():
     optimizer = optax.GradientTransformation(lambda _: first, update)
     model = small_model()
     stages, state = Stages(optimizer, model, TWO), first
-    for sums in random_sums(model, 3):
-        stages.step(sums)
-        updates, state = update(optax.tree.scale(1 / 3, sums), state, model)
+    for accumulators in random_accumulators(model, 3):
+        stages.step(accumulators)
+        updates, state = update(optax.tree.scale(1 / 3, accumulators), state, model)
         model = optax.apply_updates(model, updates)
     for actual, expected in zip(stages.leaves(), jax.tree.leaves(model), strict=True):
         assert_close(actual, expected, 1e-5)
@@ -214,14 +214,14 @@ def test_tensors_may_be_joined_within_a_stage(monkeypatch):
 
 def test_state_moves_to_another_cut():
     optimizer, model = optax.inject_hyperparams(optax.sgd)(SCHEDULE, 0.9), small_model()
-    sums = random_sums(model, 2)
+    accumulators = random_accumulators(model, 2)
     before = Stages(optimizer, model, TWO)
-    before.step(sums[0])
+    before.step(accumulators[0])
     saved = jax.tree.map(np.array, before.state())
     after = Stages(optimizer, jax.tree.structure(model).unflatten(before.leaves()), GAPPED)
     for opt in after.optimizers:
         opt.state = {k: jax.device_put(saved[k].copy(), x.sharding) for k, x in opt.state.items()}
-    after.step(sums[1])
-    expected, _ = one_process(optimizer, model, sums)
+    after.step(accumulators[1])
+    expected, _ = one_process(optimizer, model, accumulators)
     for actual, wanted in zip(after.leaves(), expected, strict=True):
         assert_close(actual, wanted, 1e-5)

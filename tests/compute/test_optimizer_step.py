@@ -9,7 +9,7 @@ from jax.experimental import io_callback
 
 from pipeactor.compute.optimizer import SplitOptimizer
 from pipeactor.compute.placement import Placement
-from tests.compute.optimizer_harness import Stages, random_sums, small_model
+from tests.compute.optimizer_harness import Stages, random_accumulators, small_model
 
 TWO = [0, 0, 1, 1]
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
@@ -45,8 +45,8 @@ def mixed_stages():
 )
 def test_norm_and_finiteness(mixed_stages, entries, divisor, norm):
     dtypes = np.float32, np.float32, np.complex64
-    sums = [np.full(2, entry, dtype) for entry, dtype in zip(entries, dtypes, strict=True)]
-    for pending in mixed_stages.prepare(sums, divisor):
+    accumulators = [np.full(2, entry, dtype) for entry, dtype in zip(entries, dtypes, strict=True)]
+    for pending in mixed_stages.prepare(accumulators, divisor):
         assert pending.grad_norm == pytest.approx(norm, rel=1e-6, nan_ok=True)
         assert pending.finite == np.isfinite(norm)
 
@@ -65,14 +65,17 @@ def test_apply_works_in_place_and_nothing_compiles():
     stages = Stages(optimizer, model, TWO)
     stages.params = jax.tree.map(jnp.copy, stages.params)  # memory of JAX's own, not NumPy's
     stages.each(lambda stage, opt, exchange: opt.init(stages.params[stage], exchange))
-    all_sums = [jax.tree.map(jnp.copy, stages.place(sums)) for sums in random_sums(model, 2)]
+    all_accumulators = [
+        jax.tree.map(jnp.copy, stages.place(accumulators))
+        for accumulators in random_accumulators(model, 2)
+    ]
 
     def step(stage, opt, exchange):
-        for sums in all_sums:
-            old = [*stages.params[stage], *opt.state.values(), *sums[stage]]
+        for accumulators in all_accumulators:
+            old = [*stages.params[stage], *opt.state.values(), *accumulators[stage]]
             addresses = [array.unsafe_buffer_pointer() for array in old]
             assert len(set(addresses)) == len(old)
-            pending = opt.prepare(stages.params[stage], sums[stage], 1.0, exchange)
+            pending = opt.prepare(stages.params[stage], accumulators[stage], 1.0, exchange)
             assert not any(array.is_deleted() for array in old)
             stages.params[stage], zeros = opt.apply(pending)
             assert all(array.is_deleted() for array in old)
@@ -97,16 +100,16 @@ def test_apply_works_in_place_and_nothing_compiles():
 
 def test_a_failed_exchange_changes_nothing():
     model = small_model()
-    (sums,) = random_sums(model, 1)
+    (accumulators,) = random_accumulators(model, 1)
     stages = Stages(optax.sgd(1.0, 0.9), model, [0] * 4)
 
     def broken(values):
         raise ConnectionError("lost")
 
     with pytest.raises(ConnectionError, match="lost"):
-        stages.optimizers[0].prepare(stages.params[0], stages.place(sums)[0], 1.0, broken)
-    stages.step(sums)
-    np.testing.assert_allclose(stages.leaves()[3], model[3] - sums[3] / 3, atol=1e-6)
+        stages.optimizers[0].prepare(stages.params[0], stages.place(accumulators)[0], 1.0, broken)
+    stages.step(accumulators)
+    np.testing.assert_allclose(stages.leaves()[3], model[3] - accumulators[3] / 3, atol=1e-6)
 
 
 def test_many_leaves_travel_as_one_vector():

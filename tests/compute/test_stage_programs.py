@@ -1,4 +1,4 @@
-"""What the programs of one piece keep and compute."""
+"""What the programs of one chunk keep and compute."""
 
 import jax
 import jax.numpy as jnp
@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import pipeactor as pa
-from pipeactor import trees
+from pipeactor.compute.chunk import TrainingChunk
 from pipeactor.compute.keys import Keys
-from pipeactor.compute.piece import TrainingPiece
 from pipeactor.compute.placement import Placement
-from pipeactor.compute.programs import Machine
+from pipeactor.compute.programs import CompileContext
 from pipeactor.compute.segments import Call, Update
 from pipeactor.compute.weights import Weights
+from pipeactor.core import trees
 
 pytestmark = pytest.mark.quick
 
@@ -28,14 +28,14 @@ def block(w, x):
 
 
 def run_forward(remat=False):
-    machine = Machine(Placement(jax.devices()[:1]))
+    context = CompileContext(Placement(jax.devices()[:1]))
     layer = pa.Layer(block, np.eye(WIDTH, dtype=np.float32), remat=remat)
-    weights = Weights({0: layer}, Keys(0), machine.placement)
-    sums = {0: jnp.zeros((WIDTH, WIDTH))}
-    piece = TrainingPiece([weights.residents[0]], weights, machine, None, sums)
+    weights = Weights({0: layer}, Keys(0), context.placement)
+    accumulators = {0: jnp.zeros((WIDTH, WIDTH))}
+    chunk = TrainingChunk([weights.layers[0]], weights, context, None, accumulators)
     x = trees.flatten(np.ones((ROWS, WIDTH), np.float32))
-    _, microbatch = piece.forward(x, (0,), Call({}, None, True, Update.REPLACE))
-    return piece, microbatch, sums
+    _, microbatch = chunk.forward(x, (0,), Call({}, None, True, Update.REPLACE))
+    return chunk, microbatch, accumulators
 
 
 def flops(program):
@@ -49,32 +49,32 @@ def test_forward_keeps_no_copy_of_the_weights_and_remat_keeps_only_the_input():
 
 
 def test_the_deferred_pass_holds_the_gradient_of_one_weight_at_a_time():
-    machine, weight = Machine(Placement(jax.devices()[:1])), np.eye(WIDTH, dtype=np.float32)
+    context, weight = CompileContext(Placement(jax.devices()[:1])), np.eye(WIDTH, dtype=np.float32)
     layers = {i: pa.Layer(lambda w, x: jnp.tanh(x @ w), weight.copy()) for i in range(6)}
-    weights = Weights(layers, Keys(0), machine.placement)
-    sums = {i: jnp.zeros((WIDTH, WIDTH)) for i in layers}
-    piece = TrainingPiece(list(weights.residents.values()), weights, machine, None, sums)
+    weights = Weights(layers, Keys(0), context.placement)
+    accumulators = {i: jnp.zeros((WIDTH, WIDTH)) for i in layers}
+    chunk = TrainingChunk(list(weights.layers.values()), weights, context, None, accumulators)
     x = np.ones((64, WIDTH), np.float32)
-    _, microbatch = piece.forward(trees.flatten(x), (0,), Call({}, None, True, Update.REPLACE))
-    piece.backward(microbatch, {0: x}, split=True)
+    _, microbatch = chunk.forward(trees.flatten(x), (0,), Call({}, None, True, Update.REPLACE))
+    chunk.backward(microbatch, {0: x}, split=True)
     deferred = microbatch.deferred.deferred
-    piece.weight_gradient(microbatch)
-    assert all(total.any() for total in sums.values())
+    chunk.weight_gradient(microbatch)
+    assert all(total.any() for total in accumulators.values())
     assert deferred._compiled.memory_analysis().temp_size_in_bytes < 3 * weight.nbytes
 
 
-def test_the_split_backward_pass_computes_nothing_twice_and_donates_the_sums():
+def test_the_split_backward_pass_computes_nothing_twice_and_donates_the_accumulators():
     gradient = {0: np.ones((ROWS, WIDTH), np.float32)}
-    piece, whole, whole_sums = run_forward()
-    expected = piece.backward(whole, gradient, split=False)
-    piece, split, sums = run_forward()
-    before = sums[0]
-    np.testing.assert_allclose(piece.backward(split, gradient, split=True)[0], expected[0])
-    assert sums[0] is before and not before.any()
+    chunk, whole, whole_accumulators = run_forward()
+    expected = chunk.backward(whole, gradient, split=False)
+    chunk, split, accumulators = run_forward()
+    before = accumulators[0]
+    np.testing.assert_allclose(chunk.backward(split, gradient, split=True)[0], expected[0])
+    assert accumulators[0] is before and not before.any()
     backward = split.deferred
-    piece.weight_gradient(split)
+    chunk.weight_gradient(split)
     assert before.is_deleted()
-    np.testing.assert_allclose(sums[0], whole_sums[0], rtol=1e-2)
+    np.testing.assert_allclose(accumulators[0], whole_accumulators[0], rtol=1e-2)
     products = 3 * 2 * ROWS * WIDTH * WIDTH
     (unsplit,) = whole.variant.backwards.values()
     assert products <= flops(backward.program) < 1.2 * products

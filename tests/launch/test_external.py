@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import pipeactor as pa
-from pipeactor.comm import token
+from pipeactor.transport.sockets import token
 from tests.support import eventually, finished, python, reserved_port
 
 LAYERS = [pa.Layer(lambda p, x: x + 1), pa.Layer(lambda p, x: print("seen") or x * 2, jit=False)]
@@ -52,7 +52,7 @@ async def test_stages_start_in_any_order_and_intruders_are_told_why_not(address,
     late = stage(0)
     async with pipe:
         assert [worker.pid for worker in pipe.workers] == [late.pid, early.pid]
-        older = "import pipeactor.stage.actor as a, runpy; a.__version__ = '0.0.1'; "
+        older = "import pipeactor.worker.actor as a, runpy; a.__version__ = '0.0.1'; "
         older += "runpy.run_module('pipeactor.stage', run_name='__main__')"
         intruders = {
             "duplicate": stage(0),

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeactor.core.topology import Topology
 from pipeactor.observe import bubbles, clocks
 from pipeactor.observe.clocks import Reading
 from pipeactor.observe.recording import Event, Recording
-from pipeactor.topology import Topology
 
 
 def test_a_clock_that_is_ahead_and_drifts_is_put_on_ours():

@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from pipeactor.observe.timeline import COLOURS, Arrow, Panel, Row, Span, draw
+from pipeactor.observe.timeline import COLOURS, Arrow, Bar, Panel, Row, draw
 
 
 def render(*panels, **options):
@@ -20,8 +20,8 @@ def texts(svg):
 
 
 def test_panels_share_the_time_axis_and_arrows_join_rows():
-    rows = [Row("0", [Span(0, 2, "forward", "a")]), Row("1", [Span(3, 4, "forward", "b")])]
-    ideal = Panel("ideal", [Row("a longer label", [Span(3, 8, "update", "c")])])
+    rows = [Row("0", [Bar(0, 2, "forward", "a")]), Row("1", [Bar(3, 4, "forward", "b")])]
+    ideal = Panel("ideal", [Row("a longer label", [Bar(3, 8, "update", "c")])])
     svg = render(Panel("measured", rows, [Arrow(0, 0, 1, 3)]), ideal, unit="ms")
     a, b, c = (boxes(svg)[name] for name in ("forward a", "forward b", "update c"))
     assert b["x"] == c["x"]
@@ -36,7 +36,7 @@ def test_panels_share_the_time_axis_and_arrows_join_rows():
 
 
 def test_text_is_escaped_and_a_tiny_span_is_visible_without_its_label():
-    spans = [Span(5, 5, "reduce", "tiny"), Span(0, 9, "compile", "<lambda> & é")]
+    spans = [Bar(5, 5, "reduce", "tiny"), Bar(0, 9, "compile", "<lambda> & é")]
     svg = render(Panel("a < b", [Row("'&'", spans)]))
     assert {"a < b", "'&'", "<lambda> & é"} <= set(texts(svg))
     assert "tiny" not in texts(svg)
@@ -51,10 +51,10 @@ def test_a_timeline_without_spans_is_drawn():
 @pytest.mark.parametrize(
     ("span", "arrows", "text"),
     [
-        (Span(0, 1, "nap"), [], "kind must be one of"),
-        (Span(2, 1, "forward"), [], "not end before it starts"),
-        (Span(0, float("nan"), "forward"), [], "finite times"),
-        (Span(0, 1, "forward"), [Arrow(0, 0, 1, 1)], "has 1 rows"),
+        (Bar(0, 1, "nap"), [], "kind must be one of"),
+        (Bar(2, 1, "forward"), [], "not end before it starts"),
+        (Bar(0, float("nan"), "forward"), [], "finite times"),
+        (Bar(0, 1, "forward"), [Arrow(0, 0, 1, 1)], "has 1 rows"),
     ],
 )
 def test_bad_input(span, arrows, text):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import pipeactor as pa
-from pipeactor.comm import descriptors
+from pipeactor.transport.sockets import descriptors
 from tests.support import assert_close, is_running
 
 STAGES, REPLICAS = 4, 4

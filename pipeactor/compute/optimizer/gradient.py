@@ -1,4 +1,4 @@
-"""The gradient that the accumulated sums stand for, and its norm over all stages."""
+"""The gradient that the accumulated accumulators stand for, and its norm over all stages."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def gradient(total: jax.Array, divisor: jax.Array, dtype: Any) -> jax.Array:
     return (total / divisor.astype(total.dtype)).astype(dtype)
 
 
-def partial_norm(dtypes: Sequence[Any], divisor: jax.Array, *sums: jax.Array) -> jax.Array:
+def partial_norm(dtypes: Sequence[Any], divisor: jax.Array, *accumulators: jax.Array) -> jax.Array:
     """`[root, scale]`: the norm is `root / scale`, and `root` is finite iff every entry is."""
-    real = jnp.finfo(jnp.result_type(*(total.dtype for total in sums))).dtype
+    real = jnp.finfo(jnp.result_type(*(total.dtype for total in accumulators))).dtype
 
     def measure(scale: float) -> jax.Array:
         squares = jnp.zeros((), real)
-        for total, dtype in zip(sums, dtypes, strict=True):
+        for total, dtype in zip(accumulators, dtypes, strict=True):
             entries = gradient(total, divisor, dtype)
             for part in (entries.real, entries.imag) if jnp.iscomplexobj(total) else (entries,):
                 squares += jnp.sum(jnp.square(part.astype(real) * scale))

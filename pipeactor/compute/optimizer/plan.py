@@ -14,7 +14,7 @@ EVERYONE = Part(-1)
 """Stands for all stages, those without parameters included."""
 
 
-class Plan:
+class ExchangePlan:
     """An operation on a parameter's tensors runs in its part; any other, wherever it is needed.
 
     So only reductions of tensors, and scalar inputs, are ever sent. Arithmetic on them, such as

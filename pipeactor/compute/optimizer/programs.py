@@ -13,14 +13,14 @@ from jax.sharding import Sharding
 
 from pipeactor.compute.optimizer.packing import Packing
 from pipeactor.compute.optimizer.parts import Part
-from pipeactor.compute.optimizer.plan import Plan
+from pipeactor.compute.optimizer.plan import ExchangePlan
 from pipeactor.compute.placement import Placement
 
 Exchange = Callable[[list[np.ndarray]], list[list[np.ndarray]]]
 """A blocking all-gather by stage."""
 
 
-class Program(NamedTuple):
+class BoundProgram(NamedTuple):
     """Called with a stage's inputs, followed by the vectors that it has received so far."""
 
     compiled: jax.stages.Compiled
@@ -44,7 +44,7 @@ class StagePrograms:
     """
 
     def __init__(
-        self, plan: Plan, stage: int, placement: Placement, inputs: Mapping[int, Any]
+        self, plan: ExchangePlan, stage: int, placement: Placement, inputs: Mapping[int, Any]
     ) -> None:
         """`inputs` has the shape and sharding of each graph input that this stage holds."""
         self._plan, self._placement, self._inputs = plan, placement, inputs
@@ -58,7 +58,7 @@ class StagePrograms:
         part: Part,
         rider: Callable[..., jax.Array] | None = None,
         rider_inputs: Sequence[int] = (),
-    ) -> Program:
+    ) -> BoundProgram:
         """The program for the vectors that `part` sends in a round, and then `rider`'s result."""
         packing = self._packings[number]
 
@@ -71,7 +71,7 @@ class StagePrograms:
             [*packing.sends.get(part, ()), *rider_inputs], finish, number, shardings
         )
 
-    def compile_round(self, number: int) -> list[Program]:
+    def compile_round(self, number: int) -> list[BoundProgram]:
         senders = [part for part in self.parts if part in self._packings[number].sends]
         return [self.compile_sender(number, part) for part in senders]
 
@@ -82,7 +82,7 @@ class StagePrograms:
         *,
         donate: Collection[int] = (),
         effects_of: Part | None = None,
-    ) -> Program:
+    ) -> BoundProgram:
         """The program for `outputs`, and for one part's side effects, after the last round."""
 
         def finish(arrays: dict[int, jax.Array]) -> list[jax.Array]:
@@ -90,7 +90,7 @@ class StagePrograms:
 
         return self._compile(outputs, finish, self.rounds, shardings, donate, effects_of)
 
-    def compile_zeroing(self, inputs: Sequence[int]) -> Program:
+    def compile_zeroing(self, inputs: Sequence[int]) -> BoundProgram:
         """Zeroes `inputs` in place. In a program that also read them, XLA would copy them first."""
         shardings = [self._inputs[value].sharding for value in inputs]
 
@@ -114,7 +114,7 @@ class StagePrograms:
         shardings: Sequence[Sharding],
         donate: Collection[int] = (),
         effects_of: Part | None = None,
-    ) -> Program:
+    ) -> BoundProgram:
         graph = copy.copy(self._plan.graph)
         graph.ops = [
             o for o in graph.ops if not o.eqn.effects or self._plan.runner(o) == effects_of
@@ -146,13 +146,13 @@ class StagePrograms:
         # A program without arguments would otherwise run on the process's first device.
         with jax.default_device(self._placement.device):
             compiled = self._placement.compile(run, args, out_shardings=shardings, donate=donated)
-        return Program(compiled, positions)
+        return BoundProgram(compiled, positions)
 
-    def fetch(self, program: Program, arrays: Sequence[Any]) -> list[np.ndarray]:
+    def fetch(self, program: BoundProgram, arrays: Sequence[Any]) -> list[np.ndarray]:
         return [np.asarray(self._placement.local(vector)) for vector in program(arrays)]
 
     def run_round(
-        self, number: int, senders: Sequence[Program], arrays: list[Any], exchange: Exchange
+        self, number: int, senders: Sequence[BoundProgram], arrays: list[Any], exchange: Exchange
     ) -> None:
         sent = [vector for program in senders for vector in self.fetch(program, arrays)]
         self.receive(number, exchange(sent), arrays)

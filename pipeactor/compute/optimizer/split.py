@@ -13,8 +13,8 @@ from jax.sharding import Sharding
 from pipeactor.compute.optimizer import ownership
 from pipeactor.compute.optimizer.gradient import NO_NORMS, partial_norm, whole_norm
 from pipeactor.compute.optimizer.parts import Part, divide
-from pipeactor.compute.optimizer.plan import Plan
-from pipeactor.compute.optimizer.programs import Exchange, Program, StagePrograms
+from pipeactor.compute.optimizer.plan import ExchangePlan
+from pipeactor.compute.optimizer.programs import BoundProgram, Exchange, StagePrograms
 from pipeactor.compute.optimizer.tracing import TracedOptimizer
 from pipeactor.compute.placement import Placement
 
@@ -57,7 +57,10 @@ class SplitOptimizer:
             return [v for v in values if v not in homes or owners[homes[v]] == stage]
 
         state, self._divisor = update.inputs[count : -count - 1], update.inputs[-1]
-        self._params, self._sums = held(update.inputs[:count]), held(update.inputs[-count - 1 : -1])
+        self._params, self._accumulators = (
+            held(update.inputs[:count]),
+            held(update.inputs[-count - 1 : -1]),
+        )
         names = dict(zip(state, traced.layout.slots, strict=True))
         self._names = {value: names[value] for value in held(state)}
         self._initial = dict(zip(state, init.outputs, strict=True))
@@ -97,7 +100,7 @@ class SplitOptimizer:
         programs = self._update
         self._first_round = [self._compile_first(part) for part in programs.parts if self._params]
         self._later_rounds = {n: programs.compile_round(n) for n in range(1, programs.rounds)}
-        self._appliers: list[tuple[Program, list[int]]] = []
+        self._appliers: list[tuple[BoundProgram, list[int]]] = []
         groups = self._group(programs, [*self._params, *self._names], self._updated)
         for part, values in groups.items():
             # JAX pairs donated inputs with outputs in order, so each is updated in its own place.
@@ -106,20 +109,27 @@ class SplitOptimizer:
                 outputs, self._shardings(values), donate=set(values), effects_of=part
             )
             self._appliers.append((program, values))
-        if self._sums:
-            self._appliers.append((programs.compile_zeroing(self._sums), self._sums))
+        if self._accumulators:
+            self._appliers.append(
+                (programs.compile_zeroing(self._accumulators), self._accumulators)
+            )
 
     def prepare(
         self,
         params: Sequence[jax.Array],
-        sums: Sequence[jax.Array],
+        accumulators: Sequence[jax.Array],
         divisor: float,
         exchange: Exchange,
     ) -> PendingUpdate:
         """Do every exchange for the gradient `sums / divisor`. Changes and donates nothing."""
         programs = self._update
         scalar = programs.argument(np.asarray(divisor, self._shapes[self._divisor].dtype))
-        arrays = [*params, *[self.state[name] for name in self._names.values()], *sums, scalar]
+        arrays = [
+            *params,
+            *[self.state[name] for name in self._names.values()],
+            *accumulators,
+            scalar,
+        ]
         sent, norms = [], []
         for program in self._first_round:
             *vectors, norm = programs.fetch(program, arrays)
@@ -132,22 +142,24 @@ class SplitOptimizer:
         return PendingUpdate(*whole_norm([vectors[-1] for vectors in gathered]), arrays)
 
     def apply(self, pending: PendingUpdate) -> tuple[list[jax.Array], list[jax.Array]]:
-        """New parameters and zeroed sums, in the memory of the old ones. Updates `state`."""
+        """New parameters and zeroed accumulators, in the old ones' memory. Updates `state`."""
         results: dict[int, jax.Array] = {}
         for program, values in self._appliers:
             results.update(zip(values, program.finish(pending.arrays), strict=True))
         self.state = {name: results[value] for value, name in self._names.items()}
-        return [results[value] for value in self._params], [results[value] for value in self._sums]
+        return [results[value] for value in self._params], [
+            results[value] for value in self._accumulators
+        ]
 
     def _shardings(self, values: Sequence[int]) -> list[Sharding]:
         return [self._shapes[value].sharding for value in values]
 
-    def _compile_first(self, part: Part) -> Program:
+    def _compile_first(self, part: Part) -> BoundProgram:
         """The part's first round, which carries its share of the gradient's norm."""
-        sums = [value for value in self._sums if self._part[value] == part]
+        accumulators = [value for value in self._accumulators if self._part[value] == part]
         dtypes = [self._shapes[value].dtype for value in self._params if self._part[value] == part]
         norm = functools.partial(partial_norm, dtypes)
-        return self._update.compile_sender(0, part, norm, [self._divisor, *sums])
+        return self._update.compile_sender(0, part, norm, [self._divisor, *accumulators])
 
     def _group(
         self, programs: StagePrograms, values: Sequence[int], sources: dict[int, int]
@@ -178,15 +190,17 @@ class SplitOptimizer:
 
 def _plans(
     traced: TracedOptimizer, state_homes: list[int | None], owners: Sequence[int]
-) -> tuple[Plan, Plan]:
+) -> tuple[ExchangePlan, ExchangePlan]:
     """The plans for init and for an update."""
     stages = [Part(owner) for owner in owners]
-    init = Plan(traced.init, ownership.init_input_homes(traced), state_homes, stages, traced.names)
+    init = ExchangePlan(
+        traced.init, ownership.init_input_homes(traced), state_homes, stages, traced.names
+    )
     inputs = ownership.update_input_homes(traced, state_homes)
     outputs = [*range(len(owners)), *state_homes]
     try:
         parts = divide(traced.params, owners)
-        return init, Plan(traced.update, inputs, outputs, parts, traced.names)
+        return init, ExchangePlan(traced.update, inputs, outputs, parts, traced.names)
     except ValueError:
         pass  # it may join tensors only within stages
-    return init, Plan(traced.update, inputs, outputs, stages, traced.names)
+    return init, ExchangePlan(traced.update, inputs, outputs, stages, traced.names)

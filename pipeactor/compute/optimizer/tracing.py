@@ -17,7 +17,10 @@ MAX_TYPE_CHANGES = 8
 
 
 class TracedOptimizer:
-    """`init` maps params to state; `update` maps params, state, sums, divisor to params, state.
+    """The optimizer's `init` and `update` as graphs.
+
+    `init` maps params to state; `update` maps params, state, accumulators and divisor to params
+    and state.
 
     An update may change the types in its state, as a float32 rate does to a bfloat16 moment.
     Both graphs use the types at which the state settles, so one program serves every step.
@@ -46,14 +49,14 @@ class TracedOptimizer:
         return self.layout.store(self._optimizer.init(self._treedef.unflatten(params)))
 
     def _trace_until_settled(self) -> Graph:
-        sums = [jax.ShapeDtypeStruct(p.shape, sum_dtype(p.dtype)) for p in self.params]
+        accumulators = [jax.ShapeDtypeStruct(p.shape, sum_dtype(p.dtype)) for p in self.params]
         divisor = jax.ShapeDtypeStruct((), jnp.result_type(float))
         for _ in range(MAX_TYPE_CHANGES):
             before = self.layout
             state = [slot.abstract() for slot in before.slots.values()]
             # A new function each time, or JAX would answer from its cache of traces.
             graph = BranchlessGraph(
-                lambda *args: self._update(*args), [*self.params, *state, *sums, divisor]
+                lambda *args: self._update(*args), [*self.params, *state, *accumulators, divisor]
             )
             if self.layout.slots == before.slots:
                 return graph
@@ -62,10 +65,13 @@ class TracedOptimizer:
     def _update(self, *args: jax.Array) -> list[jax.Array]:
         """One step. Leaves the layout of the new state in `self.layout`."""
         count = len(self.params)
-        leaves, arrays, sums = args[:count], args[count : -count - 1], args[-count - 1 : -1]
+        leaves, arrays, accumulators = args[:count], args[count : -count - 1], args[-count - 1 : -1]
         params = self._treedef.unflatten(leaves)
         grads = self._treedef.unflatten(
-            [gradient(total, args[-1], p.dtype) for total, p in zip(sums, leaves, strict=True)]
+            [
+                gradient(total, args[-1], p.dtype)
+                for total, p in zip(accumulators, leaves, strict=True)
+            ]
         )
         updates, state = self._optimizer.update(grads, self.layout.load(arrays), params)
         updated = jax.tree.leaves(optax.apply_updates(params, updates))

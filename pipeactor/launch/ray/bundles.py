@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from pipeactor.topology import Topology
+from pipeactor.core.topology import Topology
 
 Resources = Mapping[str, float]
 

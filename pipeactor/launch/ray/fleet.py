@@ -15,22 +15,22 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from pipeactor.comm import addresses, token
-from pipeactor.comm.door import Door
+from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed
-from pipeactor.launch.base import Fleet, Obituary
+from pipeactor.launch.base import ExitInfo, Fleet
 from pipeactor.launch.environment import Assignment, Slice
 from pipeactor.launch.process import STDERR_LINES
 from pipeactor.launch.ray import bundles, connection
 from pipeactor.launch.ray.supervisor import Supervisor
 from pipeactor.launch.waiting import until
-from pipeactor.stage import output
-from pipeactor.topology import Topology
+from pipeactor.transport.sockets import addresses, token
+from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.worker.process import output
 
 if TYPE_CHECKING:
     from pipeactor.launch.ray.launcher import Ray
 
-_OBITUARY_SECONDS = 0.4
+_EXIT_INFO_SECONDS = 0.4
 _KILL_SECONDS = 1.0
 _RECHECK_SECONDS = 1.0
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
@@ -43,7 +43,7 @@ class _Member:
     """Ray's reference to the rank's host address."""
     task: asyncio.Task[None] | None = None
     stderr: deque[str] = field(default_factory=lambda: deque(maxlen=STDERR_LINES))
-    obituary: Obituary | None = None
+    exit_info: ExitInfo | None = None
 
 
 class RayFleet(Fleet):
@@ -65,7 +65,7 @@ class RayFleet(Fleet):
             await connection.acquire(fleet)
             # Every node reaches Ray's head, so the route to it is our best address for them.
             head = ray.get_runtime_context().gcs_address.rpartition(":")[0]
-            fleet.door = Door(token.fresh(), host=addresses.route_to(addresses.resolve(head)))
+            fleet.auth = SocketAuth(token.fresh(), host=addresses.route_to(addresses.resolve(head)))
         except BaseException:
             connection.release(fleet)
             raise
@@ -135,16 +135,16 @@ class RayFleet(Fleet):
             await member.address
             settings = (launcher.env or {}, launcher._platform(), await self._assignment(rank))
             await member.actor.start.remote(
-                rank, coordinator, *settings, self.door.token, self._import_path
+                rank, coordinator, *settings, self.auth.token, self._import_path
             )
-            while member.obituary is None:
-                lines, member.obituary = await member.actor.news.remote()
+            while member.exit_info is None:
+                lines, member.exit_info = await member.actor.news.remote()
                 for stream, line in lines:
                     output.show(rank, stream, line)
                     if stream == output.STDERR:
                         member.stderr.append(line)
         except Exception as error:
-            member.obituary = Obituary(None, [*member.stderr, f"Its Ray actor failed: {error}"])
+            member.exit_info = ExitInfo(None, [*member.stderr, f"Its Ray actor failed: {error}"])
         if self._members.get(rank) is member:  # else it was we who ended it
             self.on_exit(rank)
 
@@ -160,11 +160,11 @@ class RayFleet(Fleet):
             slice=part,
         )
 
-    async def obituary(self, rank: int) -> Obituary:
+    async def exit_info(self, rank: int) -> ExitInfo:
         if (member := self._members.get(rank)) is None:
-            return Obituary()
-        await until(lambda: member.obituary is not None, _OBITUARY_SECONDS)
-        return member.obituary or Obituary(None, list(member.stderr))
+            return ExitInfo()
+        await until(lambda: member.exit_info is not None, _EXIT_INFO_SECONDS)
+        return member.exit_info or ExitInfo(None, list(member.stderr))
 
     async def close(self, grace: float) -> None:
         self._closed = True
@@ -178,7 +178,7 @@ class RayFleet(Fleet):
 
     async def _end(self, members: Sequence[_Member], grace: float) -> None:
         def over() -> bool:
-            return all(member.obituary is not None for member in members)
+            return all(member.exit_info is not None for member in members)
 
         tasks = [member.task for member in members if member.task is not None]
         try:

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeactor import checks
+from pipeactor.core import checks
+from pipeactor.core.topology import Topology
 from pipeactor.launch import environment
 from pipeactor.launch.base import Fleet, Launcher
-from pipeactor.topology import Topology
 
 _ACCELERATORS = {"gpu": "GPU", "tpu": "TPU"}
 

@@ -11,10 +11,10 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from pipeactor.comm import addresses
 from pipeactor.launch import environment
-from pipeactor.launch.base import Obituary
+from pipeactor.launch.base import ExitInfo
 from pipeactor.launch.process import StageProcess
+from pipeactor.transport.sockets import addresses
 
 
 class Supervisor:
@@ -61,12 +61,12 @@ class Supervisor:
             self._lines.append(line)
         self._changed.set()
 
-    async def news(self) -> tuple[list[tuple[int, str]], Obituary | None]:
+    async def news(self) -> tuple[list[tuple[int, str]], ExitInfo | None]:
         """Waits for new (stream, line) pairs, or for the stage's end."""
         await self._changed.wait()
         self._changed.clear()
         lines, self._lines = self._lines, []
-        return lines, self._process.obituary() if self._ended else None
+        return lines, self._process.exit_info() if self._ended else None
 
     async def kill(self) -> None:
         if hasattr(self, "_process"):

@@ -1,0 +1,60 @@
+"""A pipeline's options, checked."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pipeactor.core import checks
+from pipeactor.core.layer import Layer
+from pipeactor.launch.base import Launcher
+from pipeactor.launch.local import Local
+
+
+def checked_layers(layers: Any) -> tuple[Layer, ...]:
+    if not isinstance(layers, Iterable) or isinstance(layers, (str, dict)):
+        raise TypeError(f"layers must be a list of Layer, not {type(layers).__name__}")
+    layers = tuple(layers)
+    if not layers:
+        raise ValueError("layers is empty: a pipeline needs at least one layer")
+    for index, layer in enumerate(layers):
+        if not isinstance(layer, Layer):
+            raise TypeError(f"layers[{index}] must be a Layer, not {type(layer).__name__}")
+    return layers
+
+
+def checked_launcher(launcher: Any) -> Launcher:
+    if launcher is not None and not isinstance(launcher, Launcher):
+        raise TypeError(f"launcher must be a launcher such as Local(), not {launcher!r}")
+    return launcher or Local()
+
+
+def checked_counts(stages: Sequence[Any], layers: int) -> list[int]:
+    counts = [checks.integer(f"stages[{i}]", count) for i, count in enumerate(stages)]
+    if sum(counts) != layers:
+        raise ValueError(f"stages={counts} adds up to {sum(counts)} layers, but there are {layers}")
+    return counts
+
+
+def stage_count(
+    stages: Any, layers: int, chunks_per_stage: int, launcher: Launcher, devices: int, copies: int
+) -> int:
+    """`copies` is the number of ranks per stage."""
+    if stages is None:
+        room = launcher._default_ranks(devices)
+        if room is None:
+            raise ValueError(f"the launcher {type(launcher).__name__} needs stages= to be given")
+        stages = max(1, min(layers // chunks_per_stage, room // copies))
+    count = checks.integer("stages", stages)
+    if count * chunks_per_stage > layers:
+        each = f" of {chunks_per_stage} pieces each" if chunks_per_stage > 1 else ""
+        raise ValueError(
+            f"{count} stages{each} need at least {count * chunks_per_stage} layers, "
+            f"but there are only {layers}"
+        )
+    return count
+
+
+def bounds(counts: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(counts)]

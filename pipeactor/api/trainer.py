@@ -1,0 +1,172 @@
+"""Training across processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pipeactor import schedules
+from pipeactor.api import cautions
+from pipeactor.api.pipeline import Pipeline
+from pipeactor.checkpoint import arguments
+from pipeactor.compute.objective import Objective
+from pipeactor.controller import batches, steps, warmup
+from pipeactor.controller.persistence import Restored
+from pipeactor.core import checks
+from pipeactor.core.layer import Layer
+from pipeactor.worker.training import TrainConfig
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """`step` is `step_count` afterwards. `aux` holds the loss's metrics, with `has_aux`."""
+
+    loss: float
+    grad_norm: float
+    step: int
+    skipped: bool
+    aux: Any = None
+
+
+class Trainer(Pipeline):
+    """A `Pipeline` that also trains. Every step applies on all ranks or on none.
+
+    >>> async with Trainer(layers, loss, optax.adamw(1e-3), stages=2) as trainer:
+    ...     result = await trainer.step(x, targets)
+
+    Args:
+        loss: `loss(y, targets)`: the mean over the microbatch's rows, or `(total, weight)`.
+        optimizer: Any Optax transformation. It sees the list that `params()` gives, with None at
+            frozen leaves and at all but the earliest place of a tied leaf.
+        schedule: "gpipe", "1f1b", "interleaved", "zb-h1" or "zb-v".
+        microbatches: How many chunks each replica cuts its part of the batch into.
+        chunks: Chunks of the model per stage under "interleaved"; 2 by default.
+        has_aux: `loss` returns `(that, metrics)`.
+        snapshot_every: With `restarts`, the most steps that a recovery has to replay.
+        snapshot_dir: Where snapshots go. Every rank must see it. On one host it is optional.
+        example_targets: The targets that go with `example`, which is a whole batch.
+        pipeline_options: Those of `Pipeline`.
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        loss: Callable[..., Any],
+        optimizer: Any,
+        *,
+        schedule: str = "1f1b",
+        microbatches: int = 8,
+        chunks: int | None = None,
+        has_aux: bool = False,
+        snapshot_every: int = 100,
+        snapshot_dir: str | os.PathLike[str] | None = None,
+        example_targets: Any = None,
+        **pipeline_options: Any,
+    ) -> None:
+        checks.function("loss", loss)
+        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+            raise TypeError(
+                f"optimizer must be an Optax transformation like optax.sgd(0.1), not {optimizer!r}"
+            )
+        objective = Objective(loss, checks.flag("has_aux", has_aux))
+        self._training = TrainConfig(objective, optimizer, schedule, chunks)
+        self._microbatches = checks.integer("microbatches", microbatches)
+        self._snapshot_every = checks.integer("snapshot_every", snapshot_every)
+        if snapshot_dir is not None:
+            self._snapshot_dir = arguments.folder("snapshot_dir", snapshot_dir)
+        self._example_targets = example_targets
+        self._step_count = 0
+        super().__init__(layers, **pipeline_options)
+        # Shapes can run ahead of the first step's data, unless a plain layer would run twice.
+        cold = self._example is None and self._topology.stages > 1
+        self._compile_ahead = cold and all(layer.jit for layer in self._layers)
+
+    def _place_chunks(self, stages: int) -> tuple[int, ...]:
+        return schedules.piece_stages(self._training.schedule, stages, self._training.chunks)
+
+    def _train_config(self) -> TrainConfig:
+        return self._training
+
+    def _warmup(self) -> warmup.Example | None:
+        if self._example is None:
+            return None
+        count = self._microbatches * self._topology.replicas
+        return warmup.Example(self._example, self._example_targets, count)
+
+    async def _load(self) -> None:
+        if self._snapshots is not None and not self._snapshots.possible:
+            raise ValueError(
+                "with restarts and ranks on other hosts, give snapshot_dir: a folder that every "
+                "rank sees"
+            )
+        await super()._load()
+        cautions.about_parameters(self._deployment.catalog)
+        if self._snapshots is not None:
+            await self._snapshots.take()
+
+    @property
+    def step_count(self) -> int:
+        """The number of updates applied so far."""
+        return self._step_count
+
+    async def step(self, x: Any, targets: Any) -> StepResult:
+        """Compute the batch's gradient and apply the optimizer, unless it is not finite."""
+        (result,) = await self._run("step", x, targets)
+        return StepResult(**result)
+
+    async def value_and_grad(self, x: Any, targets: Any) -> tuple[float, list[Any]]:
+        """The loss and the gradient that `step` would see. Nothing changes."""
+        results = await self._run("grad", x, targets)
+        return results[0]["loss"], self._deployment.by_layer(r["grads"] for r in results)
+
+    async def evaluate(self, x: Any, targets: Any) -> float:
+        """The loss with `train=False`, without a backward pass."""
+        (result,) = await self._run("evaluate", x, targets)
+        return result["loss"]
+
+    async def save(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
+        """Write a checkpoint, with `extra`, small JSON data that `restore` gives back.
+
+        Every rank must see `folder`. An earlier checkpoint there is replaced entirely or not at
+        all. A folder that holds anything else is refused with `CheckpointError`.
+        """
+        self._check_running()
+        path, text = arguments.folder("folder", folder), arguments.extra_as_json(extra)
+
+        async def attempt() -> None:
+            revision = await self._persistence.save(path, self._step_count, text)
+            if self._snapshots is not None:
+                self._snapshots.saved(path, self._step_count, revision)
+
+        await self._exclusive.on_disk("save()", attempt)
+
+    def _restored(self, folder: str, found: Restored) -> None:
+        self._step_count = found.step
+        super()._restored(folder, found)
+
+    async def _run(self, mode: str, x: Any, targets: Any) -> list[Any]:
+        self._check_running()
+        count = self._microbatches * self._topology.replicas
+        orders = steps.orders(self._deployment, batches.cut(x, targets, count))
+
+        async def attempt() -> list[Any]:
+            if mode == "step" and self._snapshots is not None and self._snapshots.due:
+                await self._snapshots.take()  # it failed after the last step; the log must not grow
+            if self._compile_ahead and mode != "evaluate":
+                self._compile_ahead = False
+                await warmup.compile_step(self._deployment, orders)
+                await self._recovery.healthy()
+            results = await steps.run(
+                self._deployment, mode, self._step_count, orders, lambda: self._committed(orders)
+            )
+            results[0]["step"] = self._step_count
+            return results
+
+        return await self._exclusive.run("the step", attempt)
+
+    def _committed(self, orders: list[steps.Order]) -> None:
+        self._step_count += 1
+        if self._snapshots is not None:
+            self._snapshots.record(orders)

@@ -1,1 +1,0 @@
-"""The caller's side: what `Pipeline`, `Trainer` and `spawn` are built from."""

@@ -1,0 +1,154 @@
+"""One chunk of the model in training: the actions of a schedule, on one microbatch each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeactor.compute.backward import Backward
+from pipeactor.compute.forward import Forward
+from pipeactor.compute.loaded_layer import LoadedLayer
+from pipeactor.compute.objective import Objective
+from pipeactor.compute.programs import CompileContext, SignatureCache
+from pipeactor.compute.segments import Call, LayerGroup, segments
+from pipeactor.compute.weights import Weights
+from pipeactor.core import trees
+from pipeactor.core.failure import blame
+from pipeactor.core.trees import Flat
+
+Gradients = dict[int, Any]
+"""By position among a tree's arrays. An absent one is zero, and is never multiplied."""
+
+
+@dataclass
+class _Variant:
+    forward: Forward
+    backwards: dict[tuple[tuple[int, ...], bool], Backward] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Microbatch:
+    """What a chunk remembers about a microbatch between its actions."""
+
+    variant: _Variant
+    kept: list[Any]
+    deferred: Backward | None = None
+    of_inputs: Gradients | None = None
+    """Set if the backward pass has already run, fused with the forward pass."""
+
+    @property
+    def active(self) -> tuple[int, ...]:
+        return self.variant.forward.active_out
+
+
+class TrainingChunk:
+    """`accumulators` holds the rank's gradient accumulators by slot; the actions replace its entries."""
+
+    def __init__(
+        self,
+        layers: Sequence[LoadedLayer],
+        weights: Weights,
+        context: CompileContext,
+        objective: Objective | None,
+        accumulators: dict[int, Any],
+    ) -> None:
+        start = max((i + 1 for i, loaded in enumerate(layers) if not loaded.jit), default=0)
+        self._prelude = segments(layers[:start], weights, context)
+        self._group = group = LayerGroup(layers[start:], weights, context)
+        self._objective, self._accumulators, self._context = objective, accumulators, context
+        self._trained = [i for i, slot in enumerate(group.slots) if weights.infos[slot].trainable]
+        self._accumulator_slots = [group.slots[i] for i in self._trained]
+        self._variants: SignatureCache[_Variant] = SignatureCache(context, group.where)
+        self.begins_plain = any(not loaded.jit for loaded in layers[:1])
+        self.wants_key = any(loaded.wants_key for loaded in layers)
+        self._where, self._layer = group.where, group.layer
+        if objective is not None and group.layers:
+            self._where, self._layer = f"{group.where} or loss", None
+
+    def forward(
+        self,
+        x: Flat,
+        active: tuple[int, ...],
+        call: Call,
+        targets: tuple[Flat, float | None] | None = None,
+        fuse: bool | None = None,
+    ) -> tuple[Flat, Microbatch | None]:
+        """With the loss, y is `(total, weight, metrics)`, and `fuse` runs the backward pass too.
+
+        `fuse` is then whether to leave the weight gradient for later.
+        """
+        for segment in self._prelude:
+            x = segment(x, call)
+        if self._prelude:  # they are read or pulled later, and a plain layer may reuse its buffers
+            x = Flat(x.skeleton, [np.array(a) if type(a) is np.ndarray else a for a in x.leaves])
+        group = self._group
+        if not group.layers and targets is None:
+            return x, None
+        with blame(self._where, self._layer):
+            more = (targets[0], trees.flatten(targets[1])) if targets else ()
+            layouts, arrays = group.inputs(x, call, *more)
+            key = (layouts, active, call.train)
+            variant = self._variants.get(key, lambda: self._trace(*key))
+            forward, args = variant.forward, group.parameters() + arrays
+            microbatch = Microbatch(variant, []) if forward.active_out else None
+            if microbatch is None or fuse is None:
+                results = forward.program(args)
+                if microbatch is not None:
+                    values = args + results
+                    microbatch.kept = [values[i] for i in forward.saved_places]
+            else:
+                backward = self._backward(variant, (), fuse)
+                results = backward.fused(args if fuse else args + self._own_accumulators())
+                microbatch.of_inputs, rest = self._take(backward, results[len(forward.results) :])
+                self._finish(microbatch, backward if fuse else None, rest)
+            return group.outputs(forward.out_layouts, iter(results), call), microbatch
+
+    def backward(self, microbatch: Microbatch, of_outputs: Gradients, split: bool) -> Gradients:
+        """Add to the accumulators or, if `split`, leave that to `weight_gradient`."""
+        if microbatch.of_inputs is not None:
+            return microbatch.of_inputs
+        if not of_outputs and self._objective is None:
+            return {}
+        with blame(f"the backward pass of {self._where}", self._layer):
+            backward = self._backward(microbatch.variant, tuple(of_outputs), split)
+            gradients = self._context.placement.adopt(list(of_outputs.values()))
+            args = self._group.parameters() + microbatch.kept + gradients
+            results = backward.program(args if split else args + self._own_accumulators())
+            of_inputs, rest = self._take(backward, results)
+            if split:
+                values = args + results
+                rest = [values[i] for i in backward.deferred_places]
+            self._finish(microbatch, backward if split else None, rest)
+            return of_inputs
+
+    def weight_gradient(self, microbatch: Microbatch) -> None:
+        if microbatch.deferred is not None and self._accumulator_slots:
+            with blame(f"the backward pass of {self._where}", self._layer):
+                args = self._group.parameters() + microbatch.kept + self._own_accumulators()
+                self._finish(microbatch, None, microbatch.deferred.deferred(args))
+
+    def _trace(self, layouts: Any, active: tuple[int, ...], train: bool) -> _Variant:
+        trained = self._trained if train else ()
+        return _Variant(Forward(self._group, self._objective, layouts, trained, active, train))
+
+    def _backward(self, variant: _Variant, given: tuple[int, ...], split: bool) -> Backward:
+        if (given, split) not in variant.backwards:
+            with self._context.compiling(), self._context.placement.tracing():
+                backward = Backward(variant.forward, given, self._own_accumulators(), split)
+            variant.backwards[given, split] = backward
+        return variant.backwards[given, split]
+
+    def _own_accumulators(self) -> list[Any]:
+        return list(map(self._accumulators.__getitem__, self._accumulator_slots))
+
+    def _take(self, backward: Backward, results: list[Any]) -> tuple[Gradients, list[Any]]:
+        local = self._context.placement.each_local(results)
+        return dict(zip(backward.reached, local, strict=False)), results[len(backward.reached) :]
+
+    def _finish(self, microbatch: Microbatch, deferred: Backward | None, rest: list[Any]) -> None:
+        microbatch.deferred, microbatch.kept = deferred, rest if deferred else []
+        if deferred is None and self._context.postponed is None:
+            self._accumulators.update(zip(self._accumulator_slots, rest, strict=True))

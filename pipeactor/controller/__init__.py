@@ -1,0 +1,1 @@
+"""The caller's side: it drives the protocol, admits requests and recovers from losses."""

@@ -1,0 +1,144 @@
+"""Recording all ranks for the length of a block, and writing their timeline."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from pipeactor.controller.deployment import Deployment
+from pipeactor.controller.driver import Cluster
+from pipeactor.controller.polling import poll
+from pipeactor.controller.recovery import Recovery
+from pipeactor.errors import PipelineError
+from pipeactor.observe import chrome, clocks, picture
+from pipeactor.observe.clocks import Reading
+from pipeactor.observe.recording import Event, Recording
+from pipeactor.protocol import messages as m
+
+logger = logging.getLogger("pipeactor")
+
+_FORMATS: dict[str, Callable[[Recording], str]] = {".json": chrome.render, ".svg": picture.render}
+_CLOCK_READINGS = 8
+_PATIENCE_SECONDS = 5.0
+_PATIENCE_AFTER_AN_ERROR = 1.0
+
+
+def trace(
+    deployment: Deployment, recovery: Recovery, path: str | os.PathLike[str]
+) -> contextlib.AbstractAsyncContextManager[None]:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"the trace's path must be a str or a Path, not {type(path).__name__}")
+    file = Path(path).expanduser().absolute()
+    if file.suffix.lower() not in _FORMATS:
+        raise ValueError(f"the trace's path must end in .json or .svg, but is {str(path)!r}")
+    return _trace(deployment, recovery, file)
+
+
+@contextlib.asynccontextmanager
+async def _trace(deployment: Deployment, recovery: Recovery, file: Path) -> AsyncIterator[None]:
+    cluster = deployment.cluster
+    await recovery.healthy()
+    if cluster.tracing:
+        raise PipelineError("this pipeline is already being traced")
+    _check_writable(file)
+    cluster.tracing = True  # so a replacement for a lost rank records from its start
+    try:
+        members, readings = await _start(cluster)
+        patience = _PATIENCE_AFTER_AN_ERROR
+        try:
+            yield
+            patience = _PATIENCE_SECONDS
+            with contextlib.suppress(PipelineError):
+                await recovery.healthy()
+        finally:
+            await _write(deployment, file, members, readings, patience)
+    finally:
+        cluster.tracing = False
+        cluster.tell_all(m.Trace(next(cluster.requests.ids), "stop"))  # if we were interrupted
+
+
+def _check_writable(file: Path) -> None:
+    existed = file.exists()
+    file.open("a").close()
+    if not existed:
+        file.unlink()
+
+
+async def _start(cluster: Cluster) -> tuple[dict[int, m.Hello], dict[int, Reading]]:
+    members = dict(cluster.roster.members)
+    # The last step's update may still be running, and is no part of this trace.
+    await poll(cluster, m.Flush, _PATIENCE_AFTER_AN_ERROR)
+    readings = await _read_clocks(cluster, _PATIENCE_AFTER_AN_ERROR)
+    await poll(cluster, lambda id: m.Trace(id, "start"), _PATIENCE_AFTER_AN_ERROR)
+    return members, readings
+
+
+async def _read_clocks(cluster: Cluster, patience: float) -> dict[int, Reading]:
+    """For each rank that answers, the reading with the shortest round trip."""
+
+    async def read(rank: int) -> list[Reading]:
+        readings = []
+        for _ in range(_CLOCK_READINGS):
+            asked = time.perf_counter()
+            if not (
+                answer := await poll(cluster, lambda id: m.Trace(id, "clock"), patience, [rank])
+            ):
+                break
+            readings.append(Reading(asked, answer[rank], time.perf_counter()))
+        return readings
+
+    found = enumerate(await asyncio.gather(*map(read, cluster.ranks)))
+    return {rank: min(each, key=lambda r: r.round_trip) for rank, each in found if each}
+
+
+async def _write(
+    deployment: Deployment,
+    file: Path,
+    members: dict[int, m.Hello],
+    first_readings: dict[int, Reading],
+    patience: float,
+) -> None:
+    cluster, train_config = deployment.cluster, deployment.train_config
+    await poll(cluster, m.Flush, patience)  # a step is answered before its update is applied
+    readings = await _read_clocks(cluster, patience)
+    answers = await poll(cluster, lambda id: m.Trace(id, "stop"), _PATIENCE_SECONDS, readings)
+    schedule = None if train_config is None else (train_config.schedule, train_config.chunks)
+    recording = Recording(cluster.topology, deployment.chunk_stages, schedule)
+    records: dict[int, tuple[bytes, list[Reading]]] = {}
+    for rank in cluster.ranks:
+        replaced = cluster.roster.members.get(rank) is not members.get(rank)
+        if answers.get(rank) is None:
+            recording.notes.append(
+                f"rank {rank} is lost, closed or stuck, so its events are missing"
+            )
+            continue
+        if replaced:
+            recording.notes.append(f"rank {rank} was replaced, so its earlier events are missing")
+        earlier = [] if replaced or rank not in first_readings else [first_readings[rank]]
+        records[rank] = answers[rank], [*earlier, readings[rank]]
+
+    def write() -> None:
+        recording.add([e for rank in records for e in _events(recording, rank, *records[rank])])
+        file.write_text(_FORMATS[file.suffix.lower()](recording), encoding="utf-8")
+
+    await asyncio.to_thread(write)
+    for note in recording.notes:
+        logger.warning("%s: %s", file.name, note)
+
+
+def _events(recording: Recording, rank: int, packed: bytes, readings: list[Reading]) -> list[Event]:
+    rows: list[Any]
+    overflowed, rows = msgpack.unpackb(packed, use_list=False)
+    if overflowed:
+        recording.notes.append(f"rank {rank} kept only its last {len(rows)} events")
+    starts, ends = (clocks.to_ours([row[i] for row in rows], readings) for i in (1, 2))
+    times = zip(rows, starts, ends, strict=True)
+    return [Event(rank, row[0], start, end, row[3]) for row, start, end in times]

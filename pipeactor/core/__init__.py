@@ -1,0 +1,1 @@
+"""The vocabulary that every other package uses: layers, trees, topologies and failures."""

@@ -1,0 +1,105 @@
+"""What a model is made of."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from pipeactor.core import checks
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """A leaf of `params` that is tied to every other leaf of that name, on any stage.
+
+    >>> embed = Layer(lambda p, ids: p[ids], Shared("table", table))
+    >>> head = Layer(lambda p, h: h @ p.T, Shared("table", table))
+    """
+
+    name: str
+    array: Any = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"a Shared leaf's name must be a str, not {type(self.name).__name__}")
+        if not (hasattr(self.array, "shape") and hasattr(self.array, "dtype")):
+            raise TypeError(
+                f"Shared({self.name!r}) needs an array, not {type(self.array).__name__}"
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One step of a model: `fn(params, x) -> y`, on any pytrees.
+
+    >>> Layer(lambda w, x: x @ w, init=lambda key: jax.random.normal(key, (8, 8)))
+
+    Args:
+        fn: It also receives `key` and `train` if it declares them as keyword-only.
+        params: The parameters, any pytree.
+        init: `init(key) -> params`, run only by the processes that own the layer.
+        state: A pytree, or a function that makes one. The layer is then called as
+            `fn(params, x, state=state) -> (y, new_state)`.
+        name: Shown in errors.
+        jit: False runs `fn` as plain Python, which is not differentiated.
+        trainable: A bool, a prefix tree of bools over `params`, or a function giving one.
+        remat: Recompute the forward pass in the backward pass, to save memory.
+        specs: A prefix tree of `PartitionSpec` over `params` on the mesh axis "model", or a
+            function giving one.
+    """
+
+    fn: Callable[..., Any]
+    params: Any = field(default=None, repr=False)
+    _: KW_ONLY
+    init: Callable[[Any], Any] | None = None
+    state: Any = field(default=None, repr=False)
+    name: str | None = None
+    jit: bool = True
+    trainable: Any = True
+    remat: bool = False
+    specs: Any = None
+
+    def __post_init__(self) -> None:
+        checks.function("fn", self.fn)
+        checks.flag("jit", self.jit)
+        checks.flag("remat", self.remat)
+        if self.init is not None:
+            checks.function("init", self.init)
+            if self.params is not None:
+                raise ValueError("give a layer either params or init, not both")
+        if self.name is not None and not isinstance(self.name, str):
+            raise TypeError(f"name must be a str, not {type(self.name).__name__}")
+        if self.specs is not None and not self.jit:
+            raise ValueError("specs needs a jitted layer, but this one has jit=False")
+
+
+def declares(layer: Layer, keyword: str) -> bool:
+    """Whether the layer's function has that keyword-only parameter, and leaves it to us."""
+    if isinstance(layer.fn, functools.partial) and keyword in layer.fn.keywords:
+        return False
+    parameter = _parameters(layer).get(keyword)
+    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+
+
+def misplaced_keywords(layer: Layer) -> list[str]:
+    """`key` and `train`, where they follow `params` and `x` without a `*` and so are not given."""
+    return [
+        parameter.name
+        for parameter in list(_parameters(layer).values())[2:]
+        if parameter.name in ("key", "train") and parameter.kind is not parameter.KEYWORD_ONLY
+    ]
+
+
+def _parameters(layer: Layer) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(layer.fn).parameters
+    except (TypeError, ValueError):  # some built-ins have no signature
+        return {}
+
+
+def describe(index: int, layer: Layer) -> str:
+    name = layer.name or getattr(layer.fn, "__name__", "<lambda>")
+    return f"layer {index}" if name == "<lambda>" else f"layer {index} ({name})"

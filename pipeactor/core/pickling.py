@@ -1,0 +1,140 @@
+"""cloudpickle, taught about pytree classes that exist only in the caller's script.
+
+Plain cloudpickle sends such a class without its registration with JAX, shows its metaclass no
+fields (an Equinox module would have no leaves), and overwrites its methods when it comes back.
+It also copies the sentinels that such classes keep in their static data.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import io
+import marshal
+import pickle
+import sys
+import threading
+import types
+import uuid
+import weakref
+from functools import reduce
+from typing import Any
+
+import cloudpickle
+import jax
+
+from pipeactor.core import registration
+
+_SELF_REGISTERING = {"jax", "equinox", "flax", "builtins", "collections", "functools"}
+
+_ids: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_unfinished: weakref.WeakSet[type] = weakref.WeakSet()
+_lock = threading.RLock()
+
+
+def dumps(value: Any) -> bytes:
+    with io.BytesIO() as file:
+        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+        return file.getvalue()
+
+
+def loads(data: Any) -> Any:
+    return pickle.loads(data)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.CodeType:
+            # cloudpickle drops the file's name, which tracebacks need. Version 2 is reproducible.
+            return marshal.loads, (marshal.dumps(obj, 2),)
+        reduced = super().reducer_override(obj)
+        if not isinstance(obj, type):
+            return _sentinel(obj) if reduced is NotImplemented else reduced
+        if reduced is NotImplemented:
+            if not _registered_from_outside(obj):
+                return reduced
+            name = (obj.__module__, obj.__qualname__)
+            return _import, name, registration.of(obj), None, None, _register
+        if len(reduced) < 6:  # a built-in type
+            return reduced
+        make, args, state, _, _, set_state = reduced
+        is_pytree = registration.is_registered(obj)
+        fields = _field_outline(obj) if is_pytree and dataclasses.is_dataclass(obj) else {}
+        rest = (set_state, state, set(vars(obj)), registration.of(obj) if is_pytree else None)
+        return _begin_class, (_id_of(obj), make, args, fields), rest, None, None, _finish_class
+
+
+def _sentinel(obj: Any) -> Any:
+    """An empty object that a module keeps by name is compared with `is`, so it goes by name."""
+    module = type(obj).__module__
+    if module != "__main__" and module in sys.modules and getattr(obj, "__dict__", None) == {}:
+        for name, value in vars(sys.modules[module]).items():
+            if value is obj:
+                return _import, (module, name)
+    return NotImplemented
+
+
+def _id_of(cls: type) -> str:
+    with _lock:
+        if cls not in _ids:
+            _ids[cls] = uuid.uuid4().hex
+            _classes[_ids[cls]] = cls
+        return _ids[cls]
+
+
+def _registered_from_outside(cls: type) -> bool:
+    """Whether importing the class may leave it unregistered."""
+    if cls.__module__.partition(".")[0] in _SELF_REGISTERING or not registration.is_registered(cls):
+        return False
+    register, args = registration.of(cls)
+    if register is not jax.tree_util.register_pytree_node:
+        return True
+    module = getattr(args[0], "__module__", None) or "builtins"
+    return module != cls.__module__ and module.partition(".")[0] not in _SELF_REGISTERING
+
+
+def _field_outline(cls: Any) -> dict[str, dict[Any, Any]]:
+    """The fields, with the plain metadata that marks some of them static."""
+    return {
+        field.name: {k: v for k, v in field.metadata.items() if isinstance(v, (int, str))}
+        for field in dataclasses.fields(cls)
+    }
+
+
+def _import(module: str, qualified_name: str) -> Any:
+    return reduce(getattr, qualified_name.split("."), importlib.import_module(module))
+
+
+def _begin_class(class_id: str, make: Any, args: Any, fields: dict[str, Any]) -> type:
+    with _lock:
+        if (cls := _classes.get(class_id)) is not None:
+            return cls
+        if fields:
+            namespace = args[3]
+            namespace["__annotations__"] = dict.fromkeys(fields, Any)
+            for name, metadata in fields.items():
+                namespace[name] = dataclasses.field(kw_only=True, metadata=metadata)
+        cls = _classes[class_id] = make(*args)
+        _ids[cls] = class_id
+        _unfinished.add(cls)
+        return cls
+
+
+def _finish_class(cls: type, rest: Any) -> None:
+    set_state, state, attributes, how = rest
+    with _lock:
+        if cls not in _unfinished:
+            return
+        _unfinished.discard(cls)
+        set_state(cls, state)
+        if how is not None:
+            for name in set(vars(cls)) - attributes - {"__dict__", "__weakref__"}:
+                delattr(cls, name)  # made from the outline; it would hide what is inherited
+            _register(cls, how)
+
+
+def _register(cls: type, how: registration.Registration) -> None:
+    with _lock:
+        if not registration.is_registered(cls):  # a base class or a metaclass may have seen to it
+            how.register(cls, *how.args)

@@ -1,0 +1,220 @@
+"""Pytrees as a skeleton of bytes and a list of leaves.
+
+Unlike JAX's own flattening, this keeps a dict's order and allows mixed keys, so a cut between two
+layers cannot be seen. The skeleton is a cache key and a wire format at once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import msgpack
+import numpy as np
+from jax import tree_util
+from jax.extend.core import primitives
+
+from pipeactor.core import pickling
+
+MAX_DEPTH = 128
+NUMBERS = (bool, int, float, complex)
+ARRAYS = (np.ndarray, np.generic, jax.Array)
+
+_JAX_LEAF = tree_util.tree_structure(0)
+_LEAF, _NONE, _TUPLE, _LIST, _DICT, _NAMED_TUPLE, _REGISTERED = range(7)
+_ONE_LEAF = msgpack.packb(_LEAF)
+_LONGEST_CACHED_SKELETON = 1 << 18
+_TOO_DEEP = f"the tree is nested more than {MAX_DEPTH} levels deep, or contains itself"
+
+
+class Flat(NamedTuple):
+    skeleton: bytes
+    leaves: list[Any]
+
+
+def flatten(tree: Any) -> Flat:
+    if type(tree) is np.ndarray or type(tree) is float:
+        return Flat(_ONE_LEAF, [tree])
+    leaves: list[Any] = []
+    return Flat(msgpack.packb(_outline(tree, leaves, 0), unicode_errors="surrogatepass"), leaves)
+
+
+def unflatten(flat: Flat) -> Any:
+    if flat.skeleton == _ONE_LEAF:
+        return flat.leaves[0]
+    return _build(_parse(flat.skeleton), iter(flat.leaves))
+
+
+def unflatten_node(cls: type, aux: Any, children: Sequence[Any]) -> Any:
+    """An instance of a registered class: the inverse of `jax.tree_util.flatten_one_level`."""
+    return tree_util.PyTreeDef.from_node_data_and_children(
+        tree_util.default_registry, (cls, aux), [_JAX_LEAF] * len(children)
+    ).unflatten(children)
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    skeleton, leaves = flatten(tree)
+    return unflatten(Flat(skeleton, [fn(leaf) for leaf in leaves]))
+
+
+def paths(flat: Flat) -> list[str]:
+    """Each leaf's place, such as `['mask'][0]`."""
+    return [path for path, kind in _walk(_parse(flat.skeleton), "") if kind == "leaf"]
+
+
+def layout(flat: Flat) -> list[tuple[str, str]]:
+    """Each node's place and kind. Unlike skeletons, layouts compare equal across processes."""
+    return list(_walk(_parse(flat.skeleton), ""))
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether the leaf is an array that JAX can hold."""
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return leaf.dtype.kind in "biufc" or leaf.dtype.type.__module__ == "ml_dtypes"
+    return isinstance(leaf, jax.Array)
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def narrowed(array: np.ndarray | np.generic) -> np.ndarray:
+    """A NumPy array in the dtype that JAX gives it. An integer that does not fit raises."""
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    dtype = jax.dtypes.canonicalize_dtype(native)
+    if dtype.kind in "iu" and dtype.itemsize < native.itemsize and array.size:
+        limits = np.iinfo(dtype)
+        for extreme in (int(array.min()), int(array.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise OverflowError(
+                    f"the {native.name} value {extreme} does not fit {dtype.name}; "
+                    "set jax_enable_x64 to keep 64 bits"
+                )
+    return np.asarray(array, dtype)
+
+
+def with_weak_type(array: jax.Array) -> jax.Array:
+    """The same values, promoted in arithmetic as a Python number is."""
+    convert = primitives.convert_element_type_p
+    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def raw_bytes(array: Any) -> np.ndarray:
+    """The array's bytes in row-major order: a view if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def describe_leaf(leaf: Any) -> str:
+    if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        return f"{leaf.dtype.name}{list(leaf.shape)}"
+    return type(leaf).__name__
+
+
+def describe(flat: Flat, most: int = 8) -> str:
+    pairs = zip(paths(flat), flat.leaves[:most], strict=False)
+    text = ", ".join(f"{path} {describe_leaf(leaf)}".strip() for path, leaf in pairs)
+    return (text or "no leaves") + (", ..." if len(flat.leaves) > most else "")
+
+
+def _outline(node: Any, leaves: list[Any], depth: int) -> Any:
+    if node is None:
+        return _NONE
+    cls: Any = type(node)
+    if cls is np.ndarray:
+        leaves.append(node)
+        return _LEAF
+    head: list[Any]
+    if cls is tuple or cls is list:
+        head, children = [_TUPLE if cls is tuple else _LIST, None], node
+    elif cls is dict:
+        keys = list(node)
+        plain = all(type(key) is str for key in keys)
+        head, children = [_DICT, keys if plain else _dump(keys, "a dict's keys")], node.values()
+    elif tree_util.is_tree_node(cls):
+        children, aux = tree_util.flatten_one_level(node)
+        if aux is cls and isinstance(node, tuple):
+            head = [_NAMED_TUPLE, _dump_class(cls)]
+        else:
+            static = _dump(aux, f"the static part of {cls.__name__}")
+            head = [_REGISTERED, [_dump_class(cls), static]]
+    else:
+        leaves.append(node)
+        return _LEAF
+    if depth >= MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    for child in children:
+        head.append(_outline(child, leaves, depth + 1))
+    return head
+
+
+def _dump(value: Any, what: str) -> bytes:
+    try:
+        return pickling.dumps(value)
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled: {error}") from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _dump_class(cls: Any) -> bytes:
+    return _dump(cls, f"the class {cls.__name__}")
+
+
+_load_class = functools.lru_cache(maxsize=1024)(pickling.loads)
+
+
+def _parse(skeleton: bytes) -> Any:
+    cached = len(skeleton) <= _LONGEST_CACHED_SKELETON
+    return _parse_cached(skeleton) if cached else _parse_cached.__wrapped__(skeleton)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_cached(skeleton: bytes) -> Any:
+    return _revive(msgpack.unpackb(skeleton, unicode_errors="surrogatepass"), 0)
+
+
+def _revive(node: Any, depth: int) -> Any:
+    if type(node) is int:
+        return node
+    if depth >= MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    kind, detail, *children = node
+    if kind == _DICT and type(detail) is bytes:
+        detail = pickling.loads(detail)
+    elif kind == _NAMED_TUPLE:
+        detail = _load_class(detail)
+    elif kind == _REGISTERED:
+        detail = _load_class(detail[0]), pickling.loads(detail[1])
+    return kind, detail, [_revive(child, depth + 1) for child in children]
+
+
+def _build(node: Any, leaves: Iterator[Any]) -> Any:
+    if type(node) is int:
+        return next(leaves) if node == _LEAF else None
+    kind, detail, outlines = node
+    children = [_build(child, leaves) for child in outlines]
+    if kind == _DICT:
+        return dict(zip(detail, children, strict=True))
+    if kind == _NAMED_TUPLE:
+        return detail._make(children)
+    if kind == _REGISTERED:
+        return unflatten_node(detail[0], detail[1], children)
+    return tuple(children) if kind == _TUPLE else children
+
+
+def _walk(node: Any, path: str) -> Iterator[tuple[str, str]]:
+    if type(node) is int:
+        yield path, "leaf" if node == _LEAF else "None"
+        return
+    kind, detail, children = node
+    steps = [f"[{key!r}]" for key in (detail if kind == _DICT else range(len(children)))]
+    if kind == _NAMED_TUPLE:
+        name, steps = detail.__name__, [f".{field}" for field in detail._fields]
+    elif kind == _REGISTERED:
+        name = detail[0].__name__
+    else:
+        name = {_TUPLE: "tuple", _LIST: "list", _DICT: "dict"}[kind]
+    yield path, name
+    for step, child in zip(steps, children, strict=True):
+        yield from _walk(child, path + step)

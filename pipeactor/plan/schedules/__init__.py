@@ -1,0 +1,1 @@
+"""The pipeline schedules: the order of each stage's passes."""

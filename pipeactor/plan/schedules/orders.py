@@ -1,0 +1,107 @@
+"""The order of one stage's actions under each schedule.
+
+Each function takes (stage, stages, microbatches, chunks).
+"""
+
+from collections import defaultdict
+from itertools import count, pairwise
+
+from pipeactor.plan.schedules.actions import Action, Kind
+
+
+def gpipe(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
+    """All forwards, then all backwards."""
+    kinds = (Kind.FORWARD, Kind.BACKWARD)
+    return [Action(kind, stage, index) for kind in kinds for index in range(microbatches)]
+
+
+def one_forward_one_backward(
+    stage: int, stages: int, microbatches: int, chunks: int
+) -> list[Action]:
+    """Run ahead by one forward for each later stage, then alternate."""
+    passes = gpipe(stage, stages, microbatches, chunks)
+    leads = [stages - 1 - stage] * microbatches
+    return _alternate(passes[:microbatches], passes[microbatches:], leads)
+
+
+def interleaved(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
+    """1F1B over several pieces: a round of microbatches passes one piece, then the next."""
+    if chunks == 1:
+        return one_forward_one_backward(stage, stages, microbatches, chunks)
+    pieces = range(stage, stages * chunks, stages)
+    forwards: list[Action] = []
+    backwards: list[Action] = []
+    leads: list[int] = []
+    for members in _rounds(microbatches, stages):
+        forwards += [Action(Kind.FORWARD, p, index) for p in pieces for index in members]
+        backwards += [Action(Kind.BACKWARD, p, index) for p in pieces[::-1] for index in members]
+        lead = (chunks - 1) * len(members) + 2 * (stages - 1 - stage)
+        leads += [lead] * (chunks * len(members))
+    return _alternate(forwards, backwards, leads)
+
+
+def zero_bubble_h1(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
+    """1F1B, where stage s keeps s weight gradients back to fill its wait at the end."""
+    actions = []
+    for action in one_forward_one_backward(stage, stages, microbatches, chunks):
+        if action.kind is Kind.FORWARD:
+            actions.append(action)
+            continue
+        actions.append(action._replace(kind=Kind.INPUT_GRAD))
+        if action.microbatch >= stage:
+            actions.append(Action(Kind.WEIGHT_GRAD, stage, action.microbatch - stage))
+    kept_back = range(max(microbatches - stage, 0), microbatches)
+    return actions + [Action(Kind.WEIGHT_GRAD, stage, index) for index in kept_back]
+
+
+def zero_bubble_v(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
+    """The model runs down the stages and back up, so the first stage also has the loss."""
+    down, up = stage, 2 * stages - 1 - stage
+    forward_down, input_down, weight_down = _split_passes(down)
+    forward_up, input_up, weight_up = _split_passes(up)
+    whole_up = [forward_up, input_up, weight_up]
+    remaining = stages - stage
+
+    # The pattern needs this many microbatches. The surplus is dropped below, which cannot
+    # cause a deadlock: no action waits for another microbatch.
+    padded = max(microbatches, 2 * stages - 1)
+    pattern = [forward_down] * (2 * remaining - 1)
+    pattern += [forward_up, forward_down] * stage
+    pattern += whole_up * remaining
+    pattern += [forward_down, input_down, weight_down, *whole_up] * (
+        padded - 2 * stages + stage + 1
+    )
+    pattern += [input_down, weight_down, *whole_up] * (remaining - 1)
+    pattern += [input_down, input_up] * stage
+    pattern += [input_down, weight_down] * remaining
+    pattern += [weight_up] * stage + [weight_down] * stage
+
+    indices: defaultdict[tuple[Kind, int], count[int]] = defaultdict(count)
+    actions = [Action(*entry, next(indices[entry])) for entry in pattern]
+    return [action for action in actions if action.microbatch < microbatches]
+
+
+def _split_passes(piece: int) -> list[tuple[Kind, int]]:
+    return [(kind, piece) for kind in (Kind.FORWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD)]
+
+
+def _rounds(microbatches: int, stages: int) -> list[range]:
+    """Cut the microbatches into rounds that never shrink.
+
+    A round of fewer than `stages` would leave stages idle, so a remainder joins the last rounds.
+    """
+    rounds = max(microbatches // stages, 1)
+    size, larger = divmod(microbatches, rounds)
+    starts = [index * size + max(index - (rounds - larger), 0) for index in range(rounds + 1)]
+    return [range(start, stop) for start, stop in pairwise(starts)]
+
+
+def _alternate(forwards: list[Action], backwards: list[Action], leads: list[int]) -> list[Action]:
+    """Merge the two lists so that backward i follows forward i + leads[i]."""
+    actions = []
+    taken = 0
+    for index, (backward, lead) in enumerate(zip(backwards, leads, strict=True)):
+        due = index + lead + 1
+        actions += [*forwards[taken:due], backward]
+        taken = due
+    return actions

@@ -1,0 +1,71 @@
+"""Some ranks that talk among themselves, numbered from 0."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from pipeactor.core import trees
+from pipeactor.core.failure import Failure
+from pipeactor.transport.collectives.credits import Credits
+from pipeactor.transport.communicator import Communicator
+
+T = TypeVar("T")
+
+
+class Team:
+    """What the collectives run on. `name` keeps its messages apart from other teams'.
+
+    Without `credits` its coroutines block their thread and never suspend: `complete` runs them.
+    """
+
+    def __init__(
+        self, comm: Communicator, members: Sequence[int], name: str, credits: Credits | None = None
+    ) -> None:
+        self.comm, self.members, self.name, self.credits = comm, list(members), name, credits
+        self.size, self.rank = len(members), self.members.index(comm.rank)
+        self._rounds = itertools.count()
+
+    def others(self) -> list[int]:
+        """Starting after this rank, so that not everyone turns to rank 0 first."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def new_tag(self) -> tuple[str, int]:
+        """The tag of the next collective. All members count alike."""
+        return "collective", next(self._rounds)
+
+    def failure(self, error: BaseException) -> Failure:
+        return Failure.of(error, self.comm.rank, self.comm.topology)
+
+    async def send(
+        self, tree: Any, to: int, tag: Any, *, borrow: bool = False, alone: bool = False
+    ) -> None:
+        peer, comm = self.members[to], self.comm
+        if self.credits is None:
+            payload = comm.pack(trees.flatten(tree), borrow=borrow)
+            comm.send(peer, (self.name, tag), payload, alone=alone)
+            return
+        async with self.credits.turn(peer):
+            payload = comm.pack(trees.flatten(tree), borrow=borrow)
+            comm.send(peer, (self.name, tag), payload)
+            self.credits.spend(peer, payload)
+
+    async def recv(self, source: int, tag: Any, *, read_only: bool = False) -> Any:
+        """With `read_only`, arrays may be of either kind and need not be writable."""
+        peer, comm = self.members[source], self.comm
+        if self.credits is None:
+            payload = comm.take(peer, (self.name, tag))
+        else:
+            payload = await comm.mailbox.receive(peer, (self.name, tag))
+            self.credits.consumed(peer, payload)
+        return trees.unflatten(comm.unpack(payload, for_jit=read_only))
+
+
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a collective of a blocking team in this thread."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        return finished.value
+    raise RuntimeError("a collective of a blocking team suspended")

@@ -1,0 +1,1 @@
+"""The ZeroMQ channel, with its authentication and heartbeats."""

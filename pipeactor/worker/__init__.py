@@ -1,0 +1,1 @@
+"""The actor that every rank runs. It interprets the plan."""

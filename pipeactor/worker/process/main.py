@@ -1,0 +1,124 @@
+"""`python -m pipeactor.stage`: one rank in a process of its own."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import ctypes
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pipeactor.transport.sockets import addresses, descriptors, token
+from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.worker.actor import Actor
+from pipeactor.worker.process.output import Echo
+
+DEFAULT_COORDINATOR = "127.0.0.1:7700"
+_RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "RANK")
+_PARENT_CHECK_SECONDS = 0.5
+_SILENT_WAIT_SECONDS = 2.0
+_PR_SET_PDEATHSIG = 1
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m pipeactor.stage",
+        description="Serve one rank for a program that uses pipeactor.External.",
+    )
+    parser.add_argument("--rank", type=int, help=f"default: {', '.join(_RANK_VARIABLES)}")
+    parser.add_argument(
+        "--coordinator",
+        metavar="HOST:PORT",
+        default=os.environ.get("PIPEACTOR_COORDINATOR") or DEFAULT_COORDINATOR,
+        help=f"where the program listens; default: PIPEACTOR_COORDINATOR, {DEFAULT_COORDINATOR}",
+    )
+    parser.add_argument(
+        "--host",
+        metavar="ADDRESS",
+        help="the address to listen on; default: the one that routes to the coordinator",
+    )
+    # Given by a launcher that is this process's parent, and captures its output.
+    parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--tied", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args(argv)
+    if args.rank is None:
+        name = next(filter(os.environ.get, _RANK_VARIABLES), None)
+        if name is None:
+            parser.error(f"give --rank, or set one of {', '.join(_RANK_VARIABLES)}")
+        if not os.environ[name].strip().isdecimal():
+            parser.error(f"{name}={os.environ[name]} is not a rank; give --rank")
+        args.rank = int(os.environ[name])
+    if not 0 <= args.rank < 2**31:
+        parser.error(f"--rank {args.rank} is out of range: ranks are numbered from 0")
+    return args
+
+
+def find_auth(args: argparse.Namespace) -> tuple[SocketAuth, str]:
+    """How to listen, and the coordinator's ZeroMQ address."""
+    if args.coordinator.startswith("ipc://"):
+        folder = os.path.dirname(args.coordinator.removeprefix("ipc://"))
+        return SocketAuth(token.find(None), folder=folder), args.coordinator
+    name, port = addresses.split_address(args.coordinator)
+    coordinator = addresses.resolve(name)
+    chosen = bool(args.host) and not addresses.is_loopback_alias(args.host)
+    host = addresses.resolve(args.host) if chosen else addresses.route_to(coordinator)
+    hidden = addresses.is_loopback(host) and not addresses.is_this_host(coordinator)
+    if addresses.is_wildcard(host) or hidden:
+        raise ValueError(f"--host {args.host} is no address that other ranks could connect to")
+    auth = SocketAuth(token.find(None), host=host, movable=not chosen)
+    return auth, f"tcp://{addresses.join_address(coordinator, port)}"
+
+
+async def serve(args: argparse.Namespace) -> NoReturn:
+    echo = Echo(args.rank) if args.parent is None else None
+    try:
+        actor = Actor(args.rank, *find_auth(args), echo=echo)
+    except (ValueError, OSError) as error:
+        leave(str(error))
+    loop = asyncio.get_running_loop()
+
+    def check_parent() -> None:
+        # A process that the parent forked would keep the lifeline open.
+        if os.getppid() != args.parent:
+            actor.end("the program that started this stage is gone")
+        loop.call_later(_PARENT_CHECK_SECONDS, check_parent)
+
+    def mention_the_wait() -> None:
+        if not actor.has_joined:
+            print(f"pipeactor.stage: waiting for a program at {args.coordinator}", file=sys.stderr)
+
+    if args.parent is not None:
+        check_parent()
+    else:
+        loop.call_later(_SILENT_WAIT_SECONDS, mention_the_wait)
+    leave(await actor.serve())
+
+
+def leave(reason: str) -> NoReturn:
+    """Exit at once: user code may still run, and a thread that awaits a pull cannot be joined."""
+    try:
+        if reason:
+            print(f"pipeactor.stage: {reason}", file=sys.stderr)
+        logging.shutdown()
+        sys.stdout.flush()
+    finally:
+        os._exit(1 if reason else 0)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    gc.freeze()  # what imports made stays, and need not be searched for garbage again and again
+    gc.enable()
+    args = parse(argv)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    faulthandler.enable(all_threads=False)
+    descriptors.raise_limit()
+    if args.tied and sys.platform == "linux":
+        # Unlike `check_parent`, this also ends a process that is stopped or holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    asyncio.run(serve(args))

@@ -1,0 +1,1 @@
+"""A worker's account of what it does and did."""

@@ -1,0 +1,56 @@
+"""What the replicas of a stage do together, once per step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from pipeactor.compute.signature import is_inexact
+from pipeactor.compute.weights import Weights
+from pipeactor.core import trees
+from pipeactor.core.trees import Flat, is_numeric
+from pipeactor.transport.collectives import agreement, reduction
+from pipeactor.transport.collectives.team import Team, complete
+
+
+def sum_arrays(team: Team, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Each process adds only the parts that it holds, with its likes in the other replicas."""
+    # By index, so that a part which several devices hold travels once.
+    parts = [{str(s.index): s.data for s in array.addressable_shards} for array in arrays]
+    totals = complete(reduction.all_reduce(team, parts, "sum"))
+    return [
+        jax.make_array_from_single_device_arrays(
+            array.shape,
+            array.sharding,
+            [jax.device_put(total[str(s.index)], s.device) for s in array.addressable_shards],
+        )
+        for array, total in zip(arrays, totals, strict=True)
+    ]
+
+
+def merge_states(team: Team, states: Mapping[int, Flat], weights: Weights) -> dict[int, Flat]:
+    """Floating state is averaged. The rest is replica 0's. Dicts may differ in their order."""
+    places = {index: [(index, path) for path in trees.paths(s)] for index, s in states.items()}
+    ours = {
+        place: weights.placement.local(leaf)
+        for index, state in states.items()
+        for place, leaf in zip(places[index], state.leaves, strict=True)
+    }
+    floating = {place: leaf for place, leaf in ours.items() if _is_floating(leaf)}
+    rest = {place: leaf for place, leaf in ours.items() if place not in floating}
+    means = complete(reduction.all_reduce(team, floating, "mean"))
+    outlines = {index: (state.skeleton, places[index]) for index, state in states.items()}
+    outlines, firsts = complete(agreement.broadcast(team, (outlines, rest), 0))
+    leaves = means | firsts
+    return {
+        index: weights.place_state(
+            Flat(skeleton, [leaves[place] for place in order]), weights.layers[index].jit
+        )
+        for index, (skeleton, order) in outlines.items()
+    }
+
+
+def _is_floating(leaf: Any) -> bool:
+    return type(leaf) is float or (is_numeric(leaf) and is_inexact(leaf))

@@ -1,0 +1,94 @@
+"""Standing in for the chunk with the loss while only shapes flow, and guessing its targets."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pipeactor.compute import signature
+from pipeactor.compute.chunk import Microbatch, TrainingChunk
+from pipeactor.compute.objective import Objective
+from pipeactor.compute.programs import CompileContext
+from pipeactor.compute.segments import Call, Segment
+from pipeactor.compute.signature import Abstract
+from pipeactor.core import trees
+from pipeactor.core.failure import Blame
+from pipeactor.core.trees import Flat
+
+_NO_LOSS = trees.flatten((0.0, 1.0, None))
+
+
+class LastChunk:
+    """Acts as `chunk`, but gives numbers for the loss, since the executor adds them up.
+
+    With `guess`, the chunk's `segments` give the shapes of y, from which targets are guessed. If
+    the loss takes none of them, the chunk is left out.
+    """
+
+    def __init__(
+        self,
+        chunk: TrainingChunk,
+        segments: Sequence[Segment],
+        context: CompileContext,
+        objective: Objective,
+        guess: bool,
+    ) -> None:
+        self._chunk, self._segments, self._context = chunk, segments, context
+        self._objective, self._guess = objective, guess
+        self._guesses: dict[signature.Signature, Flat | None] = {}
+        self.left_out = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chunk, name)
+
+    def forward(
+        self, x: Flat, active: tuple[int, ...], call: Call, targets: Any, *more: Any
+    ) -> tuple[Flat, Microbatch | None]:
+        if self._guess:
+            if (guessed := self._targets_for(x, call)) is None:
+                self.left_out = True
+                return _NO_LOSS, None
+            targets = guessed, targets[1]
+        return _NO_LOSS, self._chunk.forward(x, active, call, targets, *more)[1]
+
+    def _targets_for(self, x: Flat, call: Call) -> Flat | None:
+        layout = signature.split(x)[0]
+        if layout not in self._guesses:
+            call = call._replace(states=dict(call.states))
+            with self._context.postponing():
+                for segment in self._segments:
+                    x = segment(x, call)
+            with self._context.placement.tracing():
+                self._guesses[layout] = guess_targets(self._objective, x)
+        return self._guesses[layout]
+
+
+def guess_targets(objective: Objective, y: Flat) -> Flat | None:
+    """The first of the usual kinds of targets with which the loss can be traced."""
+    layout = signature.split(y)[0]
+    shapes = layout.shapes()
+    guesses: list[Any] = [None]
+    if shapes and (main := shapes[0]).shape:
+        labels = Abstract(main.shape[:-1], jax.dtypes.canonicalize_dtype(np.int64), False)
+        guesses += [Abstract(main.shape, main.dtype, False), labels]
+    flats = [trees.flatten(guess) for guess in guesses]
+    if len(shapes) > 1:
+        flats.append(layout.fill(Abstract(a.shape, a.dtype, False) for a in shapes))
+    for flat in flats:
+        with contextlib.suppress(Blame):
+            _trace_loss(objective, layout, signature.split(flat)[0])
+            return flat
+    return None
+
+
+def _trace_loss(objective: Objective, *layouts: signature.Signature) -> None:
+    def loss(arrays: list[list[Any]]) -> None:
+        pairs = zip(layouts, arrays, strict=True)
+        y, targets = (trees.unflatten(layout.fill(own)) for layout, own in pairs)
+        objective.trace(y, targets, 1.0)
+
+    jax.eval_shape(loss, [layout.shapes() for layout in layouts])

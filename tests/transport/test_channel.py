@@ -1,0 +1,187 @@
+"""Two real channels in one process, over CurveZMQ and transfer servers on loopback."""
+
+import contextlib
+import socket
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import zmq
+
+from pipeactor.protocol.messages import Data
+from pipeactor.transport.codec import payload, wire
+from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.transport.sockets.channel import Channel
+from tests.support import eventually, reserved_port
+
+pytestmark = pytest.mark.quick
+
+AUTH = SocketAuth("a secret")
+
+
+class End:
+    def __init__(self, rank):
+        self.messages, self.losses = [], []
+        self.channel = Channel(AUTH, rank, self.messages.append, lambda *x: self.losses.append(x))
+        self.channel.device = jax.devices()[0]
+        self.channel.heartbeat_timeout = 1.0
+
+    def send(self, to, tree):
+        self.channel.send(to, Data(0), payload.pack_tree(tree, self.channel.device))
+
+    def trees(self):
+        return [payload.unpack_tree(m.payload, self.channel.device) for m in self.messages]
+
+
+@pytest.fixture
+async def ends():
+    ends = End(0), End(1)
+    for end in ends:
+        end.channel.add_peers({rank: other.channel.address for rank, other in enumerate(ends)})
+    yield ends
+    for end in ends:
+        end.channel.close()
+        end.channel.join(10)
+
+
+def send_raw(end, to, frames):
+    end.channel.link(to).send(frames)
+
+
+async def test_bulk_is_pulled_in_order_with_small_messages_and_then_let_go(ends):
+    a, b = ends
+    sizes = [1 << 22, 1, 1 << 17, 1 << 20, 5]
+    for index, size in enumerate(sizes):
+        a.send(1, jnp.full(size, index, jnp.int32))
+    bulk = 4 * (2**22 + 2**17 + 2**20)
+    assert a.channel.pinned_bytes == bulk
+    await eventually(lambda: len(b.messages) == len(sizes) and not a.channel.pinned_bytes)
+    for index, (size, array) in enumerate(zip(sizes, b.trees(), strict=True)):
+        np.testing.assert_array_equal(array, np.full(size, index))
+    assert (b.channel.pulled_bytes, b.channel.inline_bytes) == (bulk, 4 * 6)
+
+
+async def test_what_the_transfer_server_would_lose_or_hang_on_survives(ends):
+    a, b = ends
+    keys = jax.random.split(jax.random.key(1), 100_000)
+    with jax.enable_x64(True):
+        wide = jnp.arange(100_000, dtype=jnp.float64) / 3
+    a.send(1, (jnp.full(100_000, 1.5), keys, jnp.zeros((0, 3)), wide))
+    await eventually(lambda: b.messages)
+    ((weak, our_keys, empty, our_wide),) = b.trees()
+    assert weak.weak_type and float(weak[-1]) == 1.5
+    assert bool((our_keys == keys).all())
+    assert empty.shape == (0, 3)
+    assert np.asarray(our_wide).tobytes() == np.asarray(wide).tobytes()
+
+
+async def test_donating_an_offered_array_does_not_change_what_is_pulled(ends):
+    a, b = ends
+    array = jnp.arange(1 << 20) + 1
+    a.channel.send(1, Data(0), payload.pack_tree(array, a.channel.device, borrow=True))
+    # The pull begins only when this test next lets the loop run.
+    assert not jax.jit(lambda x: x * 0, donate_argnums=0)(array).any()
+    await eventually(lambda: b.messages)
+    np.testing.assert_array_equal(b.trees()[0], np.arange(1 << 20) + 1)
+
+
+async def test_nothing_is_dropped_far_past_the_high_water_mark(ends):
+    a, b = ends
+    for index in range(5000):
+        a.send(1, index)
+    await eventually(lambda: len(b.messages) == 5000)
+    assert b.trees() == list(range(5000))
+
+
+@pytest.mark.parametrize("listening", [False, True])
+async def test_a_pull_that_stalls_while_the_peer_lives_is_reported(ends, listening):
+    a, b = ends
+    with socket.socket() as mute:
+        mute.bind(("127.0.0.1", 0))
+        if listening:
+            mute.listen()
+        offer = wire.Offer(f"127.0.0.1:{mute.getsockname()[1]}", 7, [((1000,), "float32")])
+        message = wire.Message(0, 0, Data(0), payload.pack_tree(None), offer)
+        send_raw(a, 1, wire.encode(message, AUTH.auth_tag))
+        await eventually(lambda: b.losses, 20)
+        mute.listen()  # JAX keeps its own port open for as long as it tries to connect
+        mute.settimeout(60)
+        mute.accept()[0].close()
+    assert b.losses[0][0] == 0
+    assert "pull" in b.losses[0][1]
+    assert not b.messages
+
+
+async def test_a_peer_that_closes_or_cannot_be_reached_is_reported(ends):
+    a, b = ends
+    a.send(1, "hello")
+    await eventually(lambda: b.messages)
+    b.channel.close()
+    await eventually(lambda: a.losses, 2)
+    assert a.losses[0] == (1, "its connection closed")
+    with reserved_port() as port:
+        a.channel.add_peers({2: a.channel.address._replace(inbox=f"tcp://127.0.0.1:{port}")})
+        a.send(2, "anybody?")
+        await eventually(lambda: any(peer == 2 for peer, _ in a.losses), 20)
+
+
+async def test_sending_does_not_block_after_a_failed_handshake(ends):
+    a, _ = ends
+    with zmq.Context() as context, context.socket(zmq.PULL) as unencrypted:
+        unencrypted.bind("tcp://127.0.0.1:0")
+        inbox = unencrypted.get_string(zmq.LAST_ENDPOINT)
+        a.channel.add_peers({2: a.channel.address._replace(inbox=inbox, heartbeat=None)})
+        await eventually(lambda: a.send(2, "anybody?") or a.losses, 60)
+    assert a.losses[0] == (2, f"it cannot be reached at {inbox}")
+
+
+async def test_messages_of_a_past_generation_are_dropped_and_their_offers_freed(ends):
+    a, b = ends
+    peers = {0: a.channel.address, 1: b.channel.address}
+    b.channel.begin_generation(1, peers, ())
+    a.send(1, jnp.ones(1 << 20))
+    a.channel.begin_generation(1, peers, ())
+    assert a.channel.pinned_bytes == 0
+    a.send(1, "new")
+    await eventually(lambda: b.messages)
+    assert b.trees() == ["new"]
+
+
+async def test_strangers_and_malformed_frames_harm_nothing(ends, caplog):
+    a, b = ends
+    inbox = b.channel.address.inbox
+    with socket.create_connection(("127.0.0.1", int(inbox.rpartition(":")[2]))) as stray:
+        stray.sendall(b"GET / HTTP/1.1\r\n\r\n" + bytes(range(256)) * 20)
+    valid = wire.encode(wire.Message(0, 0, Data(0), payload.pack_tree("stranger")), AUTH.auth_tag)
+    with zmq.Context() as context, context.socket(zmq.PUSH) as plain:
+        with context.socket(zmq.PUSH) as other, other.get_monitor_socket() as events:
+            plain.linger = 0
+            plain.connect(inbox)
+            SocketAuth("another secret").connect(other, inbox)
+            for stranger in (plain, other):
+                with contextlib.suppress(zmq.Again):  # it has been refused already
+                    stranger.send_multipart(valid, zmq.NOBLOCK)
+            seen = []
+            while zmq.EVENT_DISCONNECTED not in seen:
+                seen.append(int.from_bytes(events.recv_multipart()[0][:2], "little"))
+            other.disable_monitor()
+    assert zmq.EVENT_HANDSHAKE_SUCCEEDED not in seen
+    send_raw(a, 1, [bytes(16) + valid[0][16:]])
+    send_raw(a, 1, [AUTH.auth_tag + b"\xc1 not msgpack"])
+    send_raw(a, 1, [AUTH.auth_tag + b"\x91" * 5000])
+    send_raw(a, 1, [AUTH.auth_tag + bytes(wire.MAX_HEADER_BYTES + 1)])
+    a.send(1, "friend")
+    await eventually(lambda: b.messages)
+    assert b.trees() == ["friend"]
+    for words in ("does not know the token", "malformed", "exceeds"):
+        assert words in caplog.text
+
+
+async def test_an_oversized_frame_costs_only_its_senders_link(ends):
+    a, b = ends
+    send_raw(a, 1, [bytes(payload.MAX_FRAME_BYTES * 2)])
+    await eventually(lambda: a.losses)
+    b.send(1, "still here")
+    await eventually(lambda: b.messages)
+    assert b.trees() == ["still here"]

@@ -1,0 +1,91 @@
+"""A compute thread's own inbox, between two real channels."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+from pipeactor import Topology
+from pipeactor.transport.codec import payload
+from pipeactor.transport.communicator import Communicator
+from pipeactor.transport.mailbox import AbandonedError
+from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.transport.sockets.channel import Channel
+from tests.support import eventually
+
+pytestmark = pytest.mark.quick
+
+AUTH = SocketAuth("a secret")
+
+
+class Rank:
+    def __init__(self, rank):
+        self.channel = Channel(AUTH, rank, self._on_message, lambda *_: None)
+        self.channel.device = jax.devices()[0]
+        self.comm = Communicator(self.channel, Topology(2))
+        self.thread = ThreadPoolExecutor(1)
+
+    def _on_message(self, message):
+        self.comm.mailbox.put(message.source, message.record.tag, message.payload)
+
+    def send(self, tag, tree):
+        self.comm.send(1, tag, payload.pack_tree(tree, self.channel.device), alone=True)
+
+    def take(self, tag):
+        return self.thread.submit(lambda: payload.unpack_tree(self.comm.take(0, tag)))
+
+
+@pytest.fixture
+async def ranks():
+    """Rank 0 has accepted rank 1's invitation."""
+    sender, taker = ranks = Rank(0), Rank(1)
+    for rank in ranks:
+        rank.channel.add_peers({0: sender.channel.address, 1: taker.channel.address})
+    first = taker.take("first")
+    await eventually(lambda: sender.channel.messages_received)
+    sender.send("first", None)
+    await asyncio.wrap_future(first)
+    yield ranks
+    for rank in ranks:
+        rank.channel.close()
+        rank.channel.join(10)
+        rank.thread.shutdown()
+
+
+async def test_tiny_messages_arrive_while_the_loop_is_blocked(ranks):
+    sender, taker = ranks
+    for tag in range(3):
+        sender.send(tag, np.full(4, tag))
+    for tag in (2, 0, 1):
+        np.testing.assert_array_equal(taker.take(tag).result(30), np.full(4, tag))
+
+
+@pytest.mark.parametrize("size", [20_000, 2_000_000])
+async def test_a_message_that_the_loop_reads_wakes_the_taker(ranks, size):
+    sender, taker = ranks
+    taken = taker.take("large")
+    await eventually(taker.comm.mailbox.awaited)
+    sender.send("large", np.arange(size))
+    np.testing.assert_array_equal(await asyncio.wrap_future(taken), np.arange(size))
+
+
+async def test_a_message_of_a_past_generation_is_dropped(ranks):
+    sender, taker = ranks
+    sender.send("tag", "stale")
+    for rank in ranks:
+        rank.channel.begin_generation(1, {}, keep=(0, 1))
+        rank.comm = Communicator(rank.channel, Topology(2))
+    sender.send("tag", "fresh")
+    assert taker.take("tag").result(30) == "fresh"
+
+
+@pytest.mark.parametrize("end", [lambda r: r.comm.mailbox.abandon(), lambda r: r.channel.close()])
+async def test_a_restart_or_a_close_frees_the_taker(ranks, end):
+    _, taker = ranks
+    taken = taker.take("never")
+    await eventually(taker.comm.mailbox.awaited)
+    end(taker)
+    with pytest.raises(AbandonedError):
+        taken.result(30)
