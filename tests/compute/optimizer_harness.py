@@ -57,10 +57,13 @@ def one_process(optimizer, model, all_accumulators):
 
 
 class Stages:
-    """All stages of one cut. `specs` has a PartitionSpec or None for each leaf."""
+    """All stages of one cut. `owners` and `specs` have an entry for each leaf, or slice of one."""
 
-    def __init__(self, optimizer, model, owners, *, count=None, devices=1, specs=None):
-        self.owners = list(owners)
+    def __init__(
+        self, optimizer, model, owners, *, count=None, devices=1, specs=None, slicings=None
+    ):
+        self.owners, self.slicings = list(owners), slicings or {}
+        self._leaves = len(jax.tree.leaves(model))
         self.count = count or max(owners, default=0) + 1
         self.exchanges = []
         self._barrier = threading.Barrier(self.count, timeout=60)
@@ -74,7 +77,9 @@ class Stages:
             self.shardings.append([placement.sharding(spec) for spec in mine])
             own = optimizer[stage] if type(optimizer) is list else optimizer
             self.optimizers.append(
-                SplitOptimizer(own, shapes, owners, stage, placement, self.shardings[stage])
+                SplitOptimizer(
+                    own, shapes, owners, stage, placement, self.shardings[stage], slicings
+                )
             )
         self.params = self.place(model)
         self.each(lambda stage, opt, exchange: opt.init(self.params[stage], exchange))
@@ -85,7 +90,10 @@ class Stages:
         return [leaf for leaf, owner in zip(leaves, self.owners, strict=True) if owner == stage]
 
     def place(self, tree):
-        leaves = [np.array(leaf) for leaf in jax.tree.leaves(tree)]
+        leaves = []
+        for index, leaf in enumerate(jax.tree.leaves(tree)):
+            axis, bounds = self.slicings.get(index, (None, None))
+            leaves += map(np.array, np.split(leaf, bounds[1:-1], axis) if bounds else [leaf])
         return [jax.device_put(self.share(leaves, s), self.shardings[s]) for s in range(self.count)]
 
     def each(self, fn):
@@ -130,7 +138,11 @@ class Stages:
 
     def leaves(self):
         rest = [iter(params) for params in self.params]
-        return [next(rest[owner]) for owner in self.owners]
+        parts = (next(rest[owner]) for owner in self.owners)
+        return [
+            np.concatenate([next(parts) for _ in cut.spans], cut.axis) if cut else next(parts)
+            for cut in map(self.slicings.get, range(self._leaves))
+        ]
 
     def state(self):
         """The whole state. Checks that each stage holds just its share, and that copies agree."""
@@ -144,8 +156,14 @@ class Stages:
                     assert len(copies) == 1, name
                 else:
                     assert self.owners[owner] == stage, name
-                whole[name] = array
-        return whole
+                path, _, span = opt.state_slices[name]
+                whole.setdefault(path, {})[span] = array
+        return {
+            path: parts[None]
+            if None in parts
+            else np.concatenate([parts[span] for span in sorted(parts)], min(parts).axis)
+            for path, parts in whole.items()
+        }
 
 
 def assert_close(actual, expected, tolerance, name=""):

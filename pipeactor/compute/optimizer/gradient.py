@@ -1,4 +1,4 @@
-"""The gradient that the accumulated accumulators stand for, and its norm over all stages."""
+"""The gradient that the accumulators stand for, and its norm over all stages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which parameter each value and each state leaf belongs to. None of it depends on the cut."""
+"""Which parameter each value and each state leaf belongs to, wherever that parameter is."""
 
 from __future__ import annotations
 
@@ -11,16 +11,20 @@ import jax.numpy as jnp
 
 from pipeactor.compute.graph import Graph, Op
 from pipeactor.compute.optimizer.tracing import TracedOptimizer
+from pipeactor.compute.slicing import SlicedGraph
 
 
-def is_scalar(aval: Any) -> bool:
-    """Whether a value may travel between stages."""
+def may_travel(graph: Graph, value: int) -> bool:
+    """Whether a value may go between stages: a scalar, or what slices contribute to a whole."""
+    if isinstance(graph, SlicedGraph) and value in graph.joined:
+        return True
+    aval = graph.avals[value]
     return math.prod(aval.shape) <= 1 and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
 
 
 def anchors(graph: Graph, op: Op, homes: Mapping[int, int]) -> list[int]:
     """The parameters whose tensors `op` reads, and which therefore fix where it runs."""
-    return [homes[v] for v in op.ins if v in homes and not is_scalar(graph.avals[v])]
+    return [homes[v] for v in op.ins if v in homes and not may_travel(graph, v)]
 
 
 def spread_homes(graph: Graph, inputs: Mapping[int, int]) -> dict[int, int]:
@@ -46,9 +50,15 @@ def init_input_homes(traced: TracedOptimizer) -> dict[int, int]:
 
 
 def state_owners(traced: TracedOptimizer, model: Any) -> list[int | None]:
-    """The parameter of each state array: by its path, else by the tensor that it is made from."""
-    by_path = _owners_by_path(traced.layout.treedef.unflatten(traced.layout.names), model)
-    owners = [by_path.get(name) for name in traced.layout.slots]
+    """The parameter of each state array: by its path, else by the tensor that it is made from.
+
+    Paths count only for a list of whole layers. Another tree could be mistaken for one of the
+    optimizer's own tuples or dicts.
+    """
+    by_path = {}
+    if type(model) is list and not isinstance(traced.update, SlicedGraph):
+        by_path = _owners_by_path(traced.layout.treedef.unflatten(traced.layout.names), model)
+    owners = [by_path.get(name) for name in traced.state]
     _adopt(owners, traced.init, init_input_homes(traced))
     while _adopt(owners, traced.update, update_input_homes(traced, owners)):
         pass
@@ -76,7 +86,7 @@ def _adopt(owners: list[int | None], graph: Graph, inputs: Mapping[int, int]) ->
     homes = spread_homes(graph, inputs)
     adopted = False
     for index, value in enumerate(graph.outputs[len(graph.outputs) - len(owners) :]):
-        if owners[index] is None and value in homes and not is_scalar(graph.avals[value]):
+        if owners[index] is None and value in homes and not may_travel(graph, value):
             owners[index] = homes[value]
             adopted = True
     return adopted

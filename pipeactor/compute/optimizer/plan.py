@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from pipeactor.compute.graph import Graph, Op
-from pipeactor.compute.optimizer.ownership import anchors, is_scalar, spread_homes
+from pipeactor.compute.optimizer.ownership import anchors, may_travel, spread_homes
 from pipeactor.compute.optimizer.parts import Part
 
 EVERYONE = Part(-1)
@@ -65,7 +65,7 @@ class ExchangePlan:
                     "which has a side effect and so cannot be repeated on each stage"
                 )
         for value, home in zip(self.graph.outputs, output_homes, strict=True):
-            if home is not None and value in self._homes and not is_scalar(self.graph.avals[value]):
+            if home is not None and value in self._homes and not may_travel(self.graph, value):
                 self._require_one_part([home, self._homes[value]], "a result")
 
     def _require_one_part(self, params: Sequence[int], what: str) -> None:

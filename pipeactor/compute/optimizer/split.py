@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,10 @@ from pipeactor.compute.optimizer.gradient import NO_NORMS, partial_norm, whole_n
 from pipeactor.compute.optimizer.parts import Part, divide
 from pipeactor.compute.optimizer.plan import ExchangePlan
 from pipeactor.compute.optimizer.programs import BoundProgram, Exchange, StagePrograms
+from pipeactor.compute.optimizer.slices import in_slices
 from pipeactor.compute.optimizer.tracing import TracedOptimizer
 from pipeactor.compute.placement import Placement
+from pipeactor.compute.slicing import Slicing
 
 
 class PendingUpdate(NamedTuple):
@@ -31,7 +33,8 @@ class SplitOptimizer:
     """The share of stage `stage` in `optimizer`, which sees all of `model`.
 
     `owners` has the stage of each leaf of `model`, and `shardings` the layout of each of this
-    stage's leaves. Only traces. Raises `ValueError` if the optimizer cannot be split.
+    stage's leaves. A leaf whose index is in `slicings` counts as one leaf for each slice, here and
+    in every method. Only traces. Raises `ValueError` if the optimizer cannot be split.
 
     Inside, a parameter, state leaf or sum goes by its value among the update graph's inputs.
     """
@@ -44,8 +47,11 @@ class SplitOptimizer:
         stage: int,
         placement: Placement,
         shardings: Sequence[Sharding],
+        slicings: Mapping[int, Slicing] | None = None,
     ) -> None:
         traced = TracedOptimizer(optimizer, model)
+        if slicings:
+            traced = in_slices(traced, slicings)
         init, update, count = traced.init, traced.update, len(traced.params)
         state_homes = ownership.state_owners(traced, model)
         homes = ownership.update_input_homes(traced, state_homes)
@@ -61,7 +67,7 @@ class SplitOptimizer:
             held(update.inputs[:count]),
             held(update.inputs[-count - 1 : -1]),
         )
-        names = dict(zip(state, traced.layout.slots, strict=True))
+        names = dict(zip(state, traced.state, strict=True))
         self._names = {value: names[value] for value in held(state)}
         self._initial = dict(zip(state, init.outputs, strict=True))
         self._updated = dict(zip(update.inputs[: -count - 1], update.outputs, strict=True))
@@ -69,6 +75,10 @@ class SplitOptimizer:
         """This stage's share and the replicated leaves, by their paths in the whole state."""
         self.state_owners = {name: homes.get(value) for value, name in self._names.items()}
         """The index of the parameter that each of them belongs to; None if replicated."""
+        self.state_slices = {name: traced.state[name] for name in self._names.values()}
+        """Which leaf of the whole state each of them is, or is a slice of."""
+        self.whole_state = traced.layout.slots
+        """The type of every stage's leaves, whole, by path."""
 
         sharding_of = dict(zip(map(homes.get, self._params), shardings, strict=True))
         self._shapes: dict[int, Any] = {}

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pipeactor.compute.slicing import Slicing, Span
+
 PYTHON_SCALARS = (bool, int, float, complex)
+
+
+class StateSlice(NamedTuple):
+    """The state leaf at `path`, or one `span` of its `slicing`."""
+
+    path: str
+    slicing: Slicing | None = None
+    span: Span | None = None
 
 
 @dataclass(frozen=True)

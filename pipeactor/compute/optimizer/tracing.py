@@ -11,7 +11,7 @@ import optax
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.optimizer.branches import BranchlessGraph
 from pipeactor.compute.optimizer.gradient import gradient, sum_dtype
-from pipeactor.compute.optimizer.state import StateLayout
+from pipeactor.compute.optimizer.state import StateLayout, StateSlice
 
 MAX_TYPE_CHANGES = 8
 
@@ -35,12 +35,13 @@ class TracedOptimizer:
         try:
             jax.eval_shape(self._find_initial_layout, self.params)
             self.update = self._trace_until_settled()
-            self.init = BranchlessGraph(self._init, self.params)
+            self.init: Graph = BranchlessGraph(self._init, self.params)
         except Exception as error:
             raise ValueError(
                 "optimizer must work as init(params) and update(grads, state, params) under "
                 f"jax.jit, with no extra arguments; it failed with {type(error).__name__}: {error}"
             ) from error
+        self.state = {path: StateSlice(path) for path in self.layout.slots}
 
     def _find_initial_layout(self, params: list[jax.Array]) -> None:
         self.layout = StateLayout.of(self._optimizer.init(self._treedef.unflatten(params)))

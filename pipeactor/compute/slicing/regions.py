@@ -18,6 +18,9 @@ class Span(NamedTuple):
     start: int
     stop: int
 
+    def __str__(self) -> str:
+        return f"[{':, ' * self.axis}{self.start}:{self.stop}]"
+
     def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
         return (*whole[: self.axis], self.stop - self.start, *whole[self.axis + 1 :])
 
