@@ -28,6 +28,7 @@ __all__ = [
     "Topology",
     "Trainer",
     "balance",
+    "blocking",
     "spawn",
 ]
 
@@ -54,6 +55,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from pipeactor import blocking
     from pipeactor.api.balance import balance
     from pipeactor.api.pipeline import Pipeline
     from pipeactor.api.spawning import spawn

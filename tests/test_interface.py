@@ -17,12 +17,12 @@ def trainer(**options):
 def test_the_exports():
     assert set(pa.__all__) == {
         *("Layer", "Shared", "Pipeline", "Trainer", "Microbatches"),
-        *("Topology", "Group", "spawn", "balance"),
+        *("Topology", "Group", "spawn", "balance", "blocking"),
         *("Local", "InProcess", "External", "Ray"),
         *("PipelineError", "StageError", "StageLost", "StageTimeout"),
         *("PipelineClosed", "CheckpointError"),
     }
-    assert all(getattr(pa, name).__name__ == name for name in pa.__all__)
+    assert all(getattr(pa, name).__name__.split(".")[-1] == name for name in pa.__all__)
     assert set(pa.__all__) < set(dir(pa)) and not hasattr(pa, "Trainor")
     errors = (pa.StageError, pa.StageLost, pa.StageTimeout, pa.PipelineClosed, pa.CheckpointError)
     assert all(issubclass(error, pa.PipelineError) for error in errors)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from pipeactor import schedules
-from pipeactor.api import cautions
+from pipeactor.api import cautions, stepping
 from pipeactor.api.pipeline import Pipeline
 from pipeactor.checkpoint import arguments
 from pipeactor.compute.objective import Objective
@@ -115,6 +115,17 @@ class Trainer(Pipeline):
         """Compute the batch's gradient and apply the optimizer, unless it is not finite."""
         (result,) = await self._run("step", x, targets)
         return StepResult(**result)
+
+    def steps(
+        self, batches: Iterable[Any] | AsyncIterable[Any]
+    ) -> AsyncGenerator[StepResult, None]:
+        """The result of `step(*batch)` for each batch, while the next step is already running."""
+        self._check_running()
+        if not isinstance(batches, (Iterable, AsyncIterable)):
+            raise TypeError(
+                f"batches must be an iterable or an async iterable, not {type(batches).__name__}"
+            )
+        return stepping.stream(self.step, batches)
 
     async def value_and_grad(self, x: Any, targets: Any) -> tuple[float, list[Any]]:
         """The loss and the gradient that `step` would see. Nothing changes."""
