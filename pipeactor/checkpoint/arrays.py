@@ -7,6 +7,7 @@ import logging
 import math
 import re
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,25 @@ def record(array: Any) -> Record:
     by_code = isinstance(dtype, np.dtype) and dtype.type.__module__ == "numpy"
     name = dtype.str if by_code and dtype.kind not in "biufc" else dtype.name
     return {"dtype": name, "shape": list(array.shape)}
+
+
+def leaf_names(prefix: str, paths: Mapping[int, str]) -> dict[int, str]:
+    """By position. A class may give two children one key, and these get their positions too."""
+    uses = Counter(paths.values())
+    return {i: f"{prefix}{path}" + f"#{i}" * (uses[path] > 1) for i, path in paths.items()}
+
+
+def require_same(
+    folder: Path, theirs: Mapping[str, Record], ours: Mapping[str, Record], where: str = ""
+) -> None:
+    """Raises CheckpointError unless the checkpoint's leaves are just those of the model."""
+    for name in sorted({**ours, **theirs}, key=lambda name: name.startswith("optimizer")):
+        there, here = (describe(s[name]) if name in s else "absent" for s in (theirs, ours))
+        if there != here:
+            what = "optimizer, or other frozen leaves" if name[0] == "o" else "model"
+            raise CheckpointError(
+                f"{folder} is for another {what}: {name}{where} is {there} there, but {here} here"
+            )
 
 
 def describe(leaf: Record) -> str:

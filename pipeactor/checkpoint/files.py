@@ -50,6 +50,14 @@ def seal(folder: Path) -> dict[str, list[Any]]:
     return {name: _measure(folder / name) for name in within(folder)}
 
 
+def seal_files(folder: Path, names: Sequence[str]) -> dict[str, list[Any]]:
+    """`seal`, for some files of a folder that other processes write into as well."""
+    paths = [folder / name for name in names]
+    for path in dict.fromkeys([*paths, *(path.parent for path in paths), folder]):
+        sync(path)
+    return {name: _measure(folder / name) for name in names}
+
+
 def verify(folder: Path, sealed: Mapping[str, Sequence[Any]]) -> None:
     for name, (size, checksum) in sealed.items():
         path = folder / name

@@ -5,17 +5,21 @@ from __future__ import annotations
 import json
 import re
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeactor.errors import CheckpointError
 
-FORMAT = 1
+BY_LAYER, WHOLE_TREE = 1, 2
+"""The formats: that of a list of layers, and that of a `Model`."""
 NAME = "pipeactor.json"
 REVISION = re.compile(r"pipeactor-[0-9a-f]{16}")
 _KEYS = {"revision": "generation"}
 MODEL_WIDE = "optimizer"
 """The part with the optimizer's leaves that belong to no layer."""
+ARRAYS = "arrays"
+"""The only part of format 2."""
 
 
 class NewerFormatError(CheckpointError):
@@ -23,7 +27,7 @@ class NewerFormatError(CheckpointError):
 
 
 class Manifest(NamedTuple):
-    """Each of `parts` is one Orbax checkpoint in the folder `revision`, described by:
+    """Each of `parts` is a folder of arrays in the folder `revision`, described by:
 
     leaves: The record of each array, by name.
     files: The size and checksum of each file, by its path within the part.
@@ -36,15 +40,27 @@ class Manifest(NamedTuple):
     seed: int
     extra: Any
     parts: dict[str, dict[str, Any]]
+    format: int = BY_LAYER
 
 
 def layer_part(index: int) -> str:
     return f"layer-{index}"
 
 
+def merge(shares: Iterable[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """The parts, from what each stage wrote of them."""
+    parts: dict[str, dict[str, Any]] = {}
+    for share in shares:
+        for name, part in share.items():
+            merged = parts.setdefault(name, part)
+            merged["leaves"] |= part["leaves"]
+            merged["files"] |= part["files"]
+    return parts
+
+
 def encode(manifest: Manifest) -> bytes:
     fields = {_KEYS.get(name, name): value for name, value in manifest._asdict().items()}
-    body = json.dumps({"format": FORMAT, **fields}, indent=1).removeprefix("{\n")
+    body = json.dumps({"format": manifest.format, **fields}, indent=1).removeprefix("{\n")
     return _with_checksum(f"{body}\n".encode())
 
 
@@ -61,11 +77,11 @@ def read(folder: Path) -> Manifest:
         raise CheckpointError(f"no checkpoint can be read: {path}: {error.strerror}") from None
     try:
         fields = json.loads(data)
-        version = fields.pop("format")
-        if version > FORMAT:
+        version = fields["format"]
+        if version > WHOLE_TREE:
             raise NewerFormatError(
                 f"{path} has the newer format {version}, and this version of pipeactor knows only "
-                f"format {FORMAT}; upgrade pipeactor"
+                f"formats up to {WHOLE_TREE}; upgrade pipeactor"
             )
         if _with_checksum(data.partition(b"\n")[2]) != data:
             raise ValueError("its checksum does not match")

@@ -47,9 +47,9 @@ async def test_a_damaged_file_is_named_and_changes_nothing(tmp_path):
                 path.write_bytes(data)
 
         index = folder / "pipeactor.json"
-        index.write_text(json.dumps({**json.loads(index.read_text()), "format": 2}))
+        index.write_text(json.dumps({**json.loads(index.read_text()), "format": 3}))
         for operation in (trainer.restore, trainer.save):
-            with pytest.raises(pa.CheckpointError, match=r"pipeactor\.json has the newer format 2"):
+            with pytest.raises(pa.CheckpointError, match=r"pipeactor\.json has the newer format 3"):
                 await operation(folder)
 
         assert trainer.step_count == 1
