@@ -11,7 +11,23 @@ def block(weights: Weights, x: jax.Array) -> jax.Array:
     return x + jnp.tanh(x @ w1) @ w2
 
 
-def forward(blocks: list[Weights], x: jax.Array) -> jax.Array:
+def drawn_blocks(count: int, width: int, scanned: bool) -> list[Weights] | Weights:
+    """Random weights: a list of blocks, or one block's weights stacked for a scan."""
+
+    def draw(key: jax.Array) -> Weights:
+        one, two = jax.random.split(key)
+        return (
+            jax.random.normal(one, (width, 4 * width)) * width**-0.5,
+            jax.random.normal(two, (4 * width, width)) * 0.5 * (4 * width) ** -0.5,
+        )
+
+    keys = jax.random.split(jax.random.key(0), count)
+    return jax.vmap(draw)(keys) if scanned else [draw(key) for key in keys]
+
+
+def forward(blocks: list[Weights] | Weights, x: jax.Array) -> jax.Array:
+    if isinstance(blocks, tuple):
+        return jax.lax.scan(lambda x, weights: (block(weights, x), None), x, blocks)[0]
     for weights in blocks:
         x = block(weights, x)
     return x

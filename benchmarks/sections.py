@@ -92,6 +92,7 @@ MEMORY = [
     Contender("jax-all-cores", "memory_jax"),
     Contender("pipeactor", "memory_pipeactor", {"stages": 4}),
 ]
+MEMORY_FORMS = {"layers": "a list of layers", "unrolled": "a Model", "scanned": "a scanned Model"}
 GROWTH = [Contender("pipeactor", "growth_pipeactor", PLAIN)]
 GPT2 = [
     Contender("pipeactor-1-stage", "gpt2_pipeactor", {"stages": 1}, needs="tokenizers"),
@@ -162,15 +163,19 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
             ALL_REDUCE,
             [Metric(size_label(size), "ms") for size, _ in reductions],
         ),
-        Comparison(
-            "memory",
-            "Peak resident memory under AdamW, in one process and on four stages",
-            model(1024, 8, blocks=32, microbatches=4) | {"steps": 2},  # 1 GiB of parameters
-            MEMORY,
-            [Metric("largest process", "MiB"), Metric("caller", "MiB")],
-            ratio="share",
-            once=True,
-            cpu_only=True,
+        *(
+            Comparison(
+                "memory",
+                f"Peak resident memory under AdamW, in one process and on four stages: {title}",
+                # 1 GiB of parameters
+                model(1024, 8, blocks=32, microbatches=4) | {"steps": 2, "form": form},
+                MEMORY,
+                [Metric("largest process", "MiB"), Metric("caller", "MiB")],
+                ratio="share",
+                once=True,
+                cpu_only=True,
+            )
+            for form, title in MEMORY_FORMS.items()
         ),
         Comparison(
             "growth",

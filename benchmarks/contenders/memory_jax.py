@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import optax
 
-from benchmarks.jax_model import Weights, mean_loss_and_grads
+from benchmarks.jax_model import Weights, drawn_blocks, mean_loss_and_grads
 from benchmarks.machine import peak_mib
 from benchmarks.measure import Result, Settings, main
 from benchmarks.workloads import ADAMW_LEARNING_RATE, batch, block_weights
@@ -22,10 +22,13 @@ def step(blocks: list[Weights], state: optax.OptState, x: jax.Array, targets: ja
 
 
 def run(settings: Settings) -> Result:
-    blocks = [
-        jax.tree.map(jax.numpy.array, block_weights(index, settings.width))
-        for index in range(settings.blocks)
-    ]
+    if settings.form == "layers":
+        blocks = [
+            jax.tree.map(jax.numpy.array, block_weights(index, settings.width))
+            for index in range(settings.blocks)
+        ]
+    else:
+        blocks = drawn_blocks(settings.blocks, settings.width, settings.form == "scanned")
     state = OPTIMIZER.init(blocks)
     x, targets = (a.reshape(settings.microbatches, -1, settings.width) for a in batch(settings))
     losses = []

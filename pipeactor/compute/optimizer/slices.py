@@ -67,9 +67,9 @@ def _slice(
             raise ValueError(
                 f"optimizer cannot be split by stage: {f'its `{reader}`' if reader else 'a result'}"
                 f" needs all of an array of shape {shape} that comes from {name}, whose layers "
-                f"along axis {sliced.slicings[value].axis} are on several stages. Let it work on "
-                "each layer alone (with jax.vmap over that axis, or Muon's dimension numbers), or "
-                "give that leaf another optimizer with optax.partition"
+                f"along axis {sliced.slicings[value].axis} are held apart. Give that leaf another "
+                "optimizer with optax.partition, or use only operations that treat each layer "
+                "alone or reduce over them"
             )
     return sliced
 
