@@ -17,6 +17,7 @@ __all__ = [
     "Layer",
     "Local",
     "Microbatches",
+    "Model",
     "Pipeline",
     "PipelineClosed",
     "PipelineError",
@@ -28,6 +29,8 @@ __all__ = [
     "Topology",
     "Trainer",
     "balance",
+    "boundary",
+    "explain",
     "spawn",
 ]
 
@@ -39,6 +42,7 @@ _MODULES = {
     "Layer": "pipeactor.core.layer",
     "Local": "pipeactor.launch.local",
     "Microbatches": "pipeactor.controller.batches",
+    "Model": "pipeactor.model.model",
     "Pipeline": "pipeactor.api.pipeline",
     "PipelineClosed": "pipeactor.errors",
     "PipelineError": "pipeactor.errors",
@@ -50,11 +54,14 @@ _MODULES = {
     "Topology": "pipeactor.core.topology",
     "Trainer": "pipeactor.api.trainer",
     "balance": "pipeactor.api.balance",
+    "boundary": "pipeactor.model.boundary",
+    "explain": "pipeactor.api.explain",
     "spawn": "pipeactor.api.spawning",
 }
 
 if TYPE_CHECKING:
     from pipeactor.api.balance import balance
+    from pipeactor.api.explain import explain
     from pipeactor.api.pipeline import Pipeline
     from pipeactor.api.spawning import spawn
     from pipeactor.api.trainer import Trainer
@@ -73,6 +80,8 @@ if TYPE_CHECKING:
     from pipeactor.launch.in_process import InProcess
     from pipeactor.launch.local import Local
     from pipeactor.launch.ray import Ray
+    from pipeactor.model.boundary import boundary
+    from pipeactor.model.model import Model
     from pipeactor.transport.collectives.group import Group
 else:  # hidden from type checkers, which would accept any name
 

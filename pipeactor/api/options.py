@@ -37,6 +37,14 @@ def checked_counts(stages: Sequence[Any], layers: int) -> list[int]:
     return counts
 
 
+def model_stages(stages: Any) -> int:
+    if isinstance(stages, (list, tuple)):
+        raise ValueError(
+            f"a Model takes stages as a count, not {stages}; pa.boundary says where to cut it"
+        )
+    return checks.integer("stages", stages)
+
+
 def stage_count(
     stages: Any, layers: int, chunks_per_stage: int, launcher: Launcher, devices: int, copies: int
 ) -> int:

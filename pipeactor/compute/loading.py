@@ -84,7 +84,7 @@ def describe(index: int, layer: Layer, made: Draft) -> list[LeafInfo]:
     tree = made.rebuild(made.leaves)
     if layer.jit:
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
-        trainable = _per_leaf("trainable", layer.trainable, made)
+        trainable = per_leaf("trainable", layer.trainable, made)
     else:
         paths, trainable = trees.paths(trees.flatten(tree)), [False] * len(made.leaves)
     infos = []
@@ -99,7 +99,7 @@ def describe(index: int, layer: Layer, made: Draft) -> list[LeafInfo]:
     return infos
 
 
-def _per_leaf(name: str, option: Any, made: Draft) -> list[Any]:
+def per_leaf(name: str, option: Any, made: Draft) -> list[Any]:
     """Spread a prefix tree, or the one that a function gives, over the leaves."""
     params = made.rebuild(made.leaves)
     prefix = option(params) if is_function(option) else option
@@ -119,7 +119,7 @@ def shardings(
 ) -> list[Sharding]:
     if layer.specs is None:
         return [placement.replicated] * len(infos)
-    specs = _per_leaf("specs", layer.specs, made)
+    specs = per_leaf("specs", layer.specs, made)
     for info in infos:
         _check_spec(specs[info.position], info, placement.size)
     return [placement.sharding(specs[info.position]) for info in infos]

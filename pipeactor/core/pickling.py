@@ -35,7 +35,7 @@ _lock = threading.RLock()
 
 def dumps(value: Any) -> bytes:
     with io.BytesIO() as file:
-        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+        Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
         return file.getvalue()
 
 
@@ -43,7 +43,7 @@ def loads(data: Any) -> Any:
     return pickle.loads(data)
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.CodeType:
             # cloudpickle drops the file's name, which tracebacks need. Version 2 is reproducible.

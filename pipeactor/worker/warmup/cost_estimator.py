@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeactor.compute import estimate, segments, signature
 from pipeactor.compute.chunk import TrainingChunk
 from pipeactor.compute.keys import Keys
-from pipeactor.compute.loaded_layer import LoadedLayer
+from pipeactor.compute.loaded_layer import LeafInfo, LoadedLayer
 from pipeactor.compute.objective import Objective
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext, Postponed
@@ -67,6 +67,9 @@ class CostEstimator:
             with self._context.postponing() as programs:
                 self._train([], y, active, (targets, share))
             self._programs[last] += programs
+
+    def leaves(self, index: int) -> Sequence[LeafInfo]:
+        return self._weights.layers[index].infos
 
     def costs(self) -> dict[int, float]:
         """By layer, in nominal seconds."""

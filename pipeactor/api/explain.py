@@ -1,0 +1,140 @@
+"""Showing how a model would be cut, without starting it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from pipeactor.api import options
+from pipeactor.compute import signature
+from pipeactor.compute.placement import Placement
+from pipeactor.core import checks, trees
+from pipeactor.core.failure import Blame
+from pipeactor.core.layer import Layer
+from pipeactor.model import work
+from pipeactor.model.model import Model
+from pipeactor.model.prepared import CutModel
+from pipeactor.model.tracing import Kind
+from pipeactor.plan.cut import cheapest_cut
+from pipeactor.worker.warmup.cost_estimator import CostEstimator
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of a cut.
+
+    Attributes:
+        work: Its share of the model's work.
+        param_bytes: The size of the weights that it holds, the frozen and the tied ones included.
+        sent_bytes: What it sends to later stages for the example.
+        leaves: The paths of the parameters that it holds, whole or in part.
+    """
+
+    work: float
+    param_bytes: int
+    sent_bytes: int
+    leaves: list[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """How a model is cut. It prints as a table."""
+
+    stages: list[Stage]
+
+    def __repr__(self) -> str:
+        rows = [["stage", "work", "weights", "sends", "leaves"]]
+        for number, stage in enumerate(self.stages):
+            sizes = map(_in_units, (stage.param_bytes, stage.sent_bytes))
+            rows.append([str(number), f"{stage.work:.1%}", *sizes, _abridged(stage.leaves)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+        return "\n".join("  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows)
+
+
+def explain(
+    model: Model | Iterable[Layer],
+    example: Any,
+    stages: int | Sequence[int],
+    *,
+    train: bool = False,
+) -> Explanation:
+    """How a `Pipeline` would cut the model. It starts no process and makes no weights.
+
+    >>> print(explain(model, ids, stages=4))
+
+    Args:
+        example: One input. To see a `Trainer`'s cut, give one microbatch's.
+        stages: A count or, for a list of layers, a list of layer counts.
+        train: Cut a `Model` as a `Trainer` does: with `train=True`, and with its backward pass.
+    """
+    checks.flag("train", train)
+    if isinstance(model, Model):
+        return Explanation(_of_model(model, example, options.model_stages(stages), train))
+    return Explanation(_of_layers(options.checked_layers(model), example, stages))
+
+
+def _of_model(model: Model, example: Any, stages: int, train: bool) -> list[Stage]:
+    prepared = CutModel(model, example, stages, train=train)
+    cut, assignment = prepared.cut, prepared.example
+    efforts = [sum(assignment.flow.effort(n, train) for n in nodes) for nodes in assignment.nodes]
+    sent = [0] * stages
+    for (source, _), values in assignment.sent.items():
+        if source >= 0:
+            sent[source] += sum(work.nbytes(assignment.program.avals[value]) for value in values)
+    layouts = cut.function.layouts
+    return [
+        Stage(
+            share,
+            sum(layouts[k].nbytes(part) for k, part in cut.held(i, Kind.PARAM, Kind.CLOSED)),
+            sent[i],
+            cut.params.paths([i]),
+        )
+        for i, share in enumerate(_shares(efforts))
+    ]
+
+
+def _of_layers(layers: Sequence[Layer], example: Any, stages: Any) -> list[Stage]:
+    counts = options.checked_counts(stages, len(layers)) if isinstance(stages, list | tuple) else []
+    try:
+        estimator = CostEstimator(dict(enumerate(layers)), 0, Placement(jax.devices()[:1]), None)
+        x, sizes = trees.flatten(example), []
+        for index in range(len(layers)):
+            x, _ = estimator.apply(index, x, ())
+            arrays = (
+                a for a in x.leaves if isinstance(a, signature.Abstract) or trees.is_numeric(a)
+            )
+            sizes.append(sum(map(work.nbytes, arrays)))
+        costs = [cost for _, cost in sorted(estimator.costs().items())]
+    except Blame as error:
+        cause = error.__cause__
+        raise ValueError(f"{error.where} fails on the example: {cause!r}") from cause
+    counts = counts or cheapest_cut(costs, checks.integer("stages", stages))
+    ranges = [range(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(counts)])]
+    made = []
+    for own, share in zip(ranges, _shares([sum(costs[i] for i in r) for r in ranges]), strict=True):
+        infos = [info for index in own for info in estimator.leaves(index)]
+        held = {info.tie or info: work.nbytes(info) for info in infos}
+        sent = sizes[own[-1]] if own.stop < len(layers) else 0
+        made.append(Stage(share, sum(held.values()), sent, [f"[{i.layer}]{i.path}" for i in infos]))
+    return made
+
+
+def _shares(amounts: Sequence[float]) -> list[float]:
+    total = sum(amounts)
+    return [float(amount / total) if total else 1 / len(amounts) for amount in amounts]
+
+
+def _in_units(nbytes: float) -> str:
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
+    unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
+    return f"{nbytes / 1024**power:.{1 if power else 0}f} {unit}"
+
+
+def _abridged(paths: Sequence[str]) -> str:
+    if len(paths) <= 2:
+        return ", ".join(paths) or "none"
+    return f"{len(paths)}: {paths[0]} ... {paths[-1]}"

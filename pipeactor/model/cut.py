@@ -1,0 +1,71 @@
+"""A model's cut: what stays fixed, whatever input the model is traced for later."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pipeactor.model.flow import Data
+from pipeactor.model.layout import Layout
+from pipeactor.model.scans import Bounds
+from pipeactor.model.tracing import Function, Kind, Source
+
+CALLER = -1
+
+Edge = tuple[int, int]
+
+
+class Hints(NamedTuple):
+    """How the example was cut, for where the leaves' holders leave another trace a choice.
+
+    Attributes:
+        shares: The share of the work before each cut.
+        splits: Where loops were split, by their number.
+        readers: For a part that several chunks hold, the chunk of each of its readers in turn.
+    """
+
+    data: Data
+    train: bool
+    shares: tuple[float, ...]
+    splits: Mapping[int, Bounds]
+    readers: Mapping[Source, tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """Attributes:
+    function: Its layouts say which chunks hold each part.
+    edges: Who sends to whom, in order. The caller feeds chunk 0, and each chunk the next.
+    routes: For the path of each array of the example, the chunks that read it.
+    """
+
+    function: Function
+    hints: Hints
+    edges: tuple[Edge, ...] = ()
+    routes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def chunks(self) -> int:
+        return len(self.hints.shares) + 1
+
+    @property
+    def params(self) -> Layout:
+        return self.function.layouts[Kind.PARAM]
+
+    @property
+    def closed(self) -> Layout:
+        """The arrays that the function closes over."""
+        return self.function.layouts[Kind.CLOSED]
+
+    @property
+    def state(self) -> Layout | None:
+        return self.function.layouts.get(Kind.STATE)
+
+    def holders(self, source: Source) -> list[int]:
+        return self.function.layouts[source.kind].holders(source.part)
+
+    def held(self, chunk: int, *kinds: Kind) -> list[Source]:
+        """What a chunk holds of these kinds, in the order in which it keeps them."""
+        layouts = self.function.layouts
+        return [Source(k, part) for k in kinds if k in layouts for part in layouts[k].parts[chunk]]

@@ -1,0 +1,127 @@
+"""A model in the caller's process: traced on its example, and cut."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from pipeactor.compute.placement import MODEL_AXIS
+from pipeactor.compute.signature import Signature, is_inexact
+from pipeactor.core import trees
+from pipeactor.core.layer import declares
+from pipeactor.model import chunks, closure, cutting, obstacles, outline
+from pipeactor.model.closure import Closure
+from pipeactor.model.model import Model
+from pipeactor.model.routing import Router, Signatures, array_paths
+from pipeactor.model.tracing import Function, Kind, Trace
+
+
+class CutModel:
+    """`model`, cut for `stages` stages of `per_stage` chunks each. It makes no weights.
+
+    Raises ValueError if the model cannot be traced, or cannot fill the stages.
+
+    Args:
+        example: One call's input, or one microbatch's.
+        devices: How many each stage has, on the mesh axis "model".
+        or_fewer: Take as many of the stages as the model can fill.
+
+    Attributes:
+        example: The example under the cut.
+        route: `route(x, train)` gives the tree to send to each chunk that the caller feeds.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        example: Any,
+        stages: int,
+        per_stage: int = 1,
+        *,
+        train: bool = False,
+        devices: int = 1,
+        or_fewer: bool = False,
+    ) -> None:
+        self.model, self._devices = model, devices
+        self._layouts = {Kind.PARAM: outline.of_params(model.layer)}
+        if (state := outline.of_state(model)) is not None:
+            self._layouts[Kind.STATE] = state
+        flat = trees.flatten(example)
+        with self._mesh():
+            try:
+                x, trace = self._trace(flat, train)
+            except Exception as error:
+                raise obstacles.untraceable(error, trees.describe(flat)) from error
+            survey = cutting.survey(trace, stages * per_stage, train)
+            if or_fewer:
+                stages = max(1, min(stages, survey.most_chunks // per_stage))
+            self.stages, count = stages, stages * per_stage
+            self.cut, self.example = cutting.find_cut(
+                trace, survey, count, per_stage, array_paths(x)
+            )
+        self.route = Router(self.cut, self._signatures, x).route
+
+    def chunks(self, seed: int) -> list[chunks.Chunk]:
+        return chunks.chunks(self.model, self.cut, self._closed, seed)
+
+    def _trace(self, example: trees.Flat, train: bool) -> tuple[Signature, Trace]:
+        whole = self._function(Closure(None, [self.model.layer.fn]), [])
+
+        def check_numbers(x: Signature, train: bool) -> None:
+            with self._mesh():
+                Trace(whole, x, train)
+
+        self._signatures = Signatures(check_numbers)
+        x, _ = self._signatures.split(example, train)
+        traces = {}
+
+        def check_closure(fn: Closure, weights: list[Any]) -> None:
+            trace = Trace(self._function(fn, weights), x, train)
+            if train and weights:
+                _differentiate(trace)
+            traces[len(weights)] = trace
+
+        _, self._closed = closure.separate(self.model.layer.fn, check_closure)
+        return x, traces.get(len(self._closed)) or Trace(whole, x, train)
+
+    def _function(self, fn: Closure, weights: list[Any]) -> Function:
+        layouts = self._layouts | {Kind.CLOSED: outline.of_arrays(*jax.tree.flatten(weights))}
+        layer = self.model.layer
+        return Function(fn, layouts, declares(layer, "key"), declares(layer, "train"))
+
+    @contextlib.contextmanager
+    def _mesh(self) -> Iterator[None]:
+        """Lets the model name the mesh's axis, as it can in a stage."""
+        if self._devices == 1 and self.model.layer.specs is None:
+            yield
+            return
+        auto = (jax.sharding.AxisType.Auto,)
+        mesh = jax.sharding.AbstractMesh((self._devices,), (MODEL_AXIS,), axis_types=auto)
+        with jax.sharding.use_abstract_mesh(mesh):
+            yield
+
+
+def _differentiate(trace: Trace) -> None:
+    """A custom gradient is traced late, and raises then if it closes over a traced weight."""
+    run = trace.function(trace.inputs, trace.outputs)
+    leaves = trace.model.layouts[Kind.PARAM].leaves
+    trained = [
+        i
+        for i, (kind, part) in enumerate(trace.sources.values())
+        if kind is Kind.PARAM and leaves[part.leaf].trainable
+    ]
+
+    def gradient(*args: Any) -> Any:
+        def floats(changed: dict[int, Any]) -> list[Any]:
+            results = run(*(changed.get(i, arg) for i, arg in enumerate(args)))
+            return [y for y in results if isinstance(y, jax.Array) and is_inexact(y)]
+
+        results, pullback = jax.vjp(floats, {i: args[i] for i in trained})
+        return pullback(results)
+
+    traced = jax.make_jaxpr(gradient)(*(trace.avals[value] for value in trace.inputs))
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise ValueError("a custom gradient closes over a weight")

@@ -1,0 +1,134 @@
+"""The caller's side of a cut model: which chunk is sent which arrays of an input."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from pipeactor.compute import signature
+from pipeactor.compute.signature import Signature, Static
+from pipeactor.core import pickling, trees
+from pipeactor.core.trees import Flat
+from pipeactor.model.cut import CALLER, Cut
+
+_SIGNATURES_KEPT = 512
+_MOST_TRIALS = 8
+
+
+class Header(NamedTuple):
+    """What a stage must know of an input to trace the model. It goes from chunk to chunk.
+
+    `deliveries` has the chunks that the caller sends each array to, by the array's number.
+    """
+
+    x: Signature
+    deliveries: Mapping[int, tuple[int, ...]]
+
+    def encode(self) -> str:
+        """As text, which is a static leaf that is cheap to send and to compare."""
+        return base64.b64encode(pickling.dumps(self)).decode()
+
+    @staticmethod
+    def decode(text: str) -> Header:
+        return pickling.loads(base64.b64decode(text))
+
+
+class Signatures:
+    """Splits inputs. A Python number is static if `check(signature, train)` raises otherwise.
+
+    So a model is traced again for each value that it branches on, and for no other. A bool is
+    always static, since `flag is True` would not raise.
+    """
+
+    def __init__(self, check: Callable[[Signature, bool], object]) -> None:
+        self._check = check
+        self._needed: dict[tuple[Signature, bool], frozenset[int]] = {}
+
+    def split(self, flat: Flat, train: bool) -> tuple[Signature, list[Any]]:
+        numbers = {i for i, leaf in enumerate(flat.leaves) if type(leaf) in trees.NUMBERS}
+        static = {i for i in numbers if type(flat.leaves[i]) is bool}
+        while True:  # a branch may need a number that another branch does not
+            x, arrays = _split(flat, static)
+            if static == numbers:
+                return x, arrays
+            if (x, train) not in self._needed:
+                if len(self._needed) >= _SIGNATURES_KEPT:
+                    del self._needed[next(iter(self._needed))]
+                more = self._find(flat, train, static, numbers - static)
+                if more is None:  # the stage will say what is wrong
+                    return _split(flat, numbers)
+                self._needed[x, train] = more
+            if not (more := self._needed[x, train]):
+                return x, arrays
+            static |= more
+
+    def _find(
+        self, flat: Flat, train: bool, static: set[int], others: set[int]
+    ) -> frozenset[int] | None:
+        def traces(more: Collection[int]) -> bool:
+            with contextlib.suppress(Exception):
+                self._check(_split(flat, {*static, *more})[0], train)
+                return True
+            return False
+
+        if traces(()):
+            return frozenset()
+        if not traces(others):
+            return None
+        needed = frozenset(others)
+        # Floats first, since they are the likeliest to change with every call.
+        ranked = sorted(others, key=lambda i: (type(flat.leaves[i]) is int, i))
+        for position in ranked[:_MOST_TRIALS]:
+            if len(needed) > 1 and traces(needed - {position}):
+                needed -= {position}
+        return needed
+
+
+class Router:
+    """`route(x, train)` gives the tree to send to each chunk that the caller has an edge to."""
+
+    def __init__(self, cut: Cut, signatures: Signatures, example: Signature) -> None:
+        self._cut, self._signatures, self._example = cut, signatures, example
+        self._fed = [target for source, target in cut.edges if source == CALLER]
+        self._plan = functools.lru_cache(_SIGNATURES_KEPT)(self._make_plan)
+
+    def route(self, x: Any, train: bool) -> dict[int, list[Any]]:
+        layout, arrays = self._signatures.split(trees.flatten(x), train)
+        header, numbers = self._plan(layout)
+        sent = {chunk: [arrays[i] for i in numbers[chunk]] for chunk in self._fed}
+        sent[0].append(header)
+        return sent
+
+    def _make_plan(self, x: Signature) -> tuple[str, dict[int, list[int]]]:
+        # Unless only the shapes differ, the model may read any array earlier than it did.
+        first = () if _form(x) == _form(self._example) else (0,)
+        deliveries = {
+            i: tuple(sorted({*first, *self._cut.routes.get(path, (0,))}))
+            for i, path in enumerate(array_paths(x))
+        }
+        numbers = {c: [i for i, chunks in deliveries.items() if c in chunks] for c in self._fed}
+        return Header(x, deliveries).encode(), numbers
+
+
+def array_paths(x: Signature) -> list[str]:
+    places = zip(trees.paths(Flat(x.skeleton, [])), x.entries, strict=True)
+    return [path for path, entry in places if type(entry) is tuple]
+
+
+def _form(x: Signature) -> dict[str, Any]:
+    places = zip(trees.paths(Flat(x.skeleton, [])), x.entries, strict=True)
+    return {path: None if type(entry) is tuple else entry for path, entry in places}
+
+
+def _split(flat: Flat, static: Collection[int]) -> tuple[Signature, list[Any]]:
+    if not static:
+        return signature.split(flat)
+    leaves = ["" if i in static else leaf for i, leaf in enumerate(flat.leaves)]
+    x, arrays = signature.split(Flat(flat.skeleton, leaves))
+    entries = list(x.entries)
+    for i in static:
+        entries[i] = Static((repr(flat.leaves[i]),), flat.leaves[i])
+    return x._replace(entries=tuple(entries)), arrays

@@ -1,0 +1,83 @@
+"""Choosing among the places where a model could be cut. This is arithmetic, with no JAX in it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+_FLOPS_PER_BYTE = 8
+"""What sending or receiving costs a stage itself. The transfer overlaps with its work."""
+_MEMORY_SHARE, _MEMORY_FLOOR = 1.5, 128 << 20
+"""If it can be helped, no chunk has more weights than both that times its share and that floor."""
+_SLOWER_TO_AVOID_PEAKS, _SLOWER_TO_SEND_LESS = 1.25, 1.02
+_CHEAPER = 0.9
+
+
+class Places(NamedTuple):
+    """The model's start, the places where it may be cut, and its end.
+
+    Attributes:
+        work: The work before each place.
+        sent: The bytes that cross it with every microbatch.
+        tied: What the leaves that are read on both of its sides cost, in such bytes.
+        memory: `memory[i, j]` is the bytes of the leaves that are read between places i and j.
+    """
+
+    work: np.ndarray
+    sent: np.ndarray
+    tied: np.ndarray
+    memory: np.ndarray
+
+
+def choose(places: Places, chunks: int) -> list[int]:
+    """The places to cut at: within the bounds on memory, balanced, and sending little."""
+    work, sent, tied, memory = places
+    forward = np.triu(np.ones(memory.shape, bool), 1)
+    least = _bottleneck(np.where(forward, memory, np.inf), chunks)
+    limit = max(least, _MEMORY_SHARE * memory[0, -1] / chunks, _MEMORY_FLOOR)
+    cost = work - work[:, None] + _FLOPS_PER_BYTE * (sent + sent[:, None])
+    cost = np.where(forward & (memory <= limit), cost, np.inf)
+    best = _bottleneck(cost, chunks)
+    widths = _peak_widths(work, sent)
+    for share in (1, 1 / 2, 1 / 4, 1 / 8):
+        in_valleys = np.where(widths > share * work[-1] / chunks, cost, np.inf)
+        if (slowest := _bottleneck(in_valleys, chunks)) <= _SLOWER_TO_AVOID_PEAKS * best:
+            cost, best = in_valleys, slowest
+            break
+    # Of cuts that send the same, the most even one wins.
+    evenness = 1e-3 * (cost / max(best, 1)) ** 2
+    price = (sent + tied) / max(float(np.median(sent)), 1) + evenness
+    return _cheapest(np.where(cost <= _SLOWER_TO_SEND_LESS * best, price, np.inf), chunks)
+
+
+def _peak_widths(work: np.ndarray, sent: np.ndarray) -> np.ndarray:
+    """For each place, the work between the nearest places on its two sides that send less.
+
+    That is short inside a transformer's block, and the whole model on its residual stream.
+    """
+    cheaper = sent < _CHEAPER * sent[:, None]
+    before = np.where(np.tril(cheaper), work, -np.inf).max(axis=1)
+    after = np.where(np.triu(cheaper), work, np.inf).min(axis=1)
+    return after - before
+
+
+def _bottleneck(cost: np.ndarray, chunks: int) -> float:
+    """The least that the costliest chunk can cost."""
+    best = cost[:, -1]
+    for _ in range(chunks - 1):
+        best = np.maximum(cost, best).min(axis=1)
+    return float(best[0])
+
+
+def _cheapest(price: np.ndarray, chunks: int) -> list[int]:
+    """The inner places of the path from the start to the end with the least total price."""
+    best, choices = price[:, -1], []
+    for _ in range(chunks - 1):
+        totals = price + best
+        choices.append(totals.argmin(axis=1))
+        best = totals.min(axis=1)
+    path = [0]
+    for choice in reversed(choices):
+        path.append(int(choice[path[-1]]))
+    return path[1:]

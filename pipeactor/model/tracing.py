@@ -1,0 +1,151 @@
+"""A model's function as one graph, traced on the shapes of its leaves and of an input."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from pipeactor.compute.graph import REMAT, Graph
+from pipeactor.compute.loaded_layer import LoadedLayer
+from pipeactor.compute.signature import Signature, split_traced
+from pipeactor.core import trees
+from pipeactor.core.layer import Layer
+from pipeactor.model import outline
+from pipeactor.model.closure import Closure
+from pipeactor.model.layout import Layout, Part
+
+_INLINED = frozenset({"jit", "closed_call"})
+
+
+class Kind(enum.Enum):
+    """What an argument of the traced function is."""
+
+    PARAM = enum.auto()
+    CLOSED = enum.auto()
+    """An array that the function closes over."""
+    STATE = enum.auto()
+    INPUT = enum.auto()
+    """Its part's `leaf` counts the arrays of the input."""
+    KEY = enum.auto()
+
+
+class Source(NamedTuple):
+    kind: Kind
+    part: Part
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """All that a process needs to trace a model. It holds none of the model's weights."""
+
+    closure: Closure
+    layouts: Mapping[Kind, Layout]
+    """Of the parameters, the closed-over arrays and, if there is one, the state."""
+    wants_key: bool
+    wants_train: bool
+
+
+class Remat(NamedTuple):
+    """One call of `jax.checkpoint`."""
+
+    number: int
+    policy: Any
+    prevent_cse: bool
+
+
+class Trace(Graph):
+    """The model for one signature, with the bodies of `jit` and `checkpoint` inlined.
+
+    Its outputs are the arrays of `result`, and then those of the new state.
+
+    Attributes:
+        sources: What each input of the graph is.
+        remats: By the id of an operation, the checkpoints around it, from the outermost.
+        new_state: The value of each array of the new state, by its position.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        x: Signature,
+        train: bool,
+        key: Any = None,
+        state_types: Mapping[int, Any] | None = None,
+    ) -> None:
+        self.model, self._x, self._train = function, x, train
+        shapes: dict[Source, Any] = {
+            Source(kind, Part(position)): leaf.abstract
+            for kind, layout in function.layouts.items()
+            for position, leaf in layout.leaves.items()
+            if leaf.original == position
+        }
+        shapes |= {Source(Kind.STATE, Part(i)): shape for i, shape in (state_types or {}).items()}
+        shapes |= {Source(Kind.INPUT, Part(i)): shape for i, shape in enumerate(x.shapes())}
+        if function.wants_key:
+            key = jax.eval_shape(jax.random.key, 0) if key is None else key
+            shapes[Source(Kind.KEY, Part(0))] = jax.ShapeDtypeStruct(key.shape, key.dtype)
+        self.remats: dict[int, tuple[Remat, ...]] = {}
+        self._open: tuple[Remat, ...] = ()
+
+        def model(*arrays: Any) -> list[Any]:
+            return self._call(dict(zip(shapes, arrays, strict=True)))
+
+        super().__init__(model, list(shapes.values()), _INLINED)
+        self.sources = dict(zip(self.inputs, shapes, strict=True))
+        positions = function.layouts[Kind.STATE].leaves if Kind.STATE in function.layouts else ()
+        self.new_state = dict(zip(positions, self.outputs[self.result.array_count :], strict=True))
+
+    def _call(self, arrays: Mapping[Source, Any]) -> list[Any]:
+        layouts = self.model.layouts
+        given = {
+            kind: layout.tree(
+                {i: arrays[Source(kind, Part(leaf.original))] for i, leaf in layout.leaves.items()}
+            )
+            for kind, layout in layouts.items()
+        }
+        x = self._x.fill(array for source, array in arrays.items() if source.kind is Kind.INPUT)
+        fn = self.model.closure.fill(given[Kind.CLOSED])
+        layer = Layer(fn, state=() if Kind.STATE in layouts else None)
+        loaded = LoadedLayer(0, layer, (), lambda _: given[Kind.PARAM], (), {})
+        key = arrays.get(Source(Kind.KEY, Part(0)))
+        y, state = loaded.call((), trees.unflatten(x), given.get(Kind.STATE), key, self._train)
+        self.result, results = split_traced(y)
+        return results + (_state_arrays(layouts[Kind.STATE], state) if layer.state == () else [])
+
+    def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
+        if eqn.primitive.name in REMAT and not eqn.params["differentiated"]:
+            outer, cse = self._open, eqn.params["prevent_cse"]
+            prevent = any(cse) if isinstance(cse, tuple) else cse
+            self._open = (*outer, Remat(len(self.avals), eqn.params["policy"], prevent))
+            outs = self._add_body(eqn.params["jaxpr"], ins)
+            self._open = outer
+            return outs
+        outs = super()._add_eqn(eqn, ins)
+        if eqn.primitive.name not in _INLINED:
+            self.remats[id(self.ops[-1])] = self._open
+        return outs
+
+    def add(self, fn: Any, ins: Sequence[int], remats: tuple[Remat, ...]) -> list[int]:
+        """Append the operations of `fn(*ins)`, inside these checkpoints."""
+        self._open = remats
+        return self._add_body(jax.make_jaxpr(fn)(*(self.avals[value] for value in ins)), ins)
+
+
+def _state_arrays(layout: Layout, state: Any) -> list[Any]:
+    """Each leaf has its stage for good, so the new state must have the leaves of the old one."""
+    leaves, treedef = jax.tree.flatten(outline.with_arrays(state))
+    rule = "a Model's state may change its arrays, but nothing else"
+    if treedef != layout.treedef:
+        raise ValueError(f"{rule}: its structure was {layout.treedef}, and is now {treedef}")
+    for position, leaf in enumerate(leaves):
+        if position in layout.leaves and not trees.is_numeric(leaf):
+            raise ValueError(f"{rule}: state{layout.leaves[position].path} is now {leaf!r}")
+        old = layout.statics.get(position, leaf)
+        if old is not leaf and (trees.is_numeric(leaf) or old != leaf):
+            raise ValueError(f"{rule}: a leaf was {old!r}, and is now {leaf!r}")
+    return split_traced([leaves[position] for position in layout.leaves])[1]
