@@ -29,6 +29,7 @@ __all__ = [
     "Topology",
     "Trainer",
     "balance",
+    "blocking",
     "boundary",
     "explain",
     "spawn",
@@ -60,6 +61,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from pipeactor import blocking
     from pipeactor.api.balance import balance
     from pipeactor.api.explain import explain
     from pipeactor.api.pipeline import Pipeline
