@@ -25,7 +25,8 @@ import jax
 
 from pipeactor.core import registration
 
-_SELF_REGISTERING = {"jax", "equinox", "flax", "builtins", "collections", "functools"}
+_LIBRARIES = {"jax", "equinox", "flax"}
+_SELF_REGISTERING = {*_LIBRARIES, "builtins", "collections", "functools"}
 
 _ids: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -49,6 +50,8 @@ class Pickler(cloudpickle.Pickler):
             # cloudpickle drops the file's name, which tracebacks need. Version 2 is reproducible.
             return marshal.loads, (marshal.dumps(obj, 2),)
         reduced = super().reducer_override(obj)
+        if type(obj) is types.FunctionType and reduced is not NotImplemented:
+            return _with_library_globals(obj, reduced)
         if not isinstance(obj, type):
             return _sentinel(obj) if reduced is NotImplemented else reduced
         if reduced is NotImplemented:
@@ -63,6 +66,26 @@ class Pickler(cloudpickle.Pickler):
         fields = _field_outline(obj) if is_pytree and dataclasses.is_dataclass(obj) else {}
         rest = (set_state, state, set(vars(obj)), registration.of(obj) if is_pytree else None)
         return _begin_class, (_id_of(obj), make, args, fields), rest, None, None, _finish_class
+
+
+class _Globals:
+    """Unpickles as the very globals of a module."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self._module = module
+
+    def __reduce__(self) -> Any:
+        return vars, (self._module,)
+
+
+def _with_library_globals(function: types.FunctionType, reduced: Any) -> Any:
+    """A wrapper such as `jax.checkpoint(f)` uses its library's globals, not copies of them."""
+    name = function.__globals__.get("__name__", "")
+    if name.partition(".")[0] not in _LIBRARIES or name not in sys.modules:
+        return reduced
+    make, (code, _, *others), (state, slots), *rest = reduced
+    args = (code, _Globals(sys.modules[name]), *others)
+    return make, args, (state, slots | {"__globals__": {}}), *rest
 
 
 def _sentinel(obj: Any) -> Any:

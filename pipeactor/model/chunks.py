@@ -104,7 +104,7 @@ class _Tracer:
 def _run(
     tracer: _Tracer, index: int, params: Any, x: Any, *, key: Any, train: bool, state: Any = None
 ) -> Any:
-    """A chunk's function. Along each edge goes a list of arrays; along the chain, the header too."""
+    """A chunk's function. Each edge has a list of arrays, and the chain has the header too."""
     cut = tracer.cut
     incoming = [edge for edge in cut.edges if edge[1] == index]
     outgoing = [edge for edge in cut.edges if edge[0] == index]

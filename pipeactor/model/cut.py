@@ -34,10 +34,12 @@ class Hints(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """Attributes:
-    function: Its layouts say which chunks hold each part.
-    edges: Who sends to whom, in order. The caller feeds chunk 0, and each chunk the next.
-    routes: For the path of each array of the example, the chunks that read it.
+    """A model's chunks: the leaves that each holds, and the edges between them.
+
+    Attributes:
+        function: Its layouts say which chunks hold each part.
+        edges: Who sends to whom, in order. The caller feeds chunk 0, and each chunk the next.
+        routes: For the path of each array of the example, the chunks that read it.
     """
 
     function: Function

@@ -17,7 +17,7 @@ from pipeactor.model.flow import Flow, flow_of
 from pipeactor.model.layout import Part
 from pipeactor.model.places import Candidates
 from pipeactor.model.program import Program
-from pipeactor.model.scans import Bounds, Scans, even_bounds
+from pipeactor.model.scans import Bounds, Range, Scans, even_bounds
 from pipeactor.model.tracing import Kind, Source, Trace
 
 _MOST_RANGES = 256
@@ -97,8 +97,8 @@ def _holders(
 ) -> dict[Source, frozenset[int]]:
     """The chunks that read each part of the parameters or the closure; the first for the state."""
     needed: dict[int, set[int]] = defaultdict(set)
-    for origins, chunk in zip(reads, chunk_of, strict=True):
-        for value in origins:
+    for values, chunk in zip(reads, chunk_of, strict=True):
+        for value in values:
             needed[value].add(chunk)
     # A summary is computed as soon as its leaves are there, or else they go to where it is needed.
     deadlines = {value: min(chunks) for value, chunks in needed.items()}
@@ -147,7 +147,7 @@ def _splits(flow: Flow, fine: Mapping[int, Bounds], chunk_of: Sequence[int]) -> 
     chunks = {node.range: chunk_of[i] for i, node in enumerate(flow.trunk) if node.range}
     found = {}
     for scan, bounds in fine.items():
-        own = {start: chunks.get((scan, start)) for start in bounds[:-1]}  # type: ignore[call-overload]
+        own = {start: chunks.get(Range(scan, start)) for start in bounds[:-1]}
         if inner := [b for a, b in itertools.pairwise(own) if own[a] != own[b]]:
             found[scan] = (0, *inner, bounds[-1])
     return found

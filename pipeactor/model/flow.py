@@ -40,10 +40,12 @@ class Data(enum.IntEnum):
 
 
 class Flow:
-    """Attributes:
-    trunk, summaries: Those nodes, in the trace's order.
-    weights: The values that come from weights, and not from the trunk.
-    active: The values that depend on a trainable leaf.
+    """A program's nodes and values, by what they depend on.
+
+    Attributes:
+        trunk, summaries: Those nodes, in an order in which they can run.
+        weights: The values that come from weights, and not from the trunk.
+        active: The values that depend on a trainable leaf.
     """
 
     def __init__(self, program: Program, data: Data) -> None:
@@ -61,6 +63,8 @@ class Flow:
             self._add_source(value)
         for node in program.nodes:
             self._add_node(node)
+        if program.writes:
+            self._hoist_writes()
 
     def origins(self, values: Iterable[int]) -> frozenset[int]:
         """What a chunk must have to compute `values`: sources, summaries and trunk values."""
@@ -94,7 +98,7 @@ class Flow:
             self.active.update(node.outs)
         if (
             not self._of_trunk.isdisjoint(node.ins)
-            or (node.eqn is not None and node.eqn.effects)
+            or node.has_effects
             or (paths and (of_weights or _is_costly(node, *paths[0])))
             or (self.data is Data.ALL and (origins or paths))
         ):
@@ -109,6 +113,21 @@ class Flow:
             self.weights.update(node.outs if of_weights else ())
             return
         self._origins.update({value: frozenset([value]) for value in node.outs})
+
+    def _hoist_writes(self) -> None:
+        """Move what only the new state needs to right after its operands, which are then free."""
+        wanted = set(self.program.results)
+        for node in reversed(self.trunk):
+            if node.has_effects or not wanted.isdisjoint(node.outs):
+                wanted.update(node.ins, node.outs)
+        places: dict[int, int] = {}
+        keys = {}
+        for place, node in enumerate(self.trunk):
+            if not node.has_effects and wanted.isdisjoint(node.outs):
+                place = max((places[v] for v in node.ins if v in places), default=place)
+            keys[id(node)] = place
+            places.update(dict.fromkeys(node.outs, place))
+        self.trunk.sort(key=lambda node: keys[id(node)])
 
     def _size(self, value: int) -> int:
         return work.size(self.program.avals[value])

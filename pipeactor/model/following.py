@@ -89,7 +89,7 @@ def _limits(
     for node in flow.trunk:
         lows = [earliest[value] for value in flow.origins(node.ins)]
         low = max([0, *lows, *(low for low, _ in wishes[id(node)])])
-        if node.eqn is not None and node.eqn.effects:
+        if node.has_effects:
             low = last_effect = max(low, last_effect)
         highs = [high for _, high in wishes[id(node)]]
         highs += [chunk for value in node.outs for chunk in written.get(value, ())]

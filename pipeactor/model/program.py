@@ -29,6 +29,10 @@ class Node(NamedTuple):
     remats: tuple[Remat, ...] = ()
     range: Range | None = None
 
+    @property
+    def has_effects(self) -> bool:
+        return self.eqn is not None and bool(self.eqn.effects)
+
 
 class Program:
     """The trace, with the leaves in `sliced` given in slices and the loops in `splits` split.

@@ -121,7 +121,8 @@ class Scans:
         trace.ops, trace.remats = [], {}
         numbers = {id(self.ops[scan]): scan for scan in splits}
         renamed: dict[int, int] = {}
-        ranges, operands = {}, {}
+        ranges: dict[int, Range] = {}
+        operands = {}
         for original in old.ops:
             op = original._replace(ins=tuple(renamed.get(value, value) for value in original.ins))
             remats = old.remats[id(original)]

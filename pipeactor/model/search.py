@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_FLOPS_PER_BYTE = 8
-"""What sending or receiving costs a stage itself. The transfer overlaps with its work."""
+_FLOPS_PER_BYTE, _USUAL_SEND_SHARE = 8, 0.02
+"""What a transfer costs a stage itself, though a usual one counts as at most that of its work."""
 _MEMORY_SHARE, _MEMORY_FLOOR = 1.5, 128 << 20
 """If it can be helped, no chunk has more weights than both that times its share and that floor."""
 _SLOWER_TO_AVOID_PEAKS, _SLOWER_TO_SEND_LESS = 1.25, 1.02
@@ -32,11 +32,15 @@ class Places(NamedTuple):
 
 def choose(places: Places, chunks: int) -> list[int]:
     """The places to cut at: within the bounds on memory, balanced, and sending little."""
+    if chunks == 1:
+        return []
     work, sent, tied, memory = places
     forward = np.triu(np.ones(memory.shape, bool), 1)
     least = _bottleneck(np.where(forward, memory, np.inf), chunks)
     limit = max(least, _MEMORY_SHARE * memory[0, -1] / chunks, _MEMORY_FLOOR)
-    cost = work - work[:, None] + _FLOPS_PER_BYTE * (sent + sent[:, None])
+    usual = max(float(np.median(sent[1:-1])), 1)
+    per_byte = min(_FLOPS_PER_BYTE, _USUAL_SEND_SHARE * work[-1] / chunks / usual)
+    cost = work - work[:, None] + per_byte * (sent + sent[:, None])
     cost = np.where(forward & (memory <= limit), cost, np.inf)
     best = _bottleneck(cost, chunks)
     widths = _peak_widths(work, sent)
@@ -47,7 +51,7 @@ def choose(places: Places, chunks: int) -> list[int]:
             break
     # Of cuts that send the same, the most even one wins.
     evenness = 1e-3 * (cost / max(best, 1)) ** 2
-    price = (sent + tied) / max(float(np.median(sent)), 1) + evenness
+    price = (sent + tied) / usual + evenness
     return _cheapest(np.where(cost <= _SLOWER_TO_SEND_LESS * best, price, np.inf), chunks)
 
 

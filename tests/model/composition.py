@@ -9,6 +9,8 @@ from pipeactor.core import pickling
 from pipeactor.core.layer import declares
 from pipeactor.model.prepared import CutModel
 
+_QUICK = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
+
 
 class Composed:
     """`composed(params, x)` takes the user's own tree, so that `jax.grad` applies to it."""
@@ -80,20 +82,18 @@ def probe(y):
 def run(fn, *args):
     """Unoptimized, since these programs take far longer to compile than to run."""
     lowered = jax.jit(fn).lower(*args)
-    return lowered.compile({"xla_backend_optimization_level": 0})(*args)
+    return lowered.compile(_QUICK)(*args)
 
 
 def assert_same(composed, fn, params, x):
     """The output and the gradient."""
 
-    def both(fn):
-        def value(params):
-            y = fn(params, x)
-            return probe(y), y
+    def value(fn, params):
+        y = fn(params, x)
+        return probe(y), y
 
-        return run(jax.grad(value, has_aux=True), params)
-
-    assert_close(both(composed), both(fn))
+    gradient = jax.grad(value, 1, has_aux=True)
+    assert_close(*run(lambda params: [gradient(f, params) for f in (composed, fn)], params))
 
 
 def check(fn, params, x, stages, **options):

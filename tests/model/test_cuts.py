@@ -97,7 +97,7 @@ def test_explain_takes_a_list_of_layers():
     assert second.leaves == ["[3]['b']", "[3]['w']"] and second.param_bytes == 513 * 512 * 4
     assert first.sent_bytes == 3 * 512 * 4 and first.work + second.work == pytest.approx(1)
     assert len(pa.explain(layers, X, stages=[1, 3]).stages[0].leaves) == 2
-    with pytest.raises(ValueError, match="layer 0.* fails on the example"):
+    with pytest.raises(ValueError, match=r"layer 0.* fails on the example"):
         pa.explain(layers, X.T, stages=2)
 
 
