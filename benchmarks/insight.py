@@ -1,4 +1,4 @@
-"""Measure what `example=` gains, what tracing costs, and the bubble beside the simulator's.
+"""Measure what `example=` gains, what a `Model` and tracing cost, and the bubble.
 
 Run it as `python -m benchmarks.insight`, on an idle machine with two cores or accelerators.
 """
@@ -6,6 +6,7 @@ Run it as `python -m benchmarks.insight`, on an idle machine with two cores or a
 import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import tempfile
 import time
@@ -19,7 +20,7 @@ import jax.numpy as jnp
 import optax
 
 import pipeactor as pa
-from benchmarks.jax_model import block, squared_error
+from benchmarks.jax_model import block, forward, squared_error
 from benchmarks.measure import Laps, Settings
 from benchmarks.pipeactor_model import residual_layers
 from benchmarks.workloads import LEARNING_RATE, STAGES, batch, block_weights, request
@@ -87,6 +88,57 @@ async def start(workload: Settings, rounds: int, scratch: Path) -> None:
         print(f"  {name:<22} ready {ready:.2f} s, first result {first:.2f} s, compiling {each} s")
 
 
+async def whole(workload: Settings, rounds: int, scratch: Path) -> None:
+    """The training step of a Model and of its blocks as layers, in turns, and the time to cut."""
+    for name, size, count in (("small", SMALL, 50), ("large", workload, 2)):
+        x, targets = batch(size)
+        weights = [block_weights(i, size.width) for i in range(size.blocks)]
+        forms: list[Any] = [[pa.Layer(block, w) for w in weights], pa.Model(forward, weights)]
+        options = {"stages": STAGES, "microbatches": size.microbatches, "example": x}
+        times: list[list[float]] = [[], []]
+        async with contextlib.AsyncExitStack() as stack:
+            made = (pa.Trainer(f, squared_error, optax.sgd(LEARNING_RATE), **options) for f in forms)
+            trainers = [await stack.enter_async_context(each) for each in made]
+            for turn in [0, 1] * rounds:
+                for _ in (laps := Laps(count, warmup=1)):
+                    await trainers[turn].step(x, targets)
+                times[turn] += laps.seconds
+        by_hand, cut_ms = (1000 * median(seconds) for seconds in times)
+        print(f"  {name}  layers {by_hand:.2f} ms, Model {cut_ms:.2f} ms: {cut_ms / by_hand - 1:+.1%}")
+    for name, scan in (("unrolled", False), ("scanned", True)):
+        for _ in (laps := Laps(rounds)):
+            pa.explain(transformer(48, workload.width, scan), jnp.zeros((4, 128), int), stages=8)
+        print(f"  cutting 48 blocks, {name}: {max(laps.seconds):.2f} s at most")
+
+
+def transformer(blocks: int, width: int, scan: bool) -> pa.Model:
+    """A decoder with a tied embedding."""
+
+    def init(key: jax.Array) -> Any:
+        def layer(key: jax.Array) -> Any:
+            shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+            return list(map(jax.random.normal, jax.random.split(key, 4), shapes))
+
+        keys = jax.random.split(key, blocks)
+        layers = jax.vmap(layer)(keys) if scan else list(map(layer, keys))
+        return jax.random.normal(key, (1000, width)), layers
+
+    def fn(params: Any, ids: jax.Array) -> jax.Array:
+        def layer(h: jax.Array, weights: Any) -> tuple[jax.Array, None]:
+            qkv, out, up, down = weights
+            heads = (jax.nn.standardize(h) @ qkv).reshape(*ids.shape, 3, 8, -1)
+            q, k, v = jnp.unstack(heads, axis=2)
+            h += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(h.shape) @ out
+            return h + jax.nn.gelu(jax.nn.standardize(h) @ up) @ down, None
+
+        table, layers = params
+        if scan:
+            return jax.lax.scan(layer, table[ids], layers)[0] @ table.T
+        return functools.reduce(lambda h, w: layer(h, w)[0], layers, table[ids]) @ table.T
+
+    return pa.Model(fn, init=init)
+
+
 async def bubble(workload: Settings, rounds: int, scratch: Path) -> None:
     """The large training step. The simulator is given each action's measured mean time."""
     x, targets = batch(workload)
@@ -124,7 +176,7 @@ async def tracing(workload: Settings, rounds: int, scratch: Path) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (cut, start, bubble, tracing)}
+    sections = {section.__name__: section for section in (cut, start, whole, bubble, tracing)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.insight", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pipeactor.compute import signature
 from pipeactor.compute.signature import Signature, Static
 from pipeactor.core import pickling, trees
@@ -48,7 +50,7 @@ class Signatures:
         self._needed: dict[tuple[Signature, bool], frozenset[int]] = {}
 
     def split(self, flat: Flat, train: bool) -> tuple[Signature, list[Any]]:
-        numbers = {i for i, leaf in enumerate(flat.leaves) if type(leaf) in trees.NUMBERS}
+        numbers = {i for i, leaf in enumerate(flat.leaves) if _is_number(leaf)}
         static = {i for i in numbers if type(flat.leaves[i]) is bool}
         while True:  # a branch may need a number that another branch does not
             x, arrays = _split(flat, static)
@@ -80,7 +82,7 @@ class Signatures:
             return None
         needed = frozenset(others)
         # Floats first, since they are the likeliest to change with every call.
-        ranked = sorted(others, key=lambda i: (type(flat.leaves[i]) is int, i))
+        ranked = sorted(others, key=lambda i: (not isinstance(flat.leaves[i], float), i))
         for position in ranked[:_MOST_TRIALS]:
             if len(needed) > 1 and traces(needed - {position}):
                 needed -= {position}
@@ -116,6 +118,10 @@ class Router:
 def array_paths(x: Signature) -> list[str]:
     places = zip(trees.paths(Flat(x.skeleton, [])), x.entries, strict=True)
     return [path for path, entry in places if type(entry) is tuple]
+
+
+def _is_number(leaf: Any) -> bool:
+    return type(leaf) in trees.NUMBERS or isinstance(leaf, (np.number, np.bool_))
 
 
 def _form(x: Signature) -> dict[str, Any]:

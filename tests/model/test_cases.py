@@ -257,7 +257,7 @@ def test_numbers_are_static_only_where_the_model_branches_on_them():
     params = dense_params(4)
     example = {"rows": X, "depth": 4, "again": False, "scale": 0.5, "shift": 1}
     composed = check(fn, params, example, 3)
-    for change in ({"depth": 1}, {"depth": 0}, {"again": True}, {"scale": 2.0, "shift": 7}):
+    for change in ({"depth": 1}, {"depth": np.int64(0)}, {"again": True}, {"scale": 2.0, "shift": 7}):
         assert_same(composed, fn, params, example | change)
 
     def header(**change):
