@@ -97,14 +97,18 @@ async def whole(workload: Settings, rounds: int, scratch: Path) -> None:
         options = {"stages": STAGES, "microbatches": size.microbatches, "example": x}
         times: list[list[float]] = [[], []]
         async with contextlib.AsyncExitStack() as stack:
-            made = (pa.Trainer(f, squared_error, optax.sgd(LEARNING_RATE), **options) for f in forms)
+            made = (
+                pa.Trainer(f, squared_error, optax.sgd(LEARNING_RATE), **options) for f in forms
+            )
             trainers = [await stack.enter_async_context(each) for each in made]
             for turn in [0, 1] * rounds:
                 for _ in (laps := Laps(count, warmup=1)):
                     await trainers[turn].step(x, targets)
                 times[turn] += laps.seconds
         by_hand, cut_ms = (1000 * median(seconds) for seconds in times)
-        print(f"  {name}  layers {by_hand:.2f} ms, Model {cut_ms:.2f} ms: {cut_ms / by_hand - 1:+.1%}")
+        print(
+            f"  {name}  layers {by_hand:.2f} ms, Model {cut_ms:.2f} ms: {cut_ms / by_hand - 1:+.1%}"
+        )
     for name, scan in (("unrolled", False), ("scanned", True)):
         for _ in (laps := Laps(rounds)):
             pa.explain(transformer(48, workload.width, scan), jnp.zeros((4, 128), int), stages=8)

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from pipeactor.compute.signature import is_inexact
-from pipeactor.model import work
+from pipeactor.model import order, work
 from pipeactor.model.program import Node, Program
 from pipeactor.model.tracing import Kind
 
@@ -63,8 +63,9 @@ class Flow:
             self._add_source(value)
         for node in program.nodes:
             self._add_node(node)
-        if program.writes:
-            self._hoist_writes()
+        held = {v for v, s in program.sources.items() if s.kind in (Kind.PARAM, Kind.CLOSED)}
+        reads = [self.origins(node.ins) & held for node in self.trunk]
+        self.trunk = order.with_early_writes(order.by_weights(self.trunk, reads), program.results)
 
     def origins(self, values: Iterable[int]) -> frozenset[int]:
         """What a chunk must have to compute `values`: sources, summaries and trunk values."""
@@ -114,21 +115,6 @@ class Flow:
             return
         self._origins.update({value: frozenset([value]) for value in node.outs})
 
-    def _hoist_writes(self) -> None:
-        """Move what only the new state needs to right after its operands, which are then free."""
-        wanted = set(self.program.results)
-        for node in reversed(self.trunk):
-            if node.has_effects or not wanted.isdisjoint(node.outs):
-                wanted.update(node.ins, node.outs)
-        places: dict[int, int] = {}
-        keys = {}
-        for place, node in enumerate(self.trunk):
-            if not node.has_effects and wanted.isdisjoint(node.outs):
-                place = max((places[v] for v in node.ins if v in places), default=place)
-            keys[id(node)] = place
-            places.update(dict.fromkeys(node.outs, place))
-        self.trunk.sort(key=lambda node: keys[id(node)])
-
     def _size(self, value: int) -> int:
         return work.size(self.program.avals[value])
 
@@ -156,19 +142,19 @@ class Flow:
         """Its FLOPs. In training, a third of them if it has no backward pass."""
         return node.flops / 3 if train and self.active.isdisjoint(node.ins) else node.flops
 
-    def reads(self, order: Sequence[Node]) -> list[frozenset[int]]:
+    def reads(self, nodes: Sequence[Node]) -> list[frozenset[int]]:
         """The origins of each node's operands, and at the end those of the model's results."""
-        return [*(self.origins(node.ins) for node in order), self.origins(self.program.results)]
+        return [*(self.origins(node.ins) for node in nodes), self.origins(self.program.results)]
 
-    def crossing(self, order: Sequence[Node]) -> np.ndarray:
+    def crossing(self, nodes: Sequence[Node]) -> np.ndarray:
         """The bytes that a cut before each node, or at the end, would send. Infinite for a ref."""
         sources = self.program.sources
-        spans = {value: [i, i] for i, node in enumerate(order) for value in node.outs}
-        for i, origins in enumerate(self.reads(order)):
+        spans = {value: [i, i] for i, node in enumerate(nodes) for value in node.outs}
+        for i, origins in enumerate(self.reads(nodes)):
             for value in origins:
                 if value in spans or (value in sources and sources[value].kind is Kind.STATE):
                     spans.setdefault(value, [i, i])[1] = i
-        changes = np.zeros((2, len(order) + 2))
+        changes = np.zeros((2, len(nodes) + 2))
         for value, (first, last) in spans.items():
             aval = self.program.avals[value]
             change = work.nbytes(aval), not _can_be_sent(aval)

@@ -89,6 +89,18 @@ def test_layers_that_the_model_stacks_itself_are_not_tied():
     assert check(fn, dense_params(4), X, 2).tied() == []
 
 
+@pytest.mark.parametrize("scan", [False, True])
+def test_one_encoder_on_two_inputs_is_not_tied(scan):
+    def fn(params, x):
+        first, second = (scanned(params, a)[0] if scan else chain(params, a) for a in x)
+        return first @ second.T
+
+    params = stack(dense_params(6)) if scan else dense_params(6)
+    composed = check(fn, params, batch(3), 3)
+    assert composed.tied() == []
+    assert composed.shapes_sent() == {(0, 1): [X.shape] * 2, (1, 2): [X.shape] * 2}
+
+
 def test_a_stack_that_is_scanned_twice():
     check(lambda p, x: scanned(p, scanned(p, x)[0], reverse=True), stack(dense_params(4)), X, 3)
 
@@ -257,7 +269,12 @@ def test_numbers_are_static_only_where_the_model_branches_on_them():
     params = dense_params(4)
     example = {"rows": X, "depth": 4, "again": False, "scale": 0.5, "shift": 1}
     composed = check(fn, params, example, 3)
-    for change in ({"depth": 1}, {"depth": np.int64(0)}, {"again": True}, {"scale": 2.0, "shift": 7}):
+    for change in (
+        {"depth": 1},
+        {"depth": np.int64(0)},
+        {"again": True},
+        {"scale": 2.0, "shift": 7},
+    ):
         assert_same(composed, fn, params, example | change)
 
     def header(**change):
