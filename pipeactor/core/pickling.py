@@ -49,6 +49,8 @@ class Pickler(cloudpickle.Pickler):
         if type(obj) is types.CodeType:
             # cloudpickle drops the file's name, which tracebacks need. Version 2 is reproducible.
             return marshal.loads, (marshal.dumps(obj, 2),)
+        if type(obj) is jax.custom_vjp:  # in JAX 0.10 its __new__ wants arguments
+            return object.__new__, (jax.custom_vjp,), vars(obj)
         reduced = super().reducer_override(obj)
         if type(obj) is types.FunctionType and reduced is not NotImplemented:
             return _with_library_globals(obj, reduced)
