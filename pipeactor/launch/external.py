@@ -22,8 +22,8 @@ class External(Launcher):
     >>> Pipeline(layers, stages=2, launcher=External("127.0.0.1:7700"))
 
     Args:
-        address: HOST:PORT. A host name that resolves to loopback here, as a machine's own often
-            does, means every interface: the other hosts know it by another address.
+        address: HOST:PORT. It listens on the one address that HOST resolves to here. To listen on
+            every interface, give "0.0.0.0:PORT" or "[::]:PORT".
         token: The shared secret. The default is PIPEACTOR_TOKEN, and then the file
             `~/.config/pipeactor/token`, which is made on first use.
     """
@@ -40,9 +40,14 @@ class External(Launcher):
 
     async def _open(self, topology: Topology, devices: int) -> Fleet:
         host, port = addresses.split_address(self.address)
-        return _ExternalFleet(
-            SocketAuth(tokens.find(self.token), host=addresses.for_listening(host)), port
-        )
+        address = addresses.resolve(host)
+        if addresses.is_loopback_alias(host):
+            logger.warning(
+                f"{host} resolves to {address} here, so only stages on this host can join. For "
+                f"other hosts, give External and the stages an address of this host that they can "
+                f'reach (see `hostname -I`), or use External("0.0.0.0:{port}") for every interface'
+            )
+        return _ExternalFleet(SocketAuth(tokens.find(self.token), host=address), port)
 
 
 class _ExternalFleet(Fleet):

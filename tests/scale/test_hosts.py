@@ -78,7 +78,8 @@ async def train_then_cut_a_cable(folder, prefix):
             )
         ]
         options = {"shards": 2, "heartbeat_timeout": HEARTBEAT, "start_timeout": 100}
-        async with network.trainer(launcher=pa.External("head:7700"), **options) as trainer:
+        everywhere = pa.External("[::]:7700" if ":" in prefix else "0.0.0.0:7700")
+        async with network.trainer(launcher=everywhere, **options) as trainer:
             long = [network.batch(2, seed, length=(9000,)) for seed in range(2)]
             await network.step_both(trainer, network.OneProcess(), *long)
             assert all(stats.bytes_pulled > 0 for stats in await trainer.stats())
@@ -117,8 +118,27 @@ async def give_unreachable_addresses(folder):
         stage(folder, 2, "--rank", "1"),
         pytest.raises(ValueError, match=r"rank 1 cannot reach from 10\.1\.0\.2.*give 10\.1\.0\.1"),
     ):
-        await network.trainer(launcher=pa.External("head:7700")).start()
+        await network.trainer(launcher=pa.External("0.0.0.0:7700")).start()
 
 
 def test_addresses_that_cannot_work_are_refused_with_the_reason(tmp_path):
     isolation.run(give_unreachable_addresses, tmp_path, needs=NEEDS)
+
+
+async def listen_by_name(folder):
+    build(folder, "10.1.0.")
+    with open("/etc/hosts", "a") as names:  # the copy that `build` mounted
+        names.write("127.0.1.1 both\n10.1.0.1 both\n")
+    layers = [pa.Layer(lambda _, x: x + 1, jit=False)]
+    for name, host, address in ("head", 1, "127.0.1.1"), ("both", 2, "10.1.0.1"):
+        with stage(folder, host, "--rank", "0"):
+            async with pa.Pipeline(layers, stages=1, launcher=pa.External(f"{name}:7700")) as pipe:
+                assert await pipe(1) == 2
+                assert listening(os.getpid()) == {address}
+
+
+def test_a_name_is_listened_to_on_its_one_address_and_a_loopback_one_gets_advice(tmp_path):
+    output = isolation.run(listen_by_name, tmp_path, needs=NEEDS)
+    (warning,) = [line for line in output.splitlines() if "resolves to" in line]
+    assert warning.startswith("head resolves to 127.0.1.1 here")
+    assert 'External("0.0.0.0:7700")' in warning

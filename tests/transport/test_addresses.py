@@ -29,8 +29,9 @@ def test_a_name_that_is_no_name():
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "localhost"])
-def test_whoever_says_loopback_listens_on_loopback_alone(host):
-    assert addresses.is_loopback(addresses.for_listening(host))
+def test_whoever_says_loopback_means_it(host):
+    assert addresses.is_loopback(addresses.resolve(host))
+    assert not addresses.is_loopback_alias(host)
 
 
 def test_the_route_to_loopback_is_loopback():

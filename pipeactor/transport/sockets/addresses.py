@@ -23,25 +23,19 @@ def join_address(host: str, port: int | str) -> str:
 
 
 def resolve(host: str) -> str:
-    """A numeric address. IPv4 comes first, so that both ends make the same choice."""
+    """A numeric address. So that both ends choose alike, IPv4 comes first and loopback last."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
         raise ValueError(f"the host {host!r} cannot be resolved: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    numeric = [str(entry[4][0]) for entry in found]
+    return min(numeric, key=lambda address: (":" in address, is_loopback(address)))
 
 
 def is_loopback_alias(host: str) -> bool:
     """Whether a name that other hosts may know this one by means loopback here, like 127.0.1.1."""
     means_loopback = re.fullmatch(r"[\d.]+|.*:.*|.*(localhost|loopback).*", host, re.IGNORECASE)
     return not means_loopback and is_loopback(resolve(host))
-
-
-def for_listening(host: str) -> str:
-    """The address to bind so that whoever connects to `host` gets through."""
-    if not is_loopback_alias(host):
-        return resolve(host)
-    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
 
 def is_loopback(address: str) -> bool:
