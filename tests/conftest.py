@@ -1,5 +1,7 @@
 import gc
+import importlib.util
 import os
+import signal
 import threading
 import time
 
@@ -16,6 +18,11 @@ jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# A shell starts a background job with SIGINT ignored, and children inherit that, so the programs
+# under test would never see Ctrl-C. A handler that does nothing is not inherited.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run whole grids and the slow variants")
@@ -24,6 +31,24 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and not item.config.getoption("--full"):
         pytest.skip("runs with --full")
+
+
+def _skipped_if_flax_is_absent(report):
+    """Flax may lag behind the newest JAX, and `scripts/test-jax` then runs without it."""
+    needs_flax = report.failed and "No module named 'flax'" in report.longreprtext
+    if needs_flax and not importlib.util.find_spec("flax"):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, "Flax is not installed")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _skipped_if_flax_is_absent((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _skipped_if_flax_is_absent((yield))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import pipeactor as pa
 from tests.support import assert_close, assert_same_bits
@@ -120,6 +119,8 @@ async def test_an_equinox_module_is_valid_params():
 
 
 async def test_a_layer_that_mutates_params_is_pointed_to_state():
+    from flax import nnx
+
     def assign(p, x):
         p["calls"] = p["calls"] + 1
         return x

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from pipeactor.compute.optimizer import parts
@@ -127,6 +126,8 @@ def test_x64_with_mixed_complex_and_empty_leaves():
 
 
 def test_equinox_and_nnx_layers():
+    from flax import nnx
+
     module = eqx.filter(eqx.nn.Linear(3, 2, key=jax.random.key(0)), eqx.is_array)
     model = [module, nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))]
     stages = assert_equals_one_process(optax.sgd(0.1, 0.9), model, [WOVEN])
