@@ -92,6 +92,29 @@ def test_a_state_that_could_not_come_back_is_refused_when_saving(value, message)
         StateCodec(trees.flatten({"x": None}), "layer 3").encode({"x": value})
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Tally:
+    total: Any
+    mode: str = dataclasses.field(default="adding", metadata={"static": True})
+
+
+async def test_a_changed_static_field_in_state_is_refused_and_the_last_save_stays(tmp_path):
+    def count(w, x, *, state):
+        return x * w, Tally(state.total + 1, "resting" if len(x) > 1 else state.mode)
+
+    layers = [pa.Layer(count, np.float32(1), state=Tally(np.int32(0)))]
+    options = {"stages": 1, "microbatches": 1, "launcher": pa.InProcess()}
+    async with pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(1.0), **options) as trainer:
+        await trainer.step(np.ones(1, np.float32), None)
+        await trainer.save(tmp_path)
+        await trainer.step(np.ones(2, np.float32), None)
+        with pytest.raises(pa.CheckpointError, match=r"static field.*layer 0.*adding.*resting"):
+            await trainer.save(tmp_path)
+        await trainer.restore(tmp_path)
+        assert (trainer.step_count, await trainer.params()) == (1, [0])
+
+
 def layers(draw):
     def number(params, words, *, state):
         ids = [state.setdefault(word, len(state)) for word in words.split()]

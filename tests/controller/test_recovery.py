@@ -181,6 +181,21 @@ async def test_trainers_share_a_snapshot_dir_and_leave_it_clean(tmp_path):
     assert os.listdir(tmp_path) == ["notes.txt"]
 
 
+async def test_the_snapshot_outlives_the_final_loss_and_can_be_restored(tmp_path, caplog):
+    async with counter(snapshot_dir=tmp_path, snapshot_every=2, launcher=pa.Local()) as trainer:
+        kill(trainer, 0)
+        for _ in range(3):
+            await trainer.step(*ONE)
+        kill(trainer, 0)
+        with pytest.raises(pa.StageLost):
+            await trainer.step(*ONE)
+    (kept,) = tmp_path.iterdir()
+    assert f"kept the snapshot of step 2 in {kept}" in caplog.text
+    async with counter(restarts=0) as heir:
+        await heir.restore(kept)
+        assert (heir.step_count, await heir.params()) == (2, [-2])
+
+
 async def test_large_batches_bring_the_snapshot_forward(monkeypatch):
     temporary = tempfile.TemporaryDirectory(dir="/tmp")
     monkeypatch.setattr(tempfile, "tempdir", temporary.name)

@@ -11,6 +11,7 @@ import time
 import types
 
 import numpy as np
+import psutil
 import pytest
 
 import pipeactor as pa
@@ -88,6 +89,22 @@ async def test_closing_fails_the_calls_in_flight_even_if_a_stage_holds_the_gil(s
             await asyncio.gather(pipe.aclose(), pipe.aclose())
             assert {type(error) for error in await calls} == {pa.PipelineClosed}
         assert not is_running(pipe.workers[0].pid)
+
+
+@pytest.mark.parametrize("moment", ["before any process", "once there is a process"])
+async def test_closing_during_the_launch_fails_the_start_and_leaves_nothing(moment):
+    me = psutil.Process()
+    before = set(me.children())
+    pipe = pa.Pipeline([PASS, PASS], stages=2)
+    starting = asyncio.create_task(pipe.start())
+    await asyncio.sleep(0)  # it runs up to its first wait
+    if moment == "once there is a process":
+        await eventually(lambda: set(me.children()) - before)
+    async with asyncio.timeout(5):
+        await pipe.aclose()
+        with pytest.raises(pa.PipelineClosed):
+            await starting
+    assert set(me.children()) <= before
 
 
 async def test_a_start_that_fails_says_why_and_leaves_nothing(monkeypatch):

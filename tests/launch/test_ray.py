@@ -21,6 +21,7 @@ from tests.scale import isolation
 from tests.support import assert_close, eventually, finished, is_running, python
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+NODE = {"num_cpus": 2, "object_store_memory": 80 << 20, "include_dashboard": False}
 IDENTITY = [pa.Layer(lambda _, x: x)]
 
 
@@ -103,6 +104,22 @@ async def ask_for_too_much(ray):
     await until_all_is_free(ray, [])
 
 
+async def replace_a_node(ray, cluster):
+    (doomed,) = cluster.worker_nodes
+    layers = [pa.Layer(lambda _, x: x + 1, jit=False)] * 2
+    async with pa.Pipeline(layers, stages=2, restarts=1, launcher=pa.Ray({"CPU": 2})) as pipe:
+        before = {node_of(worker.pid) for worker in pipe.workers}
+        cluster.remove_node(doomed)
+        await eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
+        await eventually(lambda: not all(is_running(worker.pid) for worker in pipe.workers))
+        call = asyncio.create_task(pipe(0))
+        # The case itself: for a while, the cluster cannot hold the pipeline.
+        assert not (await asyncio.wait([call], timeout=3))[0], call
+        cluster.add_node(**NODE)
+        assert await call == 2
+        assert len({node_of(worker.pid) for worker in pipe.workers} - before) == 1
+
+
 async def on_two_nodes(folder):
     os.environ["MEGASCALE_SLICE_ID"] = "7"  # left by an earlier job, and inherited by the nodes
     import ray
@@ -110,11 +127,12 @@ async def on_two_nodes(folder):
 
     cluster = Cluster()
     for _ in range(2):
-        cluster.add_node(num_cpus=2, object_store_memory=80 << 20, include_dashboard=False)
+        cluster.add_node(**NODE)
     ray.init(address=cluster.address)
     await ask_for_too_much(ray)
     await spawn_two_slices(ray)
     await train_the_demo_and_lose_an_actor(ray, folder)
+    await replace_a_node(ray, cluster)
     assert ray.is_initialized()
     ray.shutdown()
     cluster.shutdown()

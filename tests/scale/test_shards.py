@@ -1,4 +1,5 @@
 import asyncio
+import json
 import logging
 import os
 import signal
@@ -114,6 +115,29 @@ async def test_sharded_stages_under_zb_v_with_state_and_differently_sharded_acti
             outputs = await asyncio.gather(sequence(x[:2]), trainer(x[:2]), sequence(x[:2]))
         assert_close(outputs, [model(w, x[:2], count) for count in (2, 2, 3)], 1e-4, 1e-4)
         assert all(stats.bytes_pulled > 0 for stats in await trainer.stats())
+
+
+async def test_traces_begin_and_end_while_calls_pass_through_shards(tmp_path):
+    """A trace's requests reach the later stage's shards in different places among the calls."""
+    # The shards exchange the result of plain Python, so they must take it at the same moment.
+    layers = [pa.Layer(lambda _, x: x + 1, jit=False)] * 2
+    async with pa.Pipeline(layers, stages=2, shards=2, timeout=20) as pipe:
+        tracing = True
+
+        async def keep_calling(x):
+            while tracing:
+                assert await pipe(x) == x + 2
+
+        await pipe(np.float32(0))
+        async with asyncio.TaskGroup() as callers:
+            for x in np.arange(4, dtype=np.float32):
+                callers.create_task(keep_calling(x))
+            for _ in range(15):
+                async with pipe.trace(tmp_path / "run.json"):
+                    assert await pipe(np.float32(-2)) == 0
+                events = json.loads((tmp_path / "run.json").read_text())["traceEvents"]
+                assert {e["pid"] for e in events if e.get("cat") == "forward"} == {0, 1, 2, 3}
+            tracing = False
 
 
 @pytest.mark.parametrize(
