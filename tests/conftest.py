@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 import signal
+import tempfile
 import threading
 import time
 
@@ -26,6 +27,33 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run whole grids and the slow variants")
+
+
+def pytest_configure(config):
+    if not config.getoption("--full"):
+        _share_compiled_programs(config)
+
+
+def _share_compiled_programs(config):
+    """Many tests compile the same small programs, so one run's workers share a fresh cache.
+
+    Stages in other processes go without it, as they do for users. A hit still counts as a
+    compilation in `jax.monitoring`, so it hides nothing from the tests that count them.
+    """
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="pipeactor-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["PIPEACTOR_TESTS_CACHE"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["PIPEACTOR_TESTS_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # JAX may read an entry that is still being written, and then compiles for itself.
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects; without this the collector searches the imported ones for ever.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
