@@ -31,7 +31,7 @@ async def train(trainer: Trainer, text: bytes, steps: int, stop_signals: list[in
     losses: list[float] = []
     compiled_at, shown_at, rate = 0.0, -math.inf, ""
     # A terminal's line is redrawn; a log file gets a new one now and then.
-    interval, ending = (0.1, "\r") if sys.stderr.isatty() else (5.0, "\n")
+    interval, width, ending = (0.1, _LINE_WIDTH, "\r") if sys.stderr.isatty() else (5.0, 0, "\n")
     while trainer.step_count < steps and not stop_signals:
         losses.append(float((await trainer.step(*batch_for(text, trainer.step_count))).loss))
         now = time.perf_counter()
@@ -43,12 +43,7 @@ async def train(trainer: Trainer, text: bytes, steps: int, stop_signals: list[in
         if is_last or now - shown_at >= interval:
             shown_at = now
             line = f"Step {trainer.step_count}/{steps}: loss {losses[-1]:.3f}{rate}"
-            print(
-                line.ljust(_LINE_WIDTH),
-                end="\n" if is_last else ending,
-                file=sys.stderr,
-                flush=True,
-            )
+            print(line.ljust(width), end="\n" if is_last else ending, file=sys.stderr, flush=True)
     if losses:
         print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}{rate}.")
 
