@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
+
+import jax
 
 from pipeactor.core import checks
 
@@ -72,8 +75,21 @@ class Layer:
                 raise ValueError("give a layer either params or init, not both")
         if self.name is not None and not isinstance(self.name, str):
             raise TypeError(f"name must be a str, not {type(self.name).__name__}")
+        refuse_refs("params", self.params)
+        refuse_refs("state", self.state)
         if self.specs is not None and not self.jit:
             raise ValueError("specs needs a jitted layer, but this one has jit=False")
+
+
+def refuse_refs(name: str, tree: Any) -> None:
+    """A mutable array would change without a step's knowing, and so could not be rolled back."""
+    with contextlib.suppress(ValueError):  # JAX cannot sort a dict's mixed keys
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            if isinstance(leaf, jax.Ref):
+                raise TypeError(
+                    f"{name}{jax.tree_util.keystr(path)} is a jax.new_ref, which a layer cannot "
+                    "keep; give its array as state, and return the new one: (y, new_state)"
+                )
 
 
 def declares(layer: Layer, keyword: str) -> bool:

@@ -52,7 +52,7 @@ def _of_dataclass(cls: Any) -> Registration | None:
         for name in names:
             object.__setattr__(instance, name, name)
         try:
-            data, static = tree_util.flatten_one_level(instance)
+            keyed, static = tree_util.flatten_one_level_with_keys(instance)
         except AttributeError as error:  # a class that is no dataclass does not list its fields
             if error.name is None or error.name in names:
                 return None
@@ -60,11 +60,11 @@ def _of_dataclass(cls: Any) -> Registration | None:
         except Exception:  # a flatten function of its own, which wants real values
             return None
         else:
-            used = [*data, *static] if type(static) is tuple else [static]
-            if not all(type(name) is str and name in names for name in used):
+            data = [name if key == tree_util.GetAttrKey(str(name)) else None for key, name in keyed]
+            if type(static) is not tuple or not all(name in names for name in (*data, *static)):
                 return None
-            dropped = [name for name in names if name not in used]
-            return Registration(tree_util.register_dataclass, (list(data), static, dropped))
+            dropped = [name for name in names if name not in (*data, *static)]
+            return Registration(tree_util.register_dataclass, (data, static, dropped))
     return None
 
 

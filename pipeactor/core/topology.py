@@ -8,6 +8,9 @@ from pipeactor.core import checks
 
 AXES = ("stages", "replicas", "shards")
 
+CALLER = -1
+"""Stands for the program that started the ranks, in place of a rank, a stage or a chunk."""
+
 
 @dataclass(frozen=True)
 class Topology:

@@ -6,7 +6,9 @@ layers cannot be seen. The skeleton is a cache key and a wire format at once.
 
 from __future__ import annotations
 
+import copy
 import functools
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ NUMBERS = (bool, int, float, complex)
 ARRAYS = (np.ndarray, np.generic, jax.Array)
 
 _JAX_LEAF = tree_util.tree_structure(0)
-_LEAF, _NONE, _TUPLE, _LIST, _DICT, _NAMED_TUPLE, _REGISTERED = range(7)
+_LEAF, _NONE, _TUPLE, _LIST, _DICT, _NAMED_TUPLE, _REGISTERED, _MAPPING = range(8)
 _ONE_LEAF = msgpack.packb(_LEAF)
 _LONGEST_CACHED_SKELETON = 1 << 18
 _TOO_DEEP = f"the tree is nested more than {MAX_DEPTH} levels deep, or contains itself"
@@ -52,6 +54,16 @@ def unflatten_node(cls: type, aux: Any, children: Sequence[Any]) -> Any:
     return tree_util.PyTreeDef.from_node_data_and_children(
         tree_util.default_registry, (cls, aux), [_JAX_LEAF] * len(children)
     ).unflatten(children)
+
+
+def join(flats: Sequence[Flat]) -> Flat:
+    """Several trees as one tuple. A single tree stays as it is."""
+    return flats[0] if len(flats) == 1 else flatten(tuple(map(unflatten, flats)))
+
+
+def separate(flat: Flat, count: int) -> list[Flat]:
+    """The `count` trees that `join` has made one."""
+    return [flat] if count == 1 else [flatten(tree) for tree in unflatten(flat)] if count else []
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
@@ -139,6 +151,11 @@ def _outline(node: Any, leaves: list[Any], depth: int) -> Any:
         else:
             static = _dump(aux, f"the static part of {cls.__name__}")
             head = [_REGISTERED, [_dump_class(cls), static]]
+    elif isinstance(node, (UserDict, dict)) and (keys := _keys_of_arrays(node, depth)):
+        # Such as a tokenizer gives. Its other entries are static, as all of it is without arrays.
+        shell, children = copy.copy(node), [node[key] for key in keys]
+        shell.update(dict.fromkeys(keys))
+        head = [_MAPPING, _dump((shell, keys), f"the {cls.__name__}")]
     else:
         leaves.append(node)
         return _LEAF
@@ -147,6 +164,17 @@ def _outline(node: Any, leaves: list[Any], depth: int) -> Any:
     for child in children:
         head.append(_outline(child, leaves, depth + 1))
     return head
+
+
+def _keys_of_arrays(mapping: Any, depth: int) -> list[Any]:
+    def has_arrays(value: Any) -> bool:
+        leaves: list[Any] = []
+        _outline(value, leaves, depth + 1)
+        return any(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves)
+
+    if depth >= MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    return [key for key, value in mapping.items() if has_arrays(value)]
 
 
 def _dump(value: Any, what: str) -> bytes:
@@ -180,7 +208,7 @@ def _revive(node: Any, depth: int) -> Any:
     if depth >= MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
     kind, detail, *children = node
-    if kind == _DICT and type(detail) is bytes:
+    if kind in (_DICT, _MAPPING) and type(detail) is bytes:
         detail = pickling.loads(detail)
     elif kind == _NAMED_TUPLE:
         detail = _load_class(detail)
@@ -198,6 +226,10 @@ def _build(node: Any, leaves: Iterator[Any]) -> Any:
         return dict(zip(detail, children, strict=True))
     if kind == _NAMED_TUPLE:
         return detail._make(children)
+    if kind == _MAPPING:
+        mapping = copy.copy(detail[0])
+        mapping.update(zip(detail[1], children, strict=True))
+        return mapping
     if kind == _REGISTERED:
         return unflatten_node(detail[0], detail[1], children)
     return tuple(children) if kind == _TUPLE else children
@@ -213,6 +245,8 @@ def _walk(node: Any, path: str) -> Iterator[tuple[str, str]]:
         name, steps = detail.__name__, [f".{field}" for field in detail._fields]
     elif kind == _REGISTERED:
         name = detail[0].__name__
+    elif kind == _MAPPING:
+        name, steps = type(detail[0]).__name__, [f"[{key!r}]" for key in detail[1]]
     else:
         name = {_TUPLE: "tuple", _LIST: "list", _DICT: "dict"}[kind]
     yield path, name

@@ -1,56 +1,97 @@
-"""A stage's actions, with all that the executor would otherwise work out at every step."""
+"""Lowering a schedule to a plan, in which every message is an instruction of its own."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-from pipeactor import schedules
-from pipeactor.schedules import Action, Kind
+from pipeactor.core.topology import CALLER
+from pipeactor.plan.instructions import Instruction, Plan, Recv, Run, Send, Visit
+from pipeactor.plan.partition import Edge, Partition
+from pipeactor.plan.schedules.actions import Action, Kind, Schedule
+
+Groups = Sequence[tuple[int, ...]]
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
-    """One action.
+def lower(
+    schedule: Schedule, partition: Partition | None = None, groups: Groups | None = None
+) -> Plan:
+    """The plan of a schedule, by default for a chain of chunks.
 
-    Attributes:
-        source, target: The pieces that it receives from and sends to, if any.
-        split: Whether it is an input gradient, which leaves the weight gradient for later.
-        fuse: If it is a forward pass with the loss, and its backward pass is next, that `split`.
+    With `groups`, the schedule's microbatch i stands for all the microbatches in `groups[i]`.
     """
+    partition = partition or Partition.of([1] * schedule.pieces, schedule.piece_stages)
+    groups = groups or [(index,) for index in range(schedule.microbatches)]
+    edges = {
+        (k, chunk): _edges(partition, k, chunk) for k in Kind for chunk in range(schedule.pieces)
+    }
 
-    name: str
-    chunk: int
-    microbatch: int
-    forward: bool
-    weights_only: bool
-    split: bool
-    source: int | None
-    target: int | None
-    fuse: bool | None
+    def row(actions: Sequence[Action]) -> Iterator[Instruction]:
+        for action, following in itertools.zip_longest(actions, actions[1:]):
+            kind, chunk, index = action
+            reads, writes = edges[kind, chunk]
+            fuses = (
+                kind is Kind.FORWARD and not writes and following and following[1:] == action[1:]
+            )
+            run = Run(kind, chunk, groups[index], reads, writes, following.kind if fuses else None)
+            local = {CALLER, *partition.chunks_on(partition.stage_of(chunk))}
+            yield from _receives(partition, run, local)
+            yield run
+            yield from _sends(partition, run, local)
+
+    return Plan(schedule.name, partition, tuple(tuple(row(own)) for own in schedule.actions))
 
 
-@functools.lru_cache(maxsize=128)
-def turns(
-    schedule: str, stages: int, microbatches: int, chunks: int | None, stage: int
-) -> tuple[Turn, ...]:
-    built = schedules.build(schedule, stages, microbatches, chunks)
-    actions = built.actions[stage]
-    pairs = itertools.zip_longest(actions, actions[1:])
-    return tuple(_turn(action, following, built.pieces) for action, following in pairs)
+def plan_forward(partition: Partition) -> Plan:
+    """The plan for one forward pass of one microbatch."""
+    rows = [
+        tuple(Action(Kind.FORWARD, chunk, 0) for chunk in partition.chunks_on(stage))
+        for stage in range(max(partition.chunk_stages) + 1)
+    ]
+    return lower(Schedule("forward", tuple(rows), partition.chunk_stages, 1), partition)
 
 
-def _turn(action: Action, following: Action | None, pieces: int) -> Turn:
-    kind, piece, microbatch = action
-    forward, weights_only = kind is Kind.FORWARD, kind is Kind.WEIGHT_GRAD
-    way = 1 if forward else -1
-    source, target = (
-        neighbour if 0 <= neighbour < pieces and not weights_only else None
-        for neighbour in (piece - way, piece + way)
-    )
-    fuse = None
-    if forward and target is None and following is not None and following[1:] == action[1:]:
-        fuse = following.kind is Kind.INPUT_GRAD
-    split = kind is Kind.INPUT_GRAD
-    return Turn(kind.value, piece, microbatch, forward, weights_only, split, source, target, fuse)
+def plan_visits(partition: Partition, stage: int) -> dict[int, Visit]:
+    """A stage's part in an inference call, by the chunk at which the call arrives."""
+    visits = {}
+    for owner, consecutive in itertools.groupby(range(partition.chunks), partition.stage_of):
+        if owner != stage:
+            continue
+        chunks = list(consecutive)
+        runs = [Run(Kind.FORWARD, c, (0,), *_edges(partition, Kind.FORWARD, c)) for c in chunks]
+        receives = [recv for run in runs for recv in _receives(partition, run, set(chunks))]
+        sends = [send for run in runs for send in _sends(partition, run, set(chunks))]
+        # The call takes the nearest edges, so that it visits every chunk in order.
+        entry = max(receives, key=lambda recv: (recv.edge.target == chunks[0], recv.edge.source))
+        exit = min(sends, key=lambda send: (send.edge.target, -send.edge.source), default=None)
+        visits[chunks[0]] = Visit(
+            entry.edge,
+            tuple(recv for recv in receives if recv is not entry),
+            tuple(runs),
+            tuple(send for send in sends if send is not exit),
+            exit,
+        )
+    return visits
+
+
+def _edges(
+    partition: Partition, kind: Kind, chunk: int
+) -> tuple[tuple[Edge, ...], tuple[Edge, ...]]:
+    """The edges that a pass reads, and those that it writes."""
+    ins, outs = partition.into(chunk), partition.out_of(chunk)
+    if kind is Kind.FORWARD:
+        return ins, outs
+    if kind is Kind.WEIGHT_GRAD:
+        return (), ()
+    back = tuple(edge.reversed() for edge in ins if edge.source != CALLER)
+    return tuple(edge.reversed() for edge in outs), back
+
+
+def _receives(partition: Partition, run: Run, local: set[int]) -> list[Recv]:
+    remote = (edge for edge in run.reads if edge.source not in local)
+    return [Recv(edge, run.microbatches, partition.stage_of(edge.source)) for edge in remote]
+
+
+def _sends(partition: Partition, run: Run, local: set[int]) -> list[Send]:
+    remote = (edge for edge in run.writes if edge.target not in local)
+    return [Send(edge, run.microbatches, partition.stage_of(edge.target)) for edge in remote]
