@@ -14,6 +14,8 @@ import jax
 import numpy as np
 import psutil
 
+import pipeactor as pa
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -100,3 +102,18 @@ def script(folder, text, name="program.py"):
     path = Path(folder) / name
     path.write_text(textwrap.dedent(text))
     return path
+
+
+class Losable(pa.InProcess):
+    """Ranks in this process, of which `lose` reports one dead, as a launcher does after a crash."""
+
+    def __init__(self):
+        object.__setattr__(self, "fleets", [])
+
+    async def _open(self, topology, devices):
+        self.fleets.append(await super()._open(topology, devices))
+        return self.fleets[-1]
+
+    async def lose(self, rank=0, fleet=-1):
+        self.fleets[fleet].on_exit(rank)
+        await asyncio.sleep(0)  # the report takes one turn of the loop

@@ -1,5 +1,6 @@
 """The exports, and the arguments that are refused before anything starts."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -66,6 +67,14 @@ jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
         (lambda: pa.External(token=""), ValueError, "token"),
         (lambda: pa.Topology(stages=0), ValueError, "stages"),
         (lambda: trainer(schedule="zigzag"), ValueError, "schedule"),
+        (lambda: trainer(microbatch=4), TypeError, r"^Trainer\(\) .*'microbatch'.*'microbatches'"),
+        (lambda: trainer(stage=2), TypeError, r"^Trainer\(\) .*Did you mean 'stages'"),
+        (
+            lambda: pa.Layer(len, state={"n": jax.new_ref(1.0)}),
+            TypeError,
+            r"state\['n'\] is a jax.new_ref",
+        ),
+        (lambda: pa.Layer(len, jax.new_ref(1.0)), TypeError, "params is a jax.new_ref"),
         (lambda: trainer(microbatches=0), ValueError, "microbatches"),
         (lambda: trainer(schedule="zb-v", stages=[2, 2]), ValueError, "stages as a count"),
         (lambda: trainer(schedule="interleaved", stages=3), ValueError, "at least 6 layers"),

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 from pipeactor.compute.catalog import Catalog
 from pipeactor.core import layer as layer_module
@@ -32,15 +30,3 @@ def about_parameters(catalog: Catalog) -> None:
             "the model has nothing to train: no jitted layer has a trainable array of floats "
             "(a Python number among the params is static)"
         )
-
-
-def about_uncut(name: str, value: Any, rows: int) -> None:
-    """`value` has no array to cut, but the rest of the batch is cut."""
-    if isinstance(value, (list, tuple)) and len(value) == rows:
-        _warn_once(
-            f"{name} is a {type(value).__name__} with an item for each row, but only arrays are "
-            f"cut, so every microbatch gets all of it; pass numpy.array({name}) or Microbatches"
-        )
-
-
-_warn_once = functools.cache(logger.warning)

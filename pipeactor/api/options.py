@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pipeactor.core import checks
@@ -56,5 +57,14 @@ def stage_count(
     return count
 
 
-def bounds(counts: Sequence[int]) -> list[int]:
-    return [0, *itertools.accumulate(counts)]
+def check_keywords(name: str, given: Iterable[str], *takers: Callable[..., Any]) -> None:
+    """Refuse a keyword that none of `takers` has, and suggest the nearest that one has."""
+    parameters = (p for taker in takers for p in inspect.signature(taker).parameters.values())
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    for keyword in given:
+        if keyword not in known:
+            (nearest,) = difflib.get_close_matches(keyword, known, n=1, cutoff=0)
+            raise TypeError(
+                f"{name}() got an unexpected keyword argument {keyword!r}. "
+                f"Did you mean {nearest!r}?"
+            )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import Any, Self
@@ -11,22 +12,24 @@ from typing import Any, Self
 from pipeactor.api import cautions, options, streaming
 from pipeactor.api.sequence import Sequence
 from pipeactor.checkpoint import arguments
-from pipeactor.controller import deadlines, observation, warmup
+from pipeactor.controller import deadlines, startup, tracing, transactions, warmup
 from pipeactor.controller.admission import AdmissionQueue
 from pipeactor.controller.deployment import Deployment, Worker
-from pipeactor.controller.driver import Cluster
-from pipeactor.controller.exclusive import Exclusive
+from pipeactor.controller.driver import Driver
 from pipeactor.controller.inference import Inference
-from pipeactor.controller.persistence import Persistence, Restored
-from pipeactor.controller.recovery import Recovery
+from pipeactor.controller.operations import Operations
+from pipeactor.controller.recovery import Recovery, retrying
 from pipeactor.controller.snapshots import Snapshots
 from pipeactor.core import checks
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed, PipelineError
 from pipeactor.launch.base import Launcher
+from pipeactor.observe.stats import RankStats, Stats
 from pipeactor.plan.cut import even_cut
+from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
+from pipeactor.protocol.events import Ready
 from pipeactor.worker.training import TrainConfig
 
 
@@ -51,13 +54,11 @@ class Pipeline:
         restarts: How often a lost stage is replaced before `StageLost` is final.
     """
 
-    _cluster: Cluster
+    # These exist from the moment at which there is a `_driver`.
     _deployment: Deployment
-    _recovery: Recovery
+    _snapshots: Snapshots
     _inference: Inference
-    _exclusive: Exclusive
-    _persistence: Persistence
-    _snapshots: Snapshots | None = None
+    _operations: Operations
     _snapshot_dir: str | None = None
     _snapshot_every = 1
 
@@ -104,7 +105,8 @@ class Pipeline:
         # Shards must take requests in one order, but several chunks are fed from several sides.
         self._admission = AdmissionQueue(1 if chunks > 1 and shards > 1 else max_in_flight)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._running = self._closed = False
+        self._driver: Driver | None = None
+        self._started = self._closed = False
 
     def _place_chunks(self, stages: int) -> tuple[int, ...]:
         """The stage of each chunk of the model."""
@@ -120,82 +122,74 @@ class Pipeline:
         if self._loop is not None:
             raise PipelineError("the pipeline has already been started")
         self._loop = asyncio.get_running_loop()
-        use_mesh = any(layer.specs is not None for layer in self._layers)
-        self._cluster = Cluster(self._topology, self._devices, self._heartbeat_timeout, use_mesh)
         try:
-            async with deadlines.starting(self._cluster, self._start_timeout):
-                await self._deploy()
-            self._cluster.check()
+            driver = await self._open()
+            async with deadlines.starting(driver, self._start_timeout):
+                await startup.launch(driver, driver.ranks)
+                await startup.connect(driver, driver.ranks, self._setup)
+                await self._load()
+            driver.handle(Ready(self._restarts))
+            await driver.ready()
         except BaseException:
             await self.aclose()
             raise
-        self._recovery = Recovery(
-            self._deployment, self._restarts, self._start_timeout, self._reinstate
-        )
-        self._inference = Inference(
-            self._deployment, self._recovery, self._admission, self._timeout
-        )
-        self._exclusive = Exclusive(
-            self._cluster,
-            self._recovery,
-            self._admission,
-            self._persistence,
-            self._snapshots,
-            self._timeout,
-        )
-        self._running = True
+        self._started = True
         return self
 
-    async def _deploy(self) -> None:
-        cluster, chunk_stages = self._cluster, self._place_chunks(self._topology.stages)
-        counts = self._counts or even_cut(len(self._layers), len(chunk_stages))
-        self._deployment = Deployment(
-            cluster, self._layers, counts, chunk_stages, self._seed, self._train_config()
+    async def _open(self) -> Driver:
+        use_mesh = any(layer.specs is not None for layer in self._layers)
+        self._setup = startup.RankSetup(self._devices, use_mesh)
+        driver = await startup.open_driver(
+            self._launcher,
+            self._topology,
+            self._devices,
+            self._heartbeat_timeout,
+            self._start_timeout,
         )
-        self._persistence = Persistence(cluster)
-        await cluster.launch(self._launcher)
-        await cluster.gather(cluster.ranks)
-        if self._restarts:
-            self._deployment.compare_inits = self._train_config() is None
-            self._snapshots = Snapshots(
-                self._deployment, self._persistence, self._snapshot_dir, self._snapshot_every
-            )
-        await self._load()
+        self._deployment = deployment = self._deploy(driver)
+        deployment.compare_inits = bool(self._restarts) and deployment.train_config is None
+        every = self._snapshot_every if self._restarts else None
+        self._snapshots = snapshots = Snapshots(deployment, self._snapshot_dir, every)
+        driver.recover = recovery = Recovery(
+            deployment, self._setup, snapshots, self._start_timeout
+        )
+        self._inference = Inference(deployment, recovery, self._admission, self._timeout)
+        self._operations = Operations(driver, self._admission, snapshots, self._timeout)
+        self._driver = driver
+        if self._closed:  # the close found no driver yet
+            raise PipelineClosed("the pipeline is closed")
+        return driver
+
+    def _deploy(self, driver: Driver) -> Deployment:
+        chunk_stages = self._place_chunks(self._topology.stages)
+        counts = self._counts or even_cut(len(self._layers), len(chunk_stages))
+        partition = Partition.of(counts, chunk_stages)
+        return Deployment(driver, self._layers, partition, self._seed, self._train_config())
 
     async def _load(self) -> None:
-        example = self._warmup()
+        deployment, example = self._deployment, self._warmup()
+        if example is not None and self._counts is None:
+            await warmup.fit(deployment, example)
+        await deployment.load(deployment.driver.ranks)
         if example is not None:
-            await warmup.fit(self._deployment, example, recut=self._counts is None)
-        await self._deployment.load(self._cluster.ranks)
-        if example is not None:
-            await warmup.warm_up(self._deployment, example)
+            await warmup.warm_up(deployment, example)
 
     def _warmup(self) -> warmup.Example | None:
         return None if self._example is None else warmup.Example(self._example)
-
-    async def _reinstate(self) -> None:
-        """After lost ranks have been replaced, bring back what the model had become."""
-        if self._snapshots is not None:
-            await self._snapshots.reinstate()
 
     async def aclose(self) -> None:
         """End the ranks. Calls in flight raise `PipelineClosed`. Closing twice is harmless."""
         if self._loop is not None and not self._closed:
             self._check_loop()
-        was_running, self._running, self._closed = self._running, False, True
-        if was_running:
-            self._exclusive.closed = True
-        if self._loop is not asyncio.get_running_loop():
+        was_running, self._closed = self._started and not self._closed, True
+        if self._driver is None or self._loop is not asyncio.get_running_loop():
             return
-        try:
-            if was_running and self._snapshots is not None and not self._recovery.under_way:
+        async with contextlib.AsyncExitStack() as cleanup:
+            cleanup.callback(self._snapshots.delete)
+            cleanup.callback(self._deployment.close)
+            cleanup.push_async_callback(self._driver.close)
+            if was_running:
                 await self._snapshots.before_close()
-        finally:
-            try:
-                await self._cluster.close()
-            finally:
-                if self._snapshots is not None:
-                    self._snapshots.delete()
 
     async def __aenter__(self) -> Self:
         return await self.start()
@@ -207,52 +201,52 @@ class Pipeline:
         if asyncio.get_running_loop() is not self._loop:
             raise PipelineError("a pipeline belongs to the event loop that started it")
 
-    def _check_running(self) -> None:
+    def _running_driver(self) -> Driver:
         if self._closed:
             raise PipelineClosed("the pipeline is closed")
-        if not self._running:
+        if self._driver is None or not self._started:
             raise PipelineClosed(
                 "the pipeline has not started: use `async with` or `await start()`"
             )
         self._check_loop()
+        return self._driver
 
     @property
     def workers(self) -> list[Worker]:
         """By rank: `.rank`, `.stage`, `.replica`, `.shard`, `.pid`, `.host` and `.layers`."""
-        if not hasattr(self, "_inference"):
+        if not self._started:
             raise PipelineClosed("the pipeline has not started, so it has no workers")
         return list(self._deployment.workers)
 
     async def __call__(self, x: Any, *, key: Any = None) -> Any:
         """The model's output. `key` is for layers that take one; by default each call's is new."""
-        self._check_running()
+        self._running_driver()
         return await self._inference.call(x, key)
 
     def map(
         self, xs: Iterable[Any] | AsyncIterable[Any], *, key: Any = None
     ) -> AsyncGenerator[Any, None]:
         """The outputs for `xs`, in order. It reads at most `max_in_flight` items ahead."""
-        self._check_running()
+        self._running_driver()
         if not isinstance(xs, (Iterable, AsyncIterable)):
             raise TypeError(f"xs must be an iterable or an async iterable, not {type(xs).__name__}")
         return streaming.stream(self._inference, xs, key)
 
     def sequence(self) -> Sequence:
         """An `async with` block whose calls update a private copy of the layers' state."""
-        self._check_running()
+        self._running_driver()
         return Sequence(self._inference)
 
     async def params(self) -> list[Any]:
         """Each layer's parameters, as NumPy arrays. A tied leaf appears at each of its places."""
 
         async def fetch() -> list[Any]:
-            topology = self._topology
-            ranks = [rank for rank in self._cluster.ranks if topology.coords(rank)[1] == 0]
-            shares = await self._cluster.ask(lambda id, _: m.Params(id), ranks)
+            ranks = [worker.rank for worker in self.workers if worker.replica == 0]
+            shares = await driver.ask(lambda id, _: m.Params(id), ranks)
             return self._deployment.by_layer(shares.values())
 
-        self._check_running()
-        return await self._exclusive.run("params()", fetch)
+        driver = self._running_driver()
+        return await self._operations.run("params()", fetch)
 
     async def restore(self, folder: str | os.PathLike[str]) -> Any:
         """Load a checkpoint, written under any layout, and give its `extra`.
@@ -260,25 +254,26 @@ class Pipeline:
         A `Pipeline` takes the parameters and layer state. A `Trainer` also takes the optimizer's
         state, the step count and the seed. After a `CheckpointError` nothing has changed.
         """
-        self._check_running()
-        path = arguments.folder("folder", folder)
-        found = await self._exclusive.on_disk(
-            "restore()",
-            lambda: self._persistence.restore(path, lambda found: self._restored(path, found)),
+        driver, path = self._running_driver(), arguments.folder("folder", folder)
+        on_commit = functools.partial(self._restored, path)
+        found = await self._operations.on_disk(
+            "restore()", lambda: transactions.restore(driver, path, on_commit)
         )
         return found.extra
 
-    def _restored(self, folder: str, found: Restored) -> None:
+    def _restored(self, folder: str, found: transactions.Restored) -> None:
         self._deployment.compare_inits = False
-        if self._snapshots is not None:
-            self._snapshots.restored(folder, found)
+        self._snapshots.restored(folder, found)
 
-    async def stats(self) -> observation.Stats:
+    async def stats(self) -> Stats:
         """What each rank has done so far, by rank. It answers while the stages compute."""
-        self._check_running()
-        return await self._recovery.retrying(lambda: observation.stats(self._deployment))
+        driver = self._running_driver()
+        answers = await retrying(driver, lambda: driver.ask(lambda id, _: m.Inspect(id, False)))
+        return Stats(
+            RankStats(w.rank, w.stage, list(w.layers), **answers[w.rank]) for w in self.workers
+        )
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractAsyncContextManager[None]:
         """An `async with` block whose timeline is written to `path`: Chrome's JSON, or ".svg"."""
-        self._check_running()
-        return observation.trace(self._deployment, self._recovery, path)
+        self._running_driver()
+        return tracing.trace(self._deployment, self._setup, path)

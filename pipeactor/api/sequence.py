@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from pipeactor.controller.requests import fresh
 from pipeactor.errors import PipelineClosed, PipelineError, StageLost
+from pipeactor.protocol.controller import copy_of
 
 if TYPE_CHECKING:
     from pipeactor.controller.inference import Inference
@@ -24,7 +24,8 @@ class Sequence:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
         self._open = False
-        self._calls = 0
+        self._id: int | None = None
+        self._replica = self._calls = 0
         self._broken: tuple[int, BaseException] | None = None
         """The earliest call that went wrong, and how."""
         self._previous: asyncio.Event | None = None
@@ -33,7 +34,7 @@ class Sequence:
         self._losses: int | None = None
 
     async def __aenter__(self) -> Sequence:
-        if hasattr(self, "_id"):
+        if self._id is not None:
             raise PipelineError("a sequence can be entered only once")
         self._id, self._replica = self._inference.open_sequence()
         self._open = True
@@ -41,6 +42,7 @@ class Sequence:
 
     async def __aexit__(self, kind: type | None, *_: object) -> None:
         self._open = False
+        assert self._id is not None
         sending = self._sending if self._calls else None
         release = self._inference.release_sequence(self._id, self._replica, sending)
         # After a failure a stage may be stuck, and the caller has waited long enough.
@@ -74,6 +76,7 @@ class Sequence:
             self._check_state()
             turn.close()
 
+        assert self._id is not None
         with contextlib.ExitStack() as turn:
             await self._sending.acquire()
             turn.callback(self._sending.release)
@@ -90,19 +93,18 @@ class Sequence:
             self._broken = number, error
 
     def _check_state(self) -> None:
-        recovery = self._inference.recovery
-        losses = recovery.state_losses[self._replica]
+        losses = self._inference.recovery.state_losses[self._replica]
         if self._losses is None:
             self._losses = losses
-        elif losses != self._losses and recovery.last_loss is not None:
-            raise fresh(recovery.last_loss)
+        elif losses != self._losses:
+            raise self._inference.driver.controller.fresh_error()
 
     def _check_unbroken(self, number: int) -> None:
         if self._broken is None or number <= self._broken[0]:
             return
         error = self._broken[1]
         if isinstance(error, (StageLost, PipelineClosed)):
-            raise fresh(error)
+            raise copy_of(error)
         raise PipelineError(
             f"an earlier call in this sequence ended with {type(error).__name__}, so some "
             "stages' state has advanced and some has not; start a new sequence"

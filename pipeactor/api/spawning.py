@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeactor.api import options
-from pipeactor.controller import deadlines
-from pipeactor.controller.driver import Cluster
+from pipeactor.controller import deadlines, startup
+from pipeactor.controller.driver import Driver
 from pipeactor.core import checks
 from pipeactor.core.topology import Topology
 from pipeactor.errors import StageError
 from pipeactor.launch.base import Launcher
 from pipeactor.protocol import messages as m
-from pipeactor.transport.codec import payload as payloads
+from pipeactor.protocol.events import GiveUp
+from pipeactor.transport.codec.payload import Payload, pack_tree
 from pipeactor.transport.collectives.group import Group
 
 
@@ -42,38 +43,43 @@ async def spawn(
     launcher = options.checked_launcher(launcher)
     start_timeout = checks.seconds("start_timeout", start_timeout)
     heartbeat_timeout = checks.seconds("heartbeat_timeout", heartbeat_timeout)
-    cluster = Cluster(topology, checks.integer("devices", devices), heartbeat_timeout)
+    setup = startup.RankSetup(checks.integer("devices", devices))
+    driver = await startup.open_driver(
+        launcher, topology, setup.devices, heartbeat_timeout, start_timeout
+    )
     try:
-        async with deadlines.starting(cluster, start_timeout):
-            await cluster.launch(launcher)
-            program = cluster.ship(main, "main")
-            await cluster.gather(cluster.ranks)
-        return await _Run(cluster).results(program)
+        async with deadlines.starting(driver, start_timeout):
+            await startup.launch(driver, driver.ranks)
+            program = pack_tree((startup.ship(driver.fleet, main, "main"),))
+            await startup.connect(driver, driver.ranks, setup)
+        return await _Programs(driver).results(program)
     finally:
-        await cluster.close()
+        await driver.close()
 
 
-class _Run:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+class _Programs:
+    """Awaits the ranks' programs, and tells those that still run when one has returned."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self._stuck: dict[int, m.Stuck] = {}
-        self._sent_in_all: dict[int, list[int]] = {}
-        cluster.on_stuck = self._on_stuck
+        self._returned: set[int] = set()
+        driver.on_stuck = self._on_stuck
 
-    async def results(self, program: payloads.Payload) -> list[Any]:
-        cluster = self._cluster
+    async def results(self, program: Payload) -> list[Any]:
+        driver = self._driver
         return await asyncio.gather(
-            *(cluster.start_task(self._one(r, program)) for r in cluster.ranks)
+            *(driver.start_task(self._one(r, program)) for r in driver.ranks)
         )
 
-    async def _one(self, rank: int, program: payloads.Payload) -> Any:
-        cluster = self._cluster
-        answers = await cluster.ask(lambda id, _: m.Spawn(id), [rank], lambda _: program)
-        result, self._sent_in_all[rank] = answers[rank]
+    async def _one(self, rank: int, program: Payload) -> Any:
+        answers = await self._driver.ask(lambda id, _: m.Spawn(id), [rank], lambda _: program)
+        result, counts = answers[rank]
+        self._returned.add(rank)
         self._stuck.pop(rank, None)
-        for peer, sent in enumerate(self._sent_in_all[rank]):
-            if peer not in self._sent_in_all:
-                cluster.channel.send(peer, m.Returned(rank, sent))
+        for peer, sent in enumerate(counts):
+            if peer not in self._returned:
+                self._driver.channel.send(peer, m.Returned(rank, sent))
         return result
 
     def _on_stuck(self, rank: int, report: m.Stuck) -> None:
@@ -91,5 +97,6 @@ class _Run:
             f"rank {r} waits for rank {self._stuck[r].source} in {self._stuck[r].what}"
             for r in sorted(circle)
         ]
-        stage = self._cluster.topology.coords(rank)[0]
-        self._cluster.fail(StageError(f"deadlock: {'; '.join(waits)}", rank=rank, stage=stage))
+        stage = self._driver.topology.coords(rank)[0]
+        error = StageError(f"deadlock: {'; '.join(waits)}", rank=rank, stage=stage)
+        self._driver.handle(GiveUp(error))

@@ -14,7 +14,7 @@ async def stream(
     inference: Inference, xs: Iterable[Any] | AsyncIterable[Any], key: Any
 ) -> AsyncGenerator[Any, None]:
     """A task of its own reads `xs`, so results flow even while the next item is slow to come."""
-    cluster = inference.cluster
+    driver = inference.driver
     room = asyncio.Semaphore(inference.admission.capacity)
     calls: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
 
@@ -36,7 +36,7 @@ async def stream(
                 await asyncio.sleep(0)  # send it before waiting for a slow iterable
                 await room.acquire()
 
-    feeder = cluster.start_task(feed())
+    feeder = driver.start_task(feed())
     feeder.add_done_callback(_see_outcome)
     feeder.add_done_callback(calls.put_nowait)
     try:
@@ -44,7 +44,7 @@ async def stream(
             yield await call
             room.release()
         if feeder.cancelled():
-            cluster.check()
+            driver.check()
         feeder.result()
     finally:
         unwanted = [feeder, *(calls.get_nowait() for _ in range(calls.qsize()))]

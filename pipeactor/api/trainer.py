@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeactor import schedules
-from pipeactor.api import cautions
+from pipeactor.api import cautions, options
 from pipeactor.api.pipeline import Pipeline
 from pipeactor.checkpoint import arguments
 from pipeactor.compute.objective import Objective
-from pipeactor.controller import batches, steps, warmup
-from pipeactor.controller.persistence import Restored
+from pipeactor.controller import batches, transactions, warmup
 from pipeactor.core import checks
 from pipeactor.core.layer import Layer
 from pipeactor.worker.training import TrainConfig
@@ -65,6 +64,7 @@ class Trainer(Pipeline):
         example_targets: Any = None,
         **pipeline_options: Any,
     ) -> None:
+        options.check_keywords("Trainer", pipeline_options, Trainer, Pipeline)
         checks.function("loss", loss)
         if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
             raise TypeError(
@@ -96,14 +96,14 @@ class Trainer(Pipeline):
         return warmup.Example(self._example, self._example_targets, count)
 
     async def _load(self) -> None:
-        if self._snapshots is not None and not self._snapshots.possible:
+        if self._restarts and not self._snapshots.possible:
             raise ValueError(
                 "with restarts and ranks on other hosts, give snapshot_dir: a folder that every "
                 "rank sees"
             )
         await super()._load()
         cautions.about_parameters(self._deployment.catalog)
-        if self._snapshots is not None:
+        if self._restarts:
             await self._snapshots.take()
 
     @property
@@ -132,41 +132,39 @@ class Trainer(Pipeline):
         Every rank must see `folder`. An earlier checkpoint there is replaced entirely or not at
         all. A folder that holds anything else is refused with `CheckpointError`.
         """
-        self._check_running()
+        driver = self._running_driver()
         path, text = arguments.folder("folder", folder), arguments.extra_as_json(extra)
 
         async def attempt() -> None:
-            revision = await self._persistence.save(path, self._step_count, text)
-            if self._snapshots is not None:
-                self._snapshots.saved(path, self._step_count, revision)
+            revision = await transactions.save(driver, path, self._step_count, text)
+            self._snapshots.saved(path, self._step_count, revision)
 
-        await self._exclusive.on_disk("save()", attempt)
+        await self._operations.on_disk("save()", attempt)
 
-    def _restored(self, folder: str, found: Restored) -> None:
+    def _restored(self, folder: str, found: transactions.Restored) -> None:
         self._step_count = found.step
         super()._restored(folder, found)
 
     async def _run(self, mode: str, x: Any, targets: Any) -> list[Any]:
-        self._check_running()
-        count = self._microbatches * self._topology.replicas
-        orders = steps.orders(self._deployment, batches.cut(x, targets, count))
+        driver = self._running_driver()
+        batch = batches.cut(x, targets, self._microbatches * self._topology.replicas)
+        by_rank = self._deployment.by_rank(batch, train=mode != "evaluate")
+        size = sum(each.payload.nbytes for each in by_rank[:: self._topology.shards])
+        log_batch = self._snapshots.recorder(batch, size) if mode == "step" else None
+
+        def on_commit() -> None:
+            assert log_batch is not None
+            self._step_count += 1
+            log_batch()
 
         async def attempt() -> list[Any]:
-            if mode == "step" and self._snapshots is not None and self._snapshots.due:
-                await self._snapshots.take()  # it failed after the last step; the log must not grow
+            if mode == "step":  # if it failed after the last step, the log must not grow
+                await self._snapshots.take_if_due()
             if self._compile_ahead and mode != "evaluate":
                 self._compile_ahead = False
-                await warmup.compile_step(self._deployment, orders)
-                await self._recovery.healthy()
-            results = await steps.run(
-                self._deployment, mode, self._step_count, orders, lambda: self._committed(orders)
-            )
+                await warmup.compile_step(driver, by_rank)
+            results = await transactions.step(driver, mode, self._step_count, by_rank, on_commit)
             results[0]["step"] = self._step_count
             return results
 
-        return await self._exclusive.run("the step", attempt)
-
-    def _committed(self, orders: list[steps.Order]) -> None:
-        self._step_count += 1
-        if self._snapshots is not None:
-            self._snapshots.record(orders)
+        return await self._operations.run("the step", attempt)

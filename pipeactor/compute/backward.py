@@ -10,16 +10,18 @@ import jax.numpy as jnp
 
 from pipeactor.compute.forward import Forward
 from pipeactor.compute.graph import CALLS, REMAT, Graph
+from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.programs import Program
 
 
 class Backward:
-    """Traced once, for gradients at the positions `given` among y's arrays.
+    """The programs of a backward pass, for gradients at the positions `given` among y's arrays.
 
-    `program` takes the parameters, the saved values, the gradients and, unless `split`, the accumulators.
-    It gives the gradients of x at the positions `reached`, and then the new accumulators or, if `split`,
-    the intermediates. `deferred` then takes the parameters, the values at `deferred_places` and
-    the accumulators. `fused` is the forward program and `program` in one, for the chunk with the loss.
+    `program` takes the parameters, the saved values, the gradients and, unless `split`, the
+    accumulators. It gives the gradients of x at the positions `reached`, and then the new
+    accumulators or, if `split`, the intermediates. `deferred` then takes the parameters, the values
+    at `deferred_places` and the accumulators. `fused` is the forward program and `program` in one,
+    for the chunk with the loss.
     """
 
     def __init__(
@@ -76,8 +78,8 @@ class Backward:
         if forward.objective is not None:  # a microbatch of weight zero adds nothing, not even NaN
             of_parameters = [jnp.where(saved[-1] != 0, g, jnp.zeros_like(g)) for g in of_parameters]
         self.reached = tuple(of_inputs)
-        pairs = zip(source, of_parameters, strict=True)
-        return [*of_inputs.values(), *(total + g.astype(total.dtype) for total, g in pairs)]
+        infos = [forward.group.weights.infos[forward.group.slots[i]] for i in forward.trained]
+        return [*of_inputs.values(), *map(_accumulate, infos, source, of_parameters)]
 
     def _kept_for_later(
         self, data: Sequence[int], of_inputs: Sequence[int], new_accumulators: Sequence[int]
@@ -101,6 +103,10 @@ class Backward:
             values = [*known, *rest]
             rest = [*rest[: len(self.reached)], *(values[i] for i in self.deferred_places)]
         return [*results[: len(forward.results)], *rest]
+
+
+def _accumulate(info: LeafInfo, total: jax.Array, gradient: jax.Array) -> jax.Array:
+    return (jnp.maximum if info.takes_maximum else jnp.add)(total, gradient.astype(total.dtype))
 
 
 def _shape(aval: Any) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,4 @@
-"""One chunk of the model in training: the actions of a schedule, on one microbatch each."""
+"""One chunk of the model in training: its passes, on one microbatch each."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ class _Variant:
 
 @dataclass(slots=True)
 class Microbatch:
-    """What a chunk remembers about a microbatch between its actions."""
+    """What a chunk remembers about a microbatch between its passes."""
 
     variant: _Variant
+    call: Call
     kept: list[Any]
     deferred: Backward | None = None
     of_inputs: Gradients | None = None
@@ -45,7 +46,7 @@ class Microbatch:
 
 
 class TrainingChunk:
-    """`accumulators` holds the rank's gradient accumulators by slot; the actions replace its entries."""
+    """The passes of one chunk. They replace entries of the rank's `accumulators`, by slot."""
 
     def __init__(
         self,
@@ -62,7 +63,6 @@ class TrainingChunk:
         self._trained = [i for i, slot in enumerate(group.slots) if weights.infos[slot].trainable]
         self._accumulator_slots = [group.slots[i] for i in self._trained]
         self._variants: SignatureCache[_Variant] = SignatureCache(context, group.where)
-        self.begins_plain = any(not loaded.jit for loaded in layers[:1])
         self.wants_key = any(loaded.wants_key for loaded in layers)
         self._where, self._layer = group.where, group.layer
         if objective is not None and group.layers:
@@ -93,15 +93,15 @@ class TrainingChunk:
             key = (layouts, active, call.train)
             variant = self._variants.get(key, lambda: self._trace(*key))
             forward, args = variant.forward, group.parameters() + arrays
-            microbatch = Microbatch(variant, []) if forward.active_out else None
+            microbatch = Microbatch(variant, call, []) if forward.active_out else None
             if microbatch is None or fuse is None:
-                results = forward.program(args)
+                results = call.launch(forward.program, args)
                 if microbatch is not None:
                     values = args + results
                     microbatch.kept = [values[i] for i in forward.saved_places]
             else:
                 backward = self._backward(variant, (), fuse)
-                results = backward.fused(args if fuse else args + self._own_accumulators())
+                results = call.launch(backward.fused, args if fuse else args + self._totals())
                 microbatch.of_inputs, rest = self._take(backward, results[len(forward.results) :])
                 self._finish(microbatch, backward if fuse else None, rest)
             return group.outputs(forward.out_layouts, iter(results), call), microbatch
@@ -116,7 +116,8 @@ class TrainingChunk:
             backward = self._backward(microbatch.variant, tuple(of_outputs), split)
             gradients = self._context.placement.adopt(list(of_outputs.values()))
             args = self._group.parameters() + microbatch.kept + gradients
-            results = backward.program(args if split else args + self._own_accumulators())
+            totals = [] if split else self._totals()
+            results = microbatch.call.launch(backward.program, args + totals)
             of_inputs, rest = self._take(backward, results)
             if split:
                 values = args + results
@@ -127,8 +128,9 @@ class TrainingChunk:
     def weight_gradient(self, microbatch: Microbatch) -> None:
         if microbatch.deferred is not None and self._accumulator_slots:
             with blame(f"the backward pass of {self._where}", self._layer):
-                args = self._group.parameters() + microbatch.kept + self._own_accumulators()
-                self._finish(microbatch, None, microbatch.deferred.deferred(args))
+                args = self._group.parameters() + microbatch.kept + self._totals()
+                totals = microbatch.call.launch(microbatch.deferred.deferred, args)
+                self._finish(microbatch, None, totals)
 
     def _trace(self, layouts: Any, active: tuple[int, ...], train: bool) -> _Variant:
         trained = self._trained if train else ()
@@ -137,11 +139,11 @@ class TrainingChunk:
     def _backward(self, variant: _Variant, given: tuple[int, ...], split: bool) -> Backward:
         if (given, split) not in variant.backwards:
             with self._context.compiling(), self._context.placement.tracing():
-                backward = Backward(variant.forward, given, self._own_accumulators(), split)
+                backward = Backward(variant.forward, given, self._totals(), split)
             variant.backwards[given, split] = backward
         return variant.backwards[given, split]
 
-    def _own_accumulators(self) -> list[Any]:
+    def _totals(self) -> list[Any]:
         return list(map(self._accumulators.__getitem__, self._accumulator_slots))
 
     def _take(self, backward: Backward, results: list[Any]) -> tuple[Gradients, list[Any]]:
@@ -150,5 +152,5 @@ class TrainingChunk:
 
     def _finish(self, microbatch: Microbatch, deferred: Backward | None, rest: list[Any]) -> None:
         microbatch.deferred, microbatch.kept = deferred, rest if deferred else []
-        if deferred is None and self._context.postponed is None:
+        if deferred is None and microbatch.call.dry_run is None:
             self._accumulators.update(zip(self._accumulator_slots, rest, strict=True))

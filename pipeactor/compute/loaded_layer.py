@@ -39,6 +39,11 @@ class LeafInfo:
     trainable: bool
     tie: str | None
 
+    @property
+    def takes_maximum(self) -> bool:
+        """Whether its "gradient" is a new fp8 scale of Flax's, of which the largest counts."""
+        return "_overwrite_with_gradient" in self.path
+
     def __str__(self) -> str:
         return f"params{self.path} of layer {self.layer}"
 

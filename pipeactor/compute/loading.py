@@ -17,7 +17,7 @@ from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
 from pipeactor.compute.placement import MODEL_AXIS, Placement
 from pipeactor.compute.signature import is_inexact
 from pipeactor.core import trees
-from pipeactor.core.layer import Layer, Shared
+from pipeactor.core.layer import Layer, Shared, refuse_refs
 from pipeactor.core.trees import is_numeric
 
 
@@ -74,6 +74,7 @@ def _shape(array: Any) -> jax.ShapeDtypeStruct:
 
 
 def _draft_of(layer: Layer, params: Any) -> Draft:
+    refuse_refs("params", params)
     leaves, rebuild = flatten_params(layer, params)
     ties = {position: leaf.name for position, leaf in enumerate(leaves) if isinstance(leaf, Shared)}
     leaves = [leaf.array if isinstance(leaf, Shared) else leaf for leaf in leaves]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor.core import trees
-from pipeactor.core.failure import blame
+from pipeactor.core.failure import LOSS, blame
 from pipeactor.core.trees import Flat, is_numeric
 
 _WITHOUT_METRICS = trees.flatten((0.0, 0.0, None)).skeleton
@@ -24,9 +24,9 @@ class Objective(NamedTuple):
 
     def trace(self, y: Any, targets: Any, share: Any) -> tuple[jax.Array, jax.Array, Any]:
         """`(total, weight, metrics)`. `share` is the microbatch's part of the batch's rows."""
-        with blame("loss"):
+        with blame("loss", LOSS):
             result = self.loss(y, targets)
-        with blame("loss", argument=True):
+        with blame("loss", LOSS, argument=True):
             metrics = None
             if self.has_aux:
                 if not _is_pair(result):
@@ -99,7 +99,7 @@ class LossAccumulator:
             paths = trees.paths(ours)
             others = [by_path[path] for path in paths] if set(paths) == set(by_path) else None
         if others is None or list(map(np.shape, ours.leaves)) != list(map(np.shape, others)):
-            with blame("loss", argument=True):
+            with blame("loss", LOSS, argument=True):
                 raise ValueError(
                     "the metrics that loss returns must be alike in every microbatch, "
                     f"but are {trees.describe(ours)} and then {trees.describe(theirs)}"

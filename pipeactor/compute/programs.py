@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -28,30 +28,36 @@ class CompileContext:
     on_new_signature: Callable[[str, int], None] = lambda where, count: None
     unify: Callable[[Flat], Flat] = lambda flat: flat
     """Gives every process of the stage replica the same result of a plain layer."""
-    postponed: list[Postponed] | None = field(default=None, repr=False)
-    """While this is a list, programs only propagate shapes, and queue their compilation here."""
-
-    @contextlib.contextmanager
-    def postponing(self) -> Iterator[list[Postponed]]:
-        outer, self.postponed = self.postponed, []
-        try:
-            yield self.postponed
-        finally:
-            self.postponed = outer
 
 
-class Postponed(NamedTuple):
-    """A call that only propagated shapes. Compile such calls in order, so that layouts pass on."""
+class Launch(NamedTuple):
+    """A call of a program, on arrays or on their shapes."""
 
     program: Program
     args: Sequence[Any]
     results: Sequence[Abstract]
 
+
+class DryRun:
+    """Takes the place of launching: it passes shapes on, and notes what would have run."""
+
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+
+    def launch(self, program: Program, args: Sequence[Any]) -> list[Abstract]:
+        placement = program.context.placement
+        shapes = [placement.abstract(arg) for arg in args]
+        with placement.tracing():
+            results = [abstract(result) for result in jax.eval_shape(program.fn, *shapes)]
+        self.launches.append(Launch(program, args, results))
+        return results
+
     def compile(self) -> None:
-        self.program._compile(self.args)
-        shardings = self.program._compiled.output_shardings
-        for result, sharding in zip(self.results, shardings, strict=True):
-            result.sharding = sharding
+        """Compile the programs in order, so that each one's layouts pass on to the next."""
+        for program, args, results in self.launches:
+            shardings = program.compile(args).output_shardings
+            for result, sharding in zip(results, shardings, strict=True):
+                result.sharding = sharding
 
 
 class Program:
@@ -66,28 +72,24 @@ class Program:
         *,
         frugal: bool = False,
     ) -> None:
-        self._context, self.fn = context, fn
+        self.context, self.fn = context, fn
         self._out_shardings, self._donate, self._frugal = out_shardings, donate, frugal
         self._compiled: Any = None
         self._awaited: int | None = None
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """Run to completion, so that an error belongs to this call and a span covers the work."""
-        context = self._context
-        if context.postponed is not None:
-            return self._propagate(args, context.postponed)
-        if self._compiled is None:
-            self._compile(args)
-        context.placement.before_launch()
-        results = self._compiled(*args)
+        compiled = self._compiled or self.compile(args)
+        self.context.placement.before_launch()
+        results = compiled(*args)
         for result in results[: self._awaited]:
             result.block_until_ready()
         return results
 
-    def _compile(self, args: Sequence[Any]) -> None:
+    def compile(self, args: Sequence[Any]) -> jax.stages.Compiled:
         if self._compiled is None:
-            with self._context.compiling():
-                self._compiled = self._context.placement.compile(
+            with self.context.compiling():
+                self._compiled = self.context.placement.compile(
                     self.fn,
                     args,
                     out_shardings=self._out_shardings,
@@ -97,14 +99,7 @@ class Program:
             # Those that hold data are all ready, or have all failed, together.
             filled = (i + 1 for i, info in enumerate(self._compiled.out_info) if info.size)
             self._awaited = next(filled, None)
-
-    def _propagate(self, args: Sequence[Any], postponed: list[Any]) -> list[Abstract]:
-        placement = self._context.placement
-        shapes = [placement.abstract(arg) for arg in args]
-        with placement.tracing():
-            results = [abstract(result) for result in jax.eval_shape(self.fn, *shapes)]
-        postponed.append(Postponed(self, args, results))
-        return results
+        return self._compiled
 
 
 class SignatureCache(Generic[T]):

@@ -14,7 +14,7 @@ import jax
 from pipeactor.compute import signature
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LoadedLayer
-from pipeactor.compute.programs import CompileContext, Program, SignatureCache
+from pipeactor.compute.programs import CompileContext, DryRun, Program, SignatureCache
 from pipeactor.compute.signature import Abstract, Signature
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
@@ -33,10 +33,16 @@ class Update(enum.Enum):
 
 
 class Call(NamedTuple):
+    """What one pass through the layers needs besides its input."""
+
     states: dict[int, Flat]
     key: Any
     train: bool
     update: Update
+    dry_run: DryRun | None = None
+
+    def launch(self, program: Program, args: Sequence[Any]) -> list[Any]:
+        return program(args) if self.dry_run is None else self.dry_run.launch(program, args)
 
 
 class LayerGroup:
@@ -116,9 +122,8 @@ class JittedSegment:
         group = self.group
         try:
             traced, arrays = self.traced(x, call)
-            return group.outputs(
-                traced.layouts, iter(traced.program(group.parameters() + arrays)), call
-            )
+            results = call.launch(traced.program, group.parameters() + arrays)
+            return group.outputs(traced.layouts, iter(results), call)
         except Blame:
             raise
         except Exception as error:
@@ -169,7 +174,7 @@ class PlainSegment:
 
     def __call__(self, x: Flat, call: Call) -> Flat:
         loaded, context = self._loaded, self._context
-        if context.postponed is not None:
+        if call.dry_run is not None:
             x = Flat(x.skeleton, [_zeros(leaf) for leaf in x.leaves])
         with blame(loaded.where, loaded.index):
             state = None

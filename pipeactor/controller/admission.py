@@ -1,4 +1,4 @@
-"""The line that calls wait in."""
+"""The queue in which calls and operations wait for their turn."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import deque
 
 
 class AdmissionQueue:
-    """First come, first served. It admits up to `capacity` requests, or one operation alone."""
+    """Admits up to `capacity` calls, or one operation alone, in the order in which they came."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = self._free = capacity

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pipeactor.api import cautions
+from pipeactor.controller import uncut
 from pipeactor.core import trees
 from pipeactor.core.trees import Flat
 
 
 class Microbatches:
-    """The pieces of a batch, given directly. They may differ in shape.
+    """The microbatches of a batch, given directly. They may differ in shape.
 
     >>> await trainer.step(Microbatches([short, long]), Microbatches([short_next, long_next]))
     """
@@ -33,7 +33,7 @@ class Microbatches:
 
 
 class Batch(NamedTuple):
-    """By microbatch. A share is its part of all rows, or None if rows cannot be counted."""
+    """A batch that has been cut, by microbatch. A share is a part of all rows, if known."""
 
     inputs: Sequence[Any]
     targets: Sequence[Any]
@@ -46,12 +46,14 @@ def cut(x: Any, targets: Any, count: int) -> Batch:
     flats = {"x": _on_host(trees.flatten(x)), "targets": _on_host(trees.flatten(targets))}
     rows = _common_rows(flats)
     if not rows:
+        for name, value in (("x", x), ("targets", targets)):
+            uncut.check(name, value, flats[name], None)
         reason = "have no array with an axis 0 to cut" if rows is None else "have 0 rows"
         raise ValueError(f"the batch is empty: x and targets {reason}")
     spans = [span for span in even_spans(rows, count) if span.stop > span.start]
     for name, value in (("x", x), ("targets", targets)):
-        if len(spans) > 1 and not any(map(_has_rows, flats[name].leaves)):
-            cautions.about_uncut(name, value, rows)
+        if len(spans) > 1:
+            uncut.check(name, value, flats[name], rows)
     inputs, labels = (
         [
             trees.unflatten(Flat(skeleton, [a[span] if _has_rows(a) else a for a in leaves]))
@@ -97,7 +99,7 @@ def _common_rows(flats: dict[str, Flat]) -> int | None:
 
 def _given(x: Any, targets: Any) -> Batch:
     count = len(x if isinstance(x, Microbatches) else targets)
-    inputs, labels = _pieces("x", x, count), _pieces("targets", targets, count)
+    inputs, labels = _microbatches("x", x, count), _microbatches("targets", targets, count)
     pieces = [(*piece, _rows(*piece)) for piece in zip(inputs, labels, strict=True)]
     pieces = [piece for piece in pieces if not _is_empty(*piece[:2])]
     if not pieces:
@@ -109,10 +111,12 @@ def _given(x: Any, targets: Any) -> Batch:
     return Batch(inputs, labels, [count / total for count in rows])
 
 
-def _pieces(name: str, value: Any, count: int) -> Sequence[Any]:
+def _microbatches(name: str, value: Any, count: int) -> Sequence[Any]:
     if not isinstance(value, Microbatches):
         if any(map(_has_rows, trees.flatten(value).leaves)):
             raise TypeError(f"give both x and targets as Microbatches, or neither; {name} is not")
+        if count > 1:
+            uncut.check(name, value, trees.flatten(value), None)
         return [value] * count
     if len(value) != count:
         raise ValueError(f"x has {count} Microbatches, but targets has {len(value)}")

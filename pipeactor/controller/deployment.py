@@ -1,21 +1,26 @@
-"""A model on a cluster: its cut, and getting the layers to the ranks that own them."""
+"""A model on its ranks: getting the layers to the stages that own them, and data to the chunks."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipeactor.api import options
 from pipeactor.compute.catalog import Catalog, Entry
-from pipeactor.controller.driver import Cluster
+from pipeactor.controller import batches, startup
+from pipeactor.controller.driver import Driver
 from pipeactor.core import layer as layer_module
 from pipeactor.core.layer import Layer
+from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
-from pipeactor.transport.codec import payload as payloads
-from pipeactor.transport.codec.payload import Payload
+from pipeactor.transport.codec.payload import Payload, pack_tree
+from pipeactor.transport.codec.shared_memory import SharedMemoryPool
 from pipeactor.worker.training import TrainConfig
+
+Route = Callable[[Any, bool], Mapping[int, Any]]
+"""From an input, and whether it is for training, to a tree for each edge from the caller."""
 
 
 @dataclass(frozen=True)
@@ -31,72 +36,79 @@ class Worker:
     layers: list[int]
 
 
+class RankBatch(NamedTuple):
+    """What one rank is sent of a batch. It owns a copy of its data, so it can be sent again."""
+
+    first_microbatch: int
+    shares: list[float | None]
+    payload: Payload
+
+
 class Deployment:
-    """Chunk i has `counts[i]` layers, and lives on the stage `piece_stages[i]`."""
+    """The layers, where they go, and what the ranks have made of them.
+
+    Attributes:
+        compare_inits: Whether a replacement will rely on `init` giving the same parameters again.
+        pool: Memory shared with the ranks, or None where ZeroMQ frames have to do.
+    """
 
     catalog: Catalog
 
     def __init__(
         self,
-        cluster: Cluster,
+        driver: Driver,
         layers: Sequence[Layer],
-        counts: Sequence[int],
-        chunk_stages: Sequence[int],
+        partition: Partition,
         seed: int,
         train_config: TrainConfig | None,
+        route: Route = lambda x, train: {0: x},
     ) -> None:
-        self.cluster, self.layers, self.train_config = cluster, layers, train_config
-        self.counts, self.chunk_stages, self.seed = list(counts), list(chunk_stages), seed
+        self.driver, self.layers, self.partition = driver, layers, partition
+        self.seed, self.train_config, self.route = seed, train_config, route
         self.workers: list[Worker] = []
         self.compare_inits = False
-        """Whether a replacement will rely on `init` giving the same parameters again."""
+        self.pool: SharedMemoryPool | None = None
         self._entries: dict[int, Entry] = {}
         self._checksums: dict[int, int] = {}
 
-    @property
-    def layer_stages(self) -> list[int]:
-        pairs = zip(self.chunk_stages, self.counts, strict=True)
-        return [stage for stage, count in pairs for _ in range(count)]
-
-    def layers_of(self, stage: int) -> list[int]:
-        return [index for index, owner in enumerate(self.layer_stages) if owner == stage]
-
     def ranks_with(self, chunk: int, replica: int) -> list[int]:
-        topology = self.cluster.topology
-        return topology.peers(topology.rank(self.chunk_stages[chunk], replica), "shards")
+        topology = self.driver.topology
+        return topology.peers(topology.rank(self.partition.chunk_stages[chunk], replica), "shards")
 
-    def ship(self, indices: Iterable[int]) -> Payload:
-        layers = {index: self.layers[index] for index in indices}
+    def ship(self, stage: int) -> bytes | int:
+        fleet, config = self.driver.fleet, self.train_config
+        layers = {index: self.layers[index] for index in self.partition.layers_on(stage)}
         try:
-            return self.cluster.ship((layers, self.train_config), "the layers")
+            return startup.ship(fleet, (self.partition, layers, config), "the layers")
         except TypeError:
             for index, layer in layers.items():
-                self.cluster.ship(layer, layer_module.describe(index, layer))
-            if self.train_config is not None:
-                self.cluster.ship(self.train_config.objective, "loss")
-                self.cluster.ship(self.train_config.optimizer, "optimizer")
+                startup.ship(fleet, layer, layer_module.describe(index, layer))
+            if config is not None:
+                startup.ship(fleet, config.objective, "loss")
+                startup.ship(fleet, config.optimizer, "optimizer")
             raise
 
-    async def load(self, ranks: Sequence[int]) -> None:
+    async def load(self, ranks: Sequence[int], *, recovering: bool = False) -> None:
         """Give these ranks their layers, and then tell every rank about the whole model."""
-        cluster, topology = self.cluster, self.cluster.topology
-        shipment = functools.lru_cache(1)(lambda stage: self.ship(self.layers_of(stage)))
-        request = (options.bounds(self.counts), self.chunk_stages, self.seed, self.compare_inits)
-        answers = await cluster.ask(
-            lambda id, _: m.Load(id, *request), ranks, lambda r: shipment(topology.coords(r)[0])
+        driver, topology = self.driver, self.driver.topology
+        shipment = functools.lru_cache(1)(lambda stage: pack_tree((self.ship(stage),)))
+        answers = await driver.ask(
+            lambda id, _: m.Load(id, self.seed, self.compare_inits),
+            ranks,
+            lambda rank: shipment(topology.coords(rank)[0]),
         )
         shipment.cache_clear()
         for entries, checksums in answers.values():
             self._entries.update(entries)
             self._compare(checksums)
-        entries = [self._entries[index] for index in range(len(self.layers))]
-        self.catalog = Catalog(entries, self.layer_stages)
+        entries = self.by_layer([self._entries])
+        self.catalog = Catalog(entries, self.partition.layer_stages)
         if self.train_config is not None:
             self.catalog.check_differentiable()
-        payload = payloads.pack_tree(entries)
-        await cluster.ask(lambda id, _: m.Link(id), payload=lambda _: payload)
-        await cluster.share_memory(ranks)
-        self.workers = [self._worker(cluster.roster.members[rank]) for rank in cluster.ranks]
+        payload = pack_tree(entries)
+        await driver.ask(lambda id, _: m.Finalize(id, recovering), payload=lambda _: payload)
+        await self._share_memory(ranks)
+        self.workers = [self._worker(driver.controller.roster.members[r]) for r in driver.ranks]
 
     def _compare(self, checksums: Mapping[int, int]) -> None:
         for index, checksum in checksums.items():
@@ -106,10 +118,46 @@ class Deployment:
                     "different parameters in different processes; it must depend on its key alone"
                 )
 
+    async def _share_memory(self, ranks: Sequence[int]) -> None:
+        topology = self.driver.topology
+        if not self.driver.fleet.on_one_host or topology.shards > 1:
+            return
+        if self.pool is None and len(ranks) == topology.size:
+            with contextlib.suppress(OSError):
+                self.pool = SharedMemoryPool()
+        if (pool := self.pool) is not None:
+            opened = await self.driver.ask(lambda id, _: m.OpenPool(id, pool.path), ranks)
+            if not all(opened.values()):
+                pool.close()  # it lends no more blocks
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self.pool.close()
+
     def _worker(self, hello: m.Hello) -> Worker:
-        stage, replica, shard = self.cluster.topology.coords(hello.rank)
-        layers = self.layers_of(stage)
+        stage, replica, shard = self.driver.topology.coords(hello.rank)
+        layers = self.partition.layers_on(stage)
         return Worker(hello.rank, stage, replica, shard, hello.pid, hello.host, layers)
+
+    def by_stage(self, batch: batches.Batch, train: bool) -> list[tuple[list[Any], Any]]:
+        """For each stage: the inputs on each of its edges from the caller, and its targets."""
+        partition, routed = self.partition, [self.route(x, train) for x in batch.inputs]
+        return [
+            (
+                [[trees[edge.target] for trees in routed] for edge in partition.inputs_on(stage)],
+                list(batch.targets) if stage == partition.chunk_stages[-1] else None,
+            )
+            for stage in range(self.driver.topology.stages)
+        ]
+
+    def by_rank(self, batch: batches.Batch, train: bool) -> list[RankBatch]:
+        """A batch, dealt out to the replicas and packed for each rank."""
+        topology, made = self.driver.topology, {}
+        for replica, span in enumerate(batches.even_spans(len(batch.shares), topology.replicas)):
+            own = batches.Batch(*(column[span] for column in batch))
+            for stage, data in enumerate(self.by_stage(own, train)):
+                made[stage, replica] = RankBatch(span.start, list(own.shares), pack_tree(data))
+        return [made[key] for key in sorted(made) for _ in range(topology.shards)]
 
     def by_layer(self, shares: Iterable[Mapping[int, Any]]) -> list[Any]:
         """One list from each stage's dict by layer."""

@@ -1,197 +1,222 @@
-"""The caller's hold on its ranks: admitting, asking, watching, replacing and ending them."""
+"""Runs the `Controller` on an event loop: it feeds it events, and carries out its commands."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import logging
-import os
 import secrets
-import signal
-import sys
-from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
-from pipeactor.controller import reachability
-from pipeactor.controller.requests import Requests, fresh
-from pipeactor.core import pickling, settings
-from pipeactor.core.failure import Failure
+from pipeactor.controller.supervision import Supervision
 from pipeactor.core.topology import Topology
-from pipeactor.errors import PipelineClosed, PipelineError, StageLost
-from pipeactor.launch.base import ExitInfo, Fleet, Launcher
-from pipeactor.launch.process import STDERR_LINES
+from pipeactor.errors import PipelineError
+from pipeactor.launch.base import Fleet
 from pipeactor.launch.waiting import until
+from pipeactor.protocol import events as e
 from pipeactor.protocol import messages as m
-from pipeactor.protocol.roster import Roster
-from pipeactor.transport.codec import payload as payloads
-from pipeactor.transport.codec.payload import Payload
-from pipeactor.transport.codec.shared_memory import SharedMemoryPool
+from pipeactor.protocol.controller import Controller, State
+from pipeactor.protocol.events import Finish, Mode, Outgoing
+from pipeactor.transport.channel import Channel, Peer
+from pipeactor.transport.codec.payload import Payload, unpack_tree
 from pipeactor.transport.codec.wire import Message
-from pipeactor.transport.sockets import descriptors
-from pipeactor.transport.sockets.channel import Channel, Peer
-from pipeactor.worker.actor import versions
-from pipeactor.worker.process import output
 
 logger = logging.getLogger("pipeactor")
 
 _LEAVE_SECONDS = 2.0
-_STIR_SECONDS = 0.5
-_CLOSED = "the pipeline is closed"
+_WAKE_SECONDS = 0.5
+
+MakeRecord = Callable[[int, int], Any]
+"""From a request's id and a rank to the record for that rank."""
 
 
-class Cluster:
-    """Once a rank is lost, `error` is set, and every request raises it until `replace_lost`."""
+class Driver:
+    """The caller's connection to its ranks: `ask`, `transaction`, and `request` beneath both.
 
-    fleet: Fleet
-    channel: Channel
+    Attributes:
+        recover: Set it to carry out a `Recover` command.
+        on_stuck: Set it to hear of rank programs that can only wait.
+    """
 
-    def __init__(
-        self, topology: Topology, devices: int, heartbeat_timeout: float, use_mesh: bool = False
-    ) -> None:
-        self.topology, self.devices = topology, devices
-        self.ranks = range(topology.size)
-        self.requests = Requests()
-        self.roster = Roster(topology.size, versions())
-        self.error: PipelineError | None = None
-        self.tracing = False
-        self.pool: SharedMemoryPool | None = None
-        self.on_lost: Callable[[StageLost], None] = lambda error: None
-        self.on_stuck: Callable[[int, m.Stuck], None] = lambda rank, report: None
-        self._heartbeat_timeout, self._use_mesh = heartbeat_timeout, use_mesh
-        self._settings = settings.current()
+    recover: Callable[[e.Recover], Coroutine[Any, Any, None]]
+    on_stuck: Callable[[int, m.Stuck], None]
+
+    def __init__(self, topology: Topology, fleet: Fleet, heartbeat_timeout: float) -> None:
+        self.topology, self.fleet, self.ranks = topology, fleet, range(topology.size)
+        self.controller = Controller(topology, secrets.randbits(48))
+        self.ids = itertools.count()
+        self.channel: Channel = fleet.open_channel(self._on_message, self._on_lost)
+        self.channel.generation = self.controller.generation
+        self.channel.heartbeat_timeout = heartbeat_timeout
+        self._supervision = Supervision(topology, fleet)
         self._loop = asyncio.get_running_loop()
-        self._lost: set[int] = set()
+        self._on_finish: dict[int, Callable[[Finish], None]] = {}
         self._changed = asyncio.Event()
-        self._stderr: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=STDERR_LINES))
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._recovery: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
-        self._stirring: asyncio.TimerHandle | None = None
+        fleet.on_exit = self._on_exit
+        self._wake_loop()
 
-    async def launch(self, launcher: Launcher) -> None:
-        """Start the processes. `gather` then waits for them."""
-        descriptors.make_room(self.topology.size)
-        self.fleet = await launcher._open(self.topology, self.devices)
-        self.fleet.on_exit = self._on_exit
-        if self._closing is not None:  # it found nothing to close yet
-            await self.fleet.close(0.0)
-            self.check()
-        self._stir()
-        self.channel = Channel(
-            self.fleet.auth, m.CALLER, self._on_message, self._declare_lost, self.fleet.port
-        )
-        self.channel.generation = secrets.randbits(48)
-        self.channel.heartbeat_timeout = self._heartbeat_timeout
-        await self.fleet.start(self.ranks, self.channel.address.inbox)
+    def _wake_loop(self) -> None:
+        """A loop sleeps through a Ctrl-C that hits another thread, or comes as it goes to sleep."""
+        self._waking = self._loop.call_later(_WAKE_SECONDS, self._wake_loop)
 
-    def _stir(self) -> None:
-        """A loop sleeps through a Ctrl-C that hits another thread, or comes as it lies down."""
-        self._stirring = self._loop.call_later(_STIR_SECONDS, self._stir)
+    # Events and commands.
 
-    async def share_memory(self, ranks: Sequence[int]) -> None:
-        """Have these ranks open `pool`, which stays None where ZeroMQ frames have to do."""
-        if self.fleet.auth.folder is None or self.topology.shards > 1:
-            return
-        if self.pool is None and len(ranks) == self.topology.size:
-            with contextlib.suppress(OSError):
-                self.pool = SharedMemoryPool()
-        if (pool := self.pool) is not None:
-            opened = await self.ask(lambda id, _: m.Share(id, pool.path), ranks)
-            if not all(opened.values()):
-                pool.close()  # it lends no more rooms
+    def handle(self, event: Any) -> None:
+        controller = self.controller
+        state = controller.state
+        for command in controller.handle(event):
+            match command:
+                case Outgoing():
+                    self.channel.send(*command)
+                case Finish():
+                    self._on_finish.pop(command.id)(command)
+                case e.Admit(hello):
+                    self.channel.add_peers({hello.rank: Peer(hello.inbox, hello.heartbeat)})
+                    self.channel.watch(hello.rank)
+                    self._changed.set()
+                case e.Refuse(hello, reason):
+                    if reason:
+                        logger.warning("%s", controller.roster.refusals[-1])
+                    self.channel.refuse(hello.inbox, m.Shutdown(reason))
+                case e.Diagnose():
+                    self.start_task(self._diagnose(command))
+                case e.Recover():
+                    self._begin_recovery(command)
+        if controller.state is not state:
+            self._changed.set()
 
-    async def gather(self, newcomers: Iterable[int]) -> None:
-        """Wait until all ranks have joined, introduce them, and start JAX in the new ones."""
-        while self.roster.missing():
-            self.check()
-            self._changed.clear()
-            await self._changed.wait()
-        topology, members = self.topology, self.roster.members
-        await reachability.move_off_loopback(members, self.ask)
-        addresses = [(members[rank].inbox, members[rank].heartbeat) for rank in self.ranks]
-        shape = (topology.stages, topology.replicas, topology.shards)
-        generation, timeout = self.channel.generation, self._heartbeat_timeout
-        await self.ask(lambda id, _: m.Connect(id, generation, shape, addresses, timeout))
-        worlds = {}
-        if topology.shards > 1:
-            leaders = [rank for rank in newcomers if rank % topology.shards == 0]
-            worlds = await self.ask(lambda id, _: m.Reserve(id), leaders)
-        here = (os.path.abspath(sys.path[0]), logging.root.level, output.output_files())
-        tracing = self.tracing
+    def _on_message(self, message: Message) -> None:
+        if type(message.record) is m.Output:
+            self._supervision.on_output(message.source, message.record)
+        elif type(message.record) is m.Stuck:
+            self.on_stuck(message.source, message.record)
+        else:
+            self.handle(message)
 
-        def setup(id: int, rank: int) -> m.Setup:
-            world = worlds.get(rank - rank % topology.shards)
-            return m.Setup(id, self._settings, self.devices, self._use_mesh, world, *here, tracing)
+    def _on_lost(self, rank: int, reason: str) -> None:
+        self.handle(e.RankLost(rank, reason))
 
-        await self.ask(setup, newcomers)
+    def _on_exit(self, rank: int) -> None:
+        def report() -> None:
+            if generation == self.controller.generation:  # else it has been replaced meanwhile
+                self._on_lost(rank, "its process ended")
 
-    async def replace_lost(self) -> list[int]:
-        """Start new processes for the lost ranks and their fellow shards, which it returns."""
-        ranks = sorted({r for rank in self._lost for r in self.topology.peers(rank, "shards")})
-        for rank in ranks:
-            farewell = m.Shutdown(f"rank {rank} was given up as lost, and replaced")
-            self.channel.dismiss(rank, farewell)
-            self._stderr.pop(rank, None)
-        self.roster.strike(ranks)
-        self._lost.clear()
-        self.error = None
-        self.channel.generation += 1
-        await self.fleet.start(ranks, self.channel.address.inbox)
-        return ranks
+        generation = self.controller.generation
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(report)
 
-    @property
-    def is_local(self) -> bool:
-        """Whether every rank is on this host."""
-        return {hello.host for hello in self.roster.members.values()} <= {os.uname().nodename}
+    async def _diagnose(self, command: e.Diagnose) -> None:
+        self.handle(e.Diagnosed(await self._supervision.diagnose(*command)))
 
-    def check(self) -> None:
-        if self.error is not None:
-            raise fresh(self.error)
+    def _begin_recovery(self, command: e.Recover) -> None:
+        if self._recovery is not None:
+            self._recovery.cancel()
+        for rank in command.ranks:
+            self.channel.dismiss(
+                rank, m.Shutdown(f"rank {rank} was given up as lost, and replaced")
+            )
+            self._supervision.forget(rank)
+        self.channel.generation = self.controller.generation
+        self._recovery = self.start_task(self.recover(command))
 
-    def ship(self, value: Any, what: str) -> Payload:
-        """Code and its data for a rank, pickled unless the rank lives in this process."""
-        if (shelf := self.fleet.shelf) is not None:
-            shelf[len(shelf)] = value
-            return payloads.pack_tree(len(shelf) - 1)
-        try:
-            return payloads.pack_tree(pickling.dumps(value))
-        except Exception as error:
-            raise TypeError(f"{what} cannot be pickled for the stages: {error}") from error
+    # Requests.
+
+    def request(
+        self, id: int, mode: Mode, messages: Sequence[Outgoing], on_finish: Callable[[Finish], None]
+    ) -> None:
+        """Send now. `on_finish` is called when the ranks are done, whether or not anyone waits."""
+        self._on_finish[id] = on_finish
+        by_recovery = self._recovery is not None and asyncio.current_task() is self._recovery
+        self.handle(e.Request(id, mode, messages, by_recovery))
 
     async def ask(
         self,
-        request: Callable[[int, int], Any],
+        record: MakeRecord,
         ranks: Iterable[int] | None = None,
         payload: Callable[[int], Payload] | None = None,
+        *,
+        mode: Mode = Mode.ASK,
+        on_commit: Callable[[dict[int, Any]], None] | None = None,
     ) -> dict[int, Any]:
-        """Send `request(id, rank)` to each rank. Gives the answers, or raises the first failure."""
-        self.check()
-        id, answers = next(self.requests.ids), {}
-        for rank in self.ranks if ranks is None else ranks:
-            self.channel.send(rank, request(id, rank), payload(rank) if payload else None)
-            answers[rank] = self.requests.expect(id, rank)
-        return await self._unpacked(answers)
+        """The answers of these ranks, by default all. Raises the first failure."""
+        id, future = next(self.ids), self._loop.create_future()
 
-    async def ask_all_or_none(
-        self, request: Callable[[int, int], Any], by_rank: Sequence[Payload]
+        def on_finish(finish: Finish) -> None:
+            try:
+                if finish.error is not None:
+                    raise finish.error
+                answers = _unpacked(finish)
+                if finish.committed and on_commit is not None:
+                    on_commit(answers)
+            except BaseException as error:
+                if not future.done():
+                    future.set_exception(error)
+            else:
+                if not future.done():
+                    future.set_result(answers)
+
+        ranks = self.ranks if ranks is None else ranks
+        messages = [Outgoing(rank, record(id, rank), payload and payload(rank)) for rank in ranks]
+        self.request(id, mode, messages, on_finish)
+        del messages  # they may hold a whole model
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self.handle(e.Cancelled(id))
+            raise
+
+    async def transaction(
+        self,
+        record: MakeRecord,
+        payload: Callable[[int], Payload] | None = None,
+        on_commit: Callable[[dict[int, Any]], None] | None = None,
     ) -> dict[int, Any]:
-        """`ask`, for work in which the ranks would wait for one whose message was refused."""
+        """`ask` all ranks for a change, which they make if, and only if, `on_commit` is called."""
+        return await self.ask(record, None, payload, mode=Mode.TRANSACTION, on_commit=on_commit)
+
+    def poll(
+        self, record: MakeRecord, seconds: float, ranks: Iterable[int] | None = None
+    ) -> asyncio.Future[dict[int, Any]]:
+        """`ask` ranks that may be stuck or lost, at once, for the answers that come in time."""
+        id, future = next(self.ids), self._loop.create_future()
+        timer = self._loop.call_later(seconds, self.handle, e.Cancelled(id))
+
+        def on_finish(finish: Finish) -> None:
+            timer.cancel()
+            if not future.done():
+                future.set_result(_unpacked(finish))
+
+        ranks = self.ranks if ranks is None else ranks
+        self.request(id, Mode.POLL, [Outgoing(rank, record(id, rank)) for rank in ranks], on_finish)
+        return future
+
+    # Waiting and ending.
+
+    @property
+    def error(self) -> PipelineError | None:
+        """What has ended the pipeline for good, if anything has."""
+        over = self.controller.state in (State.FAILED, State.CLOSED)
+        return self.controller.error if over else None
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.controller.fresh_error()
+
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait for a change in the controller's state or roster. Raises if the pipeline ends."""
+        while self.error is None and not condition():
+            self._changed.clear()
+            await self._changed.wait()
         self.check()
-        id = next(self.requests.ids)
-        self.channel.send_all((rank, request(id, rank), by_rank[rank]) for rank in self.ranks)
-        return await self._unpacked({rank: self.requests.expect(id, rank) for rank in self.ranks})
 
-    async def _unpacked(self, answers: dict[int, asyncio.Future[Payload | None]]) -> dict[int, Any]:
-        trees = await asyncio.gather(*answers.values())
-        return {
-            rank: tree and payloads.unpack_tree(tree)
-            for rank, tree in zip(answers, trees, strict=True)
-        }
-
-    def tell_all(self, record: Any) -> None:
-        if self.error is None:
-            for rank in self.ranks:
-                self.channel.send(rank, record)
+    async def ready(self) -> None:
+        """Wait for the end of a recovery. Raises if the ranks can never be used again."""
+        await self.wait_until(lambda: self.controller.state is State.RUNNING)
 
     def start_task(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """A task that `close` cancels and waits for."""
@@ -200,109 +225,36 @@ class Cluster:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _on_message(self, message: Message) -> None:
-        source, _, record, payload, _ = message
-        if type(record) is m.Done:
-            self.requests.answer(record.id, source, payload)
-        elif type(record) is m.Failed:
-            self.requests.answer(record.id, source, Failure(*record.failure).error())
-        elif type(record) is m.Hello:
-            self._on_hello(record)
-        elif type(record) is m.Lost:
-            self._declare_lost(record.rank, record.reason)
-        elif type(record) is m.Stuck:
-            self.on_stuck(source, record)
-        elif type(record) is m.Output:
-            if record.stream == output.STDERR:
-                self._stderr[source].append(record.line)
-            if record.show:
-                output.show(source, record.stream, record.line)
-
-    def _on_hello(self, hello: m.Hello) -> None:
-        if self._closing is not None:
-            self.channel.send_once(hello.inbox, m.Shutdown())
-        elif reason := self.roster.admit(hello):
-            logger.warning("%s", self.roster.refusals[-1])
-            self.channel.send_once(hello.inbox, m.Shutdown(f"refused: {reason}"))
-        else:
-            self.channel.add_peers({hello.rank: Peer(hello.inbox, hello.heartbeat)})
-            self.channel.link(hello.rank)
-            self._changed.set()
-
-    def _on_exit(self, rank: int) -> None:
-        def declare() -> None:
-            if generation == self.channel.generation:  # else it has been replaced meanwhile
-                self._declare_lost(rank, "its process ended")
-
-        generation = self.channel.generation
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(declare)
-
-    def _declare_lost(self, rank: int, reason: str) -> None:
-        if self._closing is None and rank in self.ranks:
-            if not self._lost:
-                self.start_task(self._mourn(rank, reason))
-            self._lost.add(rank)
-
-    async def _mourn(self, rank: int, reason: str) -> None:
-        exit_info = await self.fleet.exit_info(rank)
-        error = _lost_error(self.topology, rank, reason, exit_info, self._stderr.get(rank, ()))
-        self.fail(error)
-        self.on_lost(error)
-
-    def fail(self, error: PipelineError) -> None:
-        if not isinstance(self.error, PipelineClosed):
-            self.error = error
-            self.requests.fail_all(error)
-            self._changed.set()
-
     async def close(self) -> None:
         """Ends within about 5 s, whatever the ranks do. Cancelling the wait does not stop it."""
         if self._closing is None:
-            self.fail(PipelineClosed(_CLOSED))
+            self.handle(e.Close())
             self._closing = self._loop.create_task(self._close())
         await asyncio.shield(self._closing)
 
     async def _close(self) -> None:
-        if self._stirring is not None:
-            self._stirring.cancel()
+        def staying() -> list[int]:
+            return sorted(set(self.channel.connected()) - self.controller.lost)
+
+        self._waking.cancel()
         tasks = list(self._tasks)
         for task in tasks:
             task.cancel()
-        channel: Channel | None = getattr(self, "channel", None)
         try:
-            if channel is not None:
-                for rank in self.roster.members:
-                    channel.send(rank, m.Shutdown())
-                await until(lambda: not set(channel.linked) - self._lost, _LEAVE_SECONDS)
-                if stuck := sorted(set(channel.linked) - self._lost):
-                    logger.warning("ranks %s did not leave in %g s", stuck, _LEAVE_SECONDS)
+            if not await until(lambda: not staying(), _LEAVE_SECONDS):
+                logger.warning("ranks %s did not leave in %g s", staying(), _LEAVE_SECONDS)
         finally:
             try:
-                if hasattr(self, "fleet"):
-                    # A rank whose sockets have closed is only a moment from its end.
-                    orderly = channel and not (channel.linked or self.roster.missing())
-                    await self.fleet.close(0.5 if orderly else 0.0)
+                # A rank whose sockets have closed is only a moment from its end.
+                orderly = not (self.channel.connected() or self.controller.roster.missing())
+                await self.fleet.close(0.5 if orderly else 0.0)
             finally:
-                if channel is not None:
-                    channel.close()
-                if self.pool is not None:
-                    self.pool.close()
+                self.channel.close()
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _lost_error(
-    topology: Topology, rank: int, reason: str, exit_info: ExitInfo, forwarded: Sequence[str]
-) -> StageLost:
-    code = exit_info.exit_code
-    if code is not None and code >= 0:
-        reason = f"its process ended with exit code {code}"
-    elif code is not None:
-        name = signal.Signals(-code).name if -code in signal.Signals.__members__.values() else ""
-        reason = f"its process was killed by signal {-code} {name}".rstrip()
-    stderr = "\n".join(exit_info.stderr or forwarded)
-    message = f"{topology.describe(rank)} is lost: {reason}"
-    if stderr:
-        message += f"\n\nIts last lines of stderr:\n{stderr}"
-    stage = topology.coords(rank)[0]
-    return StageLost(message, rank=rank, stage=stage, exit_code=code, stderr=stderr)
+def _unpacked(finish: Finish) -> dict[int, Any]:
+    return {
+        rank: finish.replies[rank] and unpack_tree(finish.replies[rank])
+        for rank in sorted(finish.replies)
+    }

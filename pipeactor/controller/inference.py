@@ -16,15 +16,23 @@ from pipeactor.controller.admission import AdmissionQueue
 from pipeactor.controller.deployment import Deployment
 from pipeactor.controller.recovery import Recovery
 from pipeactor.core import pickling, trees
+from pipeactor.core.topology import CALLER
 from pipeactor.errors import PipelineError, StageLost
 from pipeactor.protocol import messages as m
+from pipeactor.protocol.controller import State
+from pipeactor.protocol.events import Finish, Mode, Outgoing
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.shared_memory import Block
+from pipeactor.transport.records import Data
+
+
+class PackedInput(dict[int, Payload]):
+    """A copy of a call's input, by the chunk that each part goes to."""
 
 
 class Inference:
-    """A request keeps its place until the stages are done with it, even if it was cancelled."""
+    """Sends calls through the stages. A cancelled one keeps its place until they are done."""
 
     def __init__(
         self,
@@ -33,20 +41,25 @@ class Inference:
         admission: AdmissionQueue,
         timeout: float | None,
     ) -> None:
-        self.cluster, self.recovery, self.timeout = deployment.cluster, recovery, timeout
-        self.admission = admission
-        replicas = range(self.cluster.topology.replicas)
-        self._entrances = [deployment.ranks_with(0, replica) for replica in replicas]
+        self.driver, self.recovery, self.timeout = deployment.driver, recovery, timeout
+        self.admission, self._deployment = admission, deployment
+        replicas, inputs = range(self.driver.topology.replicas), deployment.partition.out_of(CALLER)
+        self._entrances = [
+            {edge.target: deployment.ranks_with(edge.target, replica) for edge in inputs}
+            for replica in replicas
+        ]
         self._load = [0 for _ in replicas]
         self._calls, self._sequences = itertools.count(), itertools.count()
         self._last_replica = -1
 
-    def pack(self, x: Any) -> Payload:
-        """A copy of an input, ready to be sent."""
-        return payloads.pack(trees.flatten(x), block=self._block(for_result=False))
+    def pack(self, x: Any) -> PackedInput:
+        return PackedInput(
+            (chunk, payloads.pack(trees.flatten(tree), block=None if chunk else self._block(False)))
+            for chunk, tree in self._deployment.route(x, False).items()
+        )
 
-    def _block(self, *, for_result: bool) -> Block | None:
-        pool = self.cluster.pool
+    def _block(self, for_result: bool) -> Block | None:
+        pool = self._deployment.pool
         return None if pool is None else pool.lend(for_result=for_result)
 
     async def call(
@@ -56,14 +69,14 @@ class Inference:
         sequence: tuple[int, int] | None = None,
         before_sending: Callable[[], None] | None = None,
     ) -> Any:
-        """`x` is a tree, or a payload of one. `sequence` is an id and its replica."""
+        """`x` is a tree, or a `PackedInput`. `sequence` is an id and its replica."""
         fields = (sequence and sequence[0], next(self._calls), _packed_key(key))
         passage = self._pass(
             lambda id, *blocks: m.Infer(id, 0, *fields, *blocks), x, sequence, before_sending
         )
         if self.timeout is None:
             return await passage
-        async with deadlines.within(self.cluster, self.timeout, "the call", fields[1]):
+        async with deadlines.within(self.driver, self.timeout, "the call", fields[1]):
             return await passage
 
     async def _pass(
@@ -73,39 +86,49 @@ class Inference:
         sequence: tuple[int, int] | None,
         before_sending: Callable[[], None] | None = None,
     ) -> Any:
-        cluster, requests = self.cluster, self.cluster.requests
+        driver, loop = self.driver, asyncio.get_running_loop()
         await self.admission.enter()
-        id, replica = -1, sequence[1] if sequence else self._least_loaded()
+        replica = sequence[1] if sequence else self._least_loaded()
         self._load[replica] += 1
-        lent: list[Block | None] = [None, None]  # the stages may use them until they have answered
+        lent: list[Block | None] = []  # the stages may use them until they have answered
+        finished: asyncio.Future[Finish] | None = None
+
+        def leave() -> None:
+            lent.clear()
+            self._load[replica] -= 1
+            self.admission.leave()
+
+        def on_finish(finish: Finish) -> None:
+            assert finished is not None
+            leave() if finished.cancelled() else finished.set_result(finish)
+
         try:
-            payload = x if type(x) is Payload else self.pack(x)
+            packed = x if type(x) is PackedInput else self.pack(x)
             while True:
-                if self.recovery.under_way or cluster.error is not None:
-                    await self.recovery.healthy()
+                if driver.controller.state is not State.RUNNING:
+                    await driver.ready()
                 if before_sending is not None:
                     before_sending()
-                id = next(requests.ids)
-                lent[:] = payload.block, self._block(for_result=True)
+                id, finished = next(driver.ids), loop.create_future()
+                lent[:] = packed[0].block, self._block(for_result=True)
                 record = request(id, *[None if block is None else block.number for block in lent])
-                for rank in self._entrances[replica]:
-                    cluster.channel.send(rank, record, payload)
-                try:
-                    reply = await requests.expect(id)
-                except StageLost:
-                    if before_sending is not None:  # some stages' state may have advanced
-                        raise
-                else:
-                    assert reply is not None
+                messages = [
+                    Outgoing(rank, Data(id, (CALLER, chunk, 0)) if chunk else record, payload)
+                    for chunk, payload in packed.items()
+                    for rank in self._entrances[replica][chunk]
+                ]
+                driver.request(id, Mode.CALL, messages, on_finish)
+                _, replies, error, _ = await finished
+                if error is None:
+                    (reply,) = replies.values()
                     reply.block = lent[1]
                     return payloads.unpack_tree(reply)
+                # In a sequence, some stages' state may have advanced.
+                if not isinstance(error, StageLost) or before_sending is not None:
+                    raise error
         finally:
-            requests.when_answered(id, lambda: self._leave(replica, lent))
-
-    def _leave(self, replica: int, lent: list[Block | None]) -> None:
-        lent.clear()
-        self._load[replica] -= 1
-        self.admission.leave()
+            if finished is None or not finished.cancelled():
+                leave()
 
     def _least_loaded(self) -> int:
         count, last = len(self._load), self._last_replica
@@ -116,8 +139,7 @@ class Inference:
         return self._last_replica
 
     def open_sequence(self) -> tuple[int, int]:
-        if not self.recovery.under_way:
-            self.cluster.check()
+        self.driver.check()
         replica = self._least_loaded()
         self._load[replica] += 1
         return next(self._sequences), replica
@@ -127,15 +149,17 @@ class Inference:
     ) -> asyncio.Task[None] | None:
         """`sending` is held by the sequence's unsent calls, or is None if it has made none."""
 
+        nothing = PackedInput({0: payloads.pack_tree(None)})
+
         async def release(sending: asyncio.Lock) -> None:
             async with sending:  # it follows the calls through the stages
                 with contextlib.suppress(PipelineError):
-                    await self._pass(lambda n, *_: m.Release(n, 0, id), None, (id, replica))
+                    await self._pass(lambda n, *_: m.Release(n, 0, id), nothing, (id, replica))
 
         self._load[replica] -= 1
-        if sending is None or (self.cluster.error and not self.recovery.under_way):
+        if sending is None or self.driver.error is not None:
             return None
-        return self.cluster.start_task(release(sending))
+        return self.driver.start_task(release(sending))
 
 
 def _packed_key(key: Any) -> bytes | None:

@@ -5,96 +5,81 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
-from pipeactor.controller import deadlines
+from pipeactor.controller import deadlines, startup
 from pipeactor.controller.deployment import Deployment
-from pipeactor.errors import PipelineClosed, StageLost
+from pipeactor.controller.driver import Driver
+from pipeactor.controller.snapshots import Snapshots
+from pipeactor.errors import StageLost
+from pipeactor.protocol.controller import State
+from pipeactor.protocol.events import GiveUp, Ready, Recover
 
 logger = logging.getLogger("pipeactor")
 
 T = TypeVar("T")
 
 
+async def retrying(driver: Driver, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Run `attempt`, and again after each recovery that interrupts it."""
+    while True:
+        await driver.ready()
+        try:
+            return await attempt()
+        except StageLost:
+            driver.check()
+
+
 class Recovery:
-    """`reinstate()` brings the ranks, new and old, back to the last acknowledged state."""
+    """Carries out the controller's `Recover` commands. A later one cancels an earlier one.
+
+    Attributes:
+        state_losses: By replica, how often a rank with layer state has been lost.
+    """
 
     def __init__(
         self,
         deployment: Deployment,
-        restarts: int,
+        setup: startup.RankSetup,
+        snapshots: Snapshots,
         start_timeout: float,
-        reinstate: Callable[[], Awaitable[None]],
     ) -> None:
-        self._deployment, self._cluster = deployment, deployment.cluster
-        self._restarts = self._left = restarts
-        self._start_timeout, self._reinstate = start_timeout, reinstate
-        self._task: asyncio.Task[None] | None = None
+        self._deployment, self._setup, self._snapshots = deployment, setup, snapshots
+        self._start_timeout = start_timeout
+        self._launching = asyncio.Lock()
         self._unloaded: set[int] = set()
         self.state_losses: Counter[int] = Counter()
-        """By replica, how often a rank with layer state has been lost."""
-        self.last_loss: StageLost | None = None
-        self._cluster.on_lost = self._on_lost
 
-    @property
-    def under_way(self) -> bool:
-        return self._task is not None
+    def __call__(self, command: Recover) -> Coroutine[Any, Any, None]:
+        deployment, headline = self._deployment, str(command.error).partition("\n")[0]
+        logger.warning("%s; restarting it (%d of %d)", headline, command.attempt, command.restarts)
+        self._unloaded.update(command.ranks)
+        for stage, replica, _ in map(deployment.driver.topology.coords, command.ranks):
+            layers = (deployment.layers[i] for i in deployment.partition.layers_on(stage))
+            self.state_losses[replica] += any(layer.state is not None for layer in layers)
+        launch = deployment.driver.start_task(self._launch(command.ranks))
+        return self._recover(command.error, launch)
 
-    async def healthy(self) -> None:
-        """Wait until the ranks can be used. Raises if they never will."""
-        while self._task is not None:
-            await asyncio.wait([self._task])
-            if self._task is not None and self._task.done():  # cancelled before it began
-                break
-        self._cluster.check()
+    async def _launch(self, ranks: list[int]) -> None:
+        """It goes on even if its recovery is cancelled, since the next one needs these too."""
+        async with self._launching:
+            await startup.launch(self._deployment.driver, ranks)
 
-    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        while True:
-            await self.healthy()
-            try:
-                return await attempt()
-            except StageLost:
-                if self._task is None and self._cluster.error is not None:
-                    raise
-
-    def _on_lost(self, error: StageLost) -> None:
-        if self._task is None and self._left:
-            self._task = self._cluster.start_task(self._recover(error))
-
-    async def _recover(self, error: StageLost) -> None:
+    async def _recover(self, loss: StageLost, launch: asyncio.Task[None]) -> None:
+        driver = self._deployment.driver
         try:
-            while self._left:
-                self._left -= 1
-                self.last_loss = error
-                used, headline = self._restarts - self._left, str(error).partition("\n")[0]
-                logger.warning("%s; restarting it (%d of %d)", headline, used, self._restarts)
-                try:
-                    await self._attempt()
-                    return self._cluster.check()  # a loss just now found this task still running
-                except StageLost as again:
-                    error = again
-        except PipelineClosed:
-            pass
+            async with deadlines.starting(driver, self._start_timeout):
+                await asyncio.shield(launch)
+                await startup.connect(driver, sorted(self._unloaded), self._setup)
+                await self._deployment.load(sorted(self._unloaded), recovering=True)
+                self._unloaded.clear()
+            await self._snapshots.reinstate()
+            driver.handle(Ready())
         except Exception as cause:
-            self._left = 0
-            final = StageLost(f"{error}\n\nThe recovery failed: {cause}")
-            vars(final).update(vars(error))
+            if driver.controller.state is not State.RECOVERING:  # another loss has caused it
+                return
+            final = StageLost(f"{loss}\n\nThe recovery failed: {cause}")
+            vars(final).update(vars(loss))
             final.__cause__ = cause
-            self._cluster.fail(final)
-        finally:
-            self._task = None
-
-    async def _attempt(self) -> None:
-        cluster, deployment = self._cluster, self._deployment
-        async with deadlines.starting(cluster, self._start_timeout):
-            replaced = await cluster.replace_lost()
-            self._unloaded.update(replaced)
-            for rank in replaced:
-                stage, replica, _ = cluster.topology.coords(rank)
-                if any(deployment.layers[i].state is not None for i in deployment.layers_of(stage)):
-                    self.state_losses[replica] += 1
-            await cluster.gather(sorted(self._unloaded))
-            await deployment.load(sorted(self._unloaded))
-            self._unloaded.clear()
-        await self._reinstate()
+            driver.handle(GiveUp(final))

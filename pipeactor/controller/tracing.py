@@ -14,9 +14,8 @@ from typing import Any
 import msgpack
 
 from pipeactor.controller.deployment import Deployment
-from pipeactor.controller.driver import Cluster
-from pipeactor.controller.polling import poll
-from pipeactor.controller.recovery import Recovery
+from pipeactor.controller.driver import Driver
+from pipeactor.controller.startup import RankSetup
 from pipeactor.errors import PipelineError
 from pipeactor.observe import chrome, clocks, picture
 from pipeactor.observe.clocks import Reading
@@ -32,37 +31,45 @@ _PATIENCE_AFTER_AN_ERROR = 1.0
 
 
 def trace(
-    deployment: Deployment, recovery: Recovery, path: str | os.PathLike[str]
+    deployment: Deployment, setup: RankSetup, path: str | os.PathLike[str]
 ) -> contextlib.AbstractAsyncContextManager[None]:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"the trace's path must be a str or a Path, not {type(path).__name__}")
     file = Path(path).expanduser().absolute()
     if file.suffix.lower() not in _FORMATS:
         raise ValueError(f"the trace's path must end in .json or .svg, but is {str(path)!r}")
-    return _trace(deployment, recovery, file)
+    return _trace(deployment, setup, file)
 
 
 @contextlib.asynccontextmanager
-async def _trace(deployment: Deployment, recovery: Recovery, file: Path) -> AsyncIterator[None]:
-    cluster = deployment.cluster
-    await recovery.healthy()
-    if cluster.tracing:
+async def _trace(deployment: Deployment, setup: RankSetup, file: Path) -> AsyncIterator[None]:
+    driver = deployment.driver
+    await driver.ready()
+    if setup.tracing:
         raise PipelineError("this pipeline is already being traced")
     _check_writable(file)
-    cluster.tracing = True  # so a replacement for a lost rank records from its start
+    setup.tracing = True  # so a replacement for a lost rank records from its start
     try:
-        members, readings = await _start(cluster)
+        members, readings = await _start(driver)
         patience = _PATIENCE_AFTER_AN_ERROR
         try:
             yield
             patience = _PATIENCE_SECONDS
             with contextlib.suppress(PipelineError):
-                await recovery.healthy()
+                await driver.ready()
         finally:
             await _write(deployment, file, members, readings, patience)
     finally:
-        cluster.tracing = False
-        cluster.tell_all(m.Trace(next(cluster.requests.ids), "stop"))  # if we were interrupted
+        setup.tracing = False
+        driver.poll(_stop, 0.0)  # if we were interrupted
+
+
+def _flush(id: int, rank: int) -> m.Flush:
+    return m.Flush(id)
+
+
+def _stop(id: int, rank: int) -> m.Trace:
+    return m.Trace(id, "stop")
 
 
 def _check_writable(file: Path) -> None:
@@ -72,16 +79,16 @@ def _check_writable(file: Path) -> None:
         file.unlink()
 
 
-async def _start(cluster: Cluster) -> tuple[dict[int, m.Hello], dict[int, Reading]]:
-    members = dict(cluster.roster.members)
+async def _start(driver: Driver) -> tuple[dict[int, m.Hello], dict[int, Reading]]:
+    members = dict(driver.controller.roster.members)
     # The last step's update may still be running, and is no part of this trace.
-    await poll(cluster, m.Flush, _PATIENCE_AFTER_AN_ERROR)
-    readings = await _read_clocks(cluster, _PATIENCE_AFTER_AN_ERROR)
-    await poll(cluster, lambda id: m.Trace(id, "start"), _PATIENCE_AFTER_AN_ERROR)
+    await driver.poll(_flush, _PATIENCE_AFTER_AN_ERROR)
+    readings = await _read_clocks(driver, _PATIENCE_AFTER_AN_ERROR)
+    await driver.poll(lambda id, _: m.Trace(id, "start"), _PATIENCE_AFTER_AN_ERROR)
     return members, readings
 
 
-async def _read_clocks(cluster: Cluster, patience: float) -> dict[int, Reading]:
+async def _read_clocks(driver: Driver, patience: float) -> dict[int, Reading]:
     """For each rank that answers, the reading with the shortest round trip."""
 
     async def read(rank: int) -> list[Reading]:
@@ -89,13 +96,13 @@ async def _read_clocks(cluster: Cluster, patience: float) -> dict[int, Reading]:
         for _ in range(_CLOCK_READINGS):
             asked = time.perf_counter()
             if not (
-                answer := await poll(cluster, lambda id: m.Trace(id, "clock"), patience, [rank])
+                answer := await driver.poll(lambda id, _: m.Trace(id, "clock"), patience, [rank])
             ):
                 break
             readings.append(Reading(asked, answer[rank], time.perf_counter()))
         return readings
 
-    found = enumerate(await asyncio.gather(*map(read, cluster.ranks)))
+    found = enumerate(await asyncio.gather(*map(read, driver.ranks)))
     return {rank: min(each, key=lambda r: r.round_trip) for rank, each in found if each}
 
 
@@ -106,15 +113,15 @@ async def _write(
     first_readings: dict[int, Reading],
     patience: float,
 ) -> None:
-    cluster, train_config = deployment.cluster, deployment.train_config
-    await poll(cluster, m.Flush, patience)  # a step is answered before its update is applied
-    readings = await _read_clocks(cluster, patience)
-    answers = await poll(cluster, lambda id: m.Trace(id, "stop"), _PATIENCE_SECONDS, readings)
+    driver, train_config = deployment.driver, deployment.train_config
+    await driver.poll(_flush, patience)  # a step is answered before its update is applied
+    readings = await _read_clocks(driver, patience)
+    answers = await driver.poll(_stop, _PATIENCE_SECONDS, readings)
     schedule = None if train_config is None else (train_config.schedule, train_config.chunks)
-    recording = Recording(cluster.topology, deployment.chunk_stages, schedule)
+    recording = Recording(driver.topology, deployment.partition.chunk_stages, schedule)
     records: dict[int, tuple[bytes, list[Reading]]] = {}
-    for rank in cluster.ranks:
-        replaced = cluster.roster.members.get(rank) is not members.get(rank)
+    for rank in driver.ranks:
+        replaced = driver.controller.roster.members.get(rank) is not members.get(rank)
         if answers.get(rank) is None:
             recording.notes.append(
                 f"rank {rank} is lost, closed or stuck, so its events are missing"

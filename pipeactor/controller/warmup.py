@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeactor.api import options
-from pipeactor.controller import batches, steps
-from pipeactor.controller.deployment import Deployment
+from pipeactor.controller import batches
+from pipeactor.controller.deployment import Deployment, RankBatch
+from pipeactor.controller.driver import Driver
 from pipeactor.core import layer as layer_module
 from pipeactor.core import trees
-from pipeactor.core.failure import Failure
-from pipeactor.errors import PipelineError, StageValueError
+from pipeactor.core.failure import LOSS, Failure
+from pipeactor.errors import PipelineError, StageError, StageValueError
 from pipeactor.plan.cut import cheapest_cut
+from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
-from pipeactor.transport.codec import payload as payloads
-from pipeactor.worker.warmup.jobs import INPUT, TARGETS
+from pipeactor.transport.codec.payload import UnsendableError, pack_tree
 
 logger = logging.getLogger("pipeactor")
 
 
 class Example(NamedTuple):
-    """For training, `x` is a whole batch of that many `microbatches`. Targets may be missing."""
+    """The user's example. For training, `x` is a whole batch of that many `microbatches`."""
 
     x: Any
     targets: Any = None
@@ -43,26 +44,25 @@ def _can_be_cut(x: Any) -> bool:
     return isinstance(x, batches.Microbatches) or any(getattr(a, "ndim", 0) for a in leaves)
 
 
-async def fit(deployment: Deployment, example: Example, *, recut: bool) -> None:
-    """Balance `deployment.counts`. Until then they say which stage measures which layers."""
-    cluster, stages, size = deployment.cluster, deployment.chunk_stages, len(deployment.layers)
-    if not recut or len(stages) in (1, size):
+async def fit(deployment: Deployment, example: Example) -> None:
+    """Balance `deployment.partition`. Until then it says which stage measures which layers."""
+    driver, stages = deployment.driver, deployment.partition.chunk_stages
+    if len(stages) in (1, len(deployment.layers)):
         return
-    batch, coords = example.batch(), cluster.topology.coords
-    _send(deployment, INPUT, batch.inputs[0], deployment.ranks_with(0, 0))
-    if deployment.train_config is not None:
-        _send(deployment, TARGETS, batch.targets[0], deployment.ranks_with(-1, 0))
-    fields = (options.bounds(deployment.counts), stages, deployment.seed)
-    answers = await cluster.ask(
-        lambda id, _: m.Measure(id, *fields, batch.shares[0], example.targets is None),
-        [rank for rank in cluster.ranks if coords(rank)[1] == 0],
-        lambda rank: deployment.ship(deployment.layers_of(coords(rank)[0])),
-    )
+    first, coords = _first_of(example.batch()), driver.topology.coords
+    data = deployment.by_stage(first, train=deployment.train_config is not None)
+    with _sending_the_example():
+        answers = await driver.ask(
+            lambda id, _: m.Measure(id, deployment.seed, first.shares[0], example.targets is None),
+            [rank for rank in driver.ranks if coords(rank)[1] == 0],
+            lambda rank: pack_tree((deployment.ship(stage := coords(rank)[0]), data[stage])),
+        )
     if (failure := _first_failure(answers)) is None:
         costs = deployment.by_layer(costs for _, costs in answers.values())
-        deployment.counts = cheapest_cut(costs, len(stages))
+        counts = cheapest_cut(costs, len(stages))
+        deployment.partition = Partition.of(counts, stages)
         estimates = ", ".join(f"{1000 * cost:.3g}" for cost in costs)
-        logger.info("cut the layers as %s; their nominal ms are %s", deployment.counts, estimates)
+        logger.info("cut the layers as %s; their nominal ms are %s", counts, estimates)
     elif _may_be_the_zeros(deployment, failure):
         logger.warning("the layers are cut by count, since %s", _about_zeros(deployment, failure))
     else:
@@ -73,48 +73,50 @@ async def warm_up(deployment: Deployment, example: Example) -> None:
     """Have every rank compile what a first call or step like the example needs."""
     batch = example.batch()
     if deployment.train_config is None:
-        failure = await _rehearse_call(deployment, example.x, "call")
+        failure = await _warm_up_call(deployment, example.x, "call")
     else:
-        failure = await _rehearse_step(deployment, batch, example.targets is None)
+        failure = await _warm_up_step(deployment, batch, example.targets is None)
         x = batch.inputs[0] if isinstance(example.x, batches.Microbatches) else example.x
-        if failure is None and (unfit := await _rehearse_call(deployment, x, "call")):
+        if failure is None and (unfit := await _warm_up_call(deployment, x, "call")):
             # A model may well be made for microbatches only.
             logger.info("inference on the whole example is not prepared: %s", unfit.summary)
     if failure is not None and _may_be_the_zeros(deployment, failure):
         logger.warning("running the example, since %s", _about_zeros(deployment, failure))
-        failure = await _rehearse_call(deployment, batch.inputs[0], "run")
+        failure = await _warm_up_call(deployment, batch.inputs[0], "run")
     if failure is not None:
         raise _misfit(deployment, failure)
 
 
-async def compile_step(deployment: Deployment, orders: list[steps.Order]) -> None:
+async def compile_step(driver: Driver, by_rank: Sequence[RankBatch]) -> None:
     """Have all stages compile a step at the same time, instead of each when its data arrives."""
-    if failure := _first_failure(
-        await _ask_to_compile(deployment, orders, "step", first_step=True)
-    ):
+    if failure := _first_failure(await _ask(driver, by_rank, "step", first_step=True)):
         raise failure.error()
 
 
-async def _ask_to_compile(
-    deployment: Deployment, orders: list[steps.Order], mode: str, *, first_step: bool = False
+async def _ask(
+    driver: Driver, by_rank: Sequence[RankBatch], mode: str, *, first_step: bool = False
 ) -> dict[int, Any]:
-    def request(id: int, rank: int) -> m.WarmUp:
-        return m.WarmUp(id, mode, orders[rank].first_microbatch, orders[rank].shares, first_step)
+    def record(id: int, rank: int) -> m.WarmUp:
+        return m.WarmUp(id, mode, by_rank[rank].first_microbatch, by_rank[rank].shares, first_step)
 
-    return await deployment.cluster.ask_all_or_none(request, [order.payload for order in orders])
-
-
-async def _rehearse_call(deployment: Deployment, x: Any, mode: str) -> Failure | None:
-    replicas = range(deployment.cluster.topology.replicas)
-    _send(deployment, INPUT, x, [rank for r in replicas for rank in deployment.ranks_with(0, r)])
-    return _first_failure(await deployment.cluster.ask(lambda id, _: m.WarmUp(id, mode)))
+    return await driver.ask(record, payload=lambda rank: by_rank[rank].payload)
 
 
-async def _rehearse_step(
+async def _warm_up_call(deployment: Deployment, x: Any, mode: str) -> Failure | None:
+    count = deployment.driver.topology.replicas
+    with _sending_the_example():
+        by_rank = deployment.by_rank(
+            batches.Batch([x] * count, [None] * count, [1.0] * count), False
+        )
+    return _first_failure(await _ask(deployment.driver, by_rank, mode))
+
+
+async def _warm_up_step(
     deployment: Deployment, batch: batches.Batch, guess: bool
 ) -> Failure | None:
-    orders, mode = steps.orders(deployment, batch), "guess" if guess else "step"
-    answers = await _ask_to_compile(deployment, orders, mode)
+    with _sending_the_example():
+        by_rank = deployment.by_rank(batch, train=True)
+    answers = await _ask(deployment.driver, by_rank, "guess" if guess else "step")
     if not all(complete for _, complete in answers.values()):
         logger.warning(
             "the loss takes none of the usual targets, so it is left out of the cut, and the "
@@ -123,13 +125,16 @@ async def _rehearse_step(
     return _first_failure(answers)
 
 
-def _send(deployment: Deployment, tag: str, tree: Any, ranks: list[int]) -> None:
+def _first_of(batch: batches.Batch) -> batches.Batch:
+    return batches.Batch(*(column[:1] for column in batch))
+
+
+@contextlib.contextmanager
+def _sending_the_example() -> Iterator[None]:
     try:
-        payload = payloads.pack_tree(tree)
-    except TypeError as error:
-        raise TypeError(f"the {tag} cannot go to the stages: {error}") from error
-    for rank in ranks:
-        deployment.cluster.channel.send(rank, m.Data(tag), payload)
+        yield
+    except UnsendableError as error:
+        raise TypeError(f"the example cannot go to the stages: {error}") from error
 
 
 def _first_failure(answers: Mapping[int, tuple[Failure | None, Any]]) -> Failure | None:
@@ -138,13 +143,15 @@ def _first_failure(answers: Mapping[int, tuple[Failure | None, Any]]) -> Failure
 
 def _may_be_the_zeros(deployment: Deployment, failure: Failure) -> bool:
     """A plain layer gets zeros for what jitted ones would give, and may depend on the values."""
-    until = len(deployment.layers) if failure.layer is None else failure.layer + 1
+    index = failure.layer
+    until = len(deployment.layers) if index is None or index == LOSS else index + 1
     jitted = [layer.jit for layer in deployment.layers[:until]]
     return True in jitted and not all(jitted[jitted.index(True) :])
 
 
 def _about_zeros(deployment: Deployment, failure: Failure) -> str:
-    where = "the model" if failure.layer is None else _name(deployment, failure.layer)
+    index = failure.layer
+    where = "the model" if index is None or index == LOSS else _name(deployment, index)
     return (
         f"{where} raised {failure.summary} when a plain layer was given zeros in place of a "
         "jitted layer's output"
@@ -158,14 +165,16 @@ def _name(deployment: Deployment, index: int) -> str:
 def _misfit(deployment: Deployment, failure: Failure) -> PipelineError:
     """Names both sides of the boundary at which the example failed."""
     index, original = failure.layer, failure.error()
-    if failure.message.startswith("loss"):
+    if not isinstance(original, StageError):
+        return original
+    if index == LOSS:
         taker, giver = "the loss", len(deployment.layers) - 1
-    elif index is not None and failure.message.startswith("layer"):
+    elif index is not None:
         taker, giver = _name(deployment, index), index - 1
     else:
         return original
     given = "the example" if giver < 0 else f"what {_name(deployment, giver)} makes of the example"
     message = f"{taker} fails on {given}: {failure.message}"
-    error = StageValueError(message, rank=failure.rank, stage=failure.stage, layer=index)
+    error = StageValueError(message, rank=failure.rank, stage=failure.stage, layer=original.layer)
     error.__cause__ = original.__cause__
     return error

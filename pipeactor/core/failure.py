@@ -10,6 +10,9 @@ from pipeactor import errors
 from pipeactor.core import pickling
 from pipeactor.core.topology import Topology
 
+LOSS = -1
+"""Stands for the loss, in place of a layer's index."""
+
 _LONGEST_TEXT = 1 << 16
 _LARGEST_PICKLE = 1 << 20
 _CLASSES: dict[str, type[errors.StageError]] = {
@@ -52,6 +55,8 @@ class RemoteError(Exception):
 
 
 class Failure(NamedTuple):
+    """An exception on a rank, with where it was raised and its traceback as text."""
+
     rank: int
     stage: int
     layer: int | None
@@ -81,7 +86,8 @@ class Failure(NamedTuple):
         if self.kind == "checkpoint" and isinstance(cause, errors.CheckpointError):
             return cause
         cls = _CLASSES.get(self.kind, errors.StageError)
-        error = cls(self.message, rank=self.rank, stage=self.stage, layer=self.layer)
+        layer = None if self.layer == LOSS else self.layer
+        error = cls(self.message, rank=self.rank, stage=self.stage, layer=layer)
         error.__cause__ = cause
         vars(error)["_failure"] = self
         return error

@@ -6,12 +6,15 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pipeactor.core.topology import Topology
+from pipeactor.core.topology import CALLER, Topology
+from pipeactor.protocol.messages import RECORDS
+from pipeactor.transport.channel import Channel, OnLost, OnMessage
 from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.transport.sockets.channel import SocketChannel
 
 
 class ExitInfo(NamedTuple):
-    """`exit_code` is negative for a signal, and None while the process runs or if unknown."""
+    """How a process ended. `exit_code` is negative for a signal, and None if unknown."""
 
     exit_code: int | None = None
     stderr: Sequence[str] = ()
@@ -21,7 +24,7 @@ class Fleet(abc.ABC):
     """The processes of one pipeline or `spawn`.
 
     Attributes:
-        door, port: Where the caller listens.
+        auth, port: Where the caller listens.
         shelf: If the ranks share the caller's process, objects are put here instead of pickled.
         on_exit: Set by the caller. Call it, from any thread, when a rank's process ends by itself.
     """
@@ -30,6 +33,14 @@ class Fleet(abc.ABC):
     port = 0
     shelf: dict[int, Any] | None = None
     on_exit: Callable[[int], None]
+
+    @property
+    def on_one_host(self) -> bool:
+        return self.auth.folder is not None
+
+    def open_channel(self, on_message: OnMessage, on_lost: OnLost) -> Channel:
+        """The caller's end of the network that these ranks are on."""
+        return SocketChannel(self.auth, RECORDS, CALLER, on_message, on_lost, self.port)
 
     @abc.abstractmethod
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:

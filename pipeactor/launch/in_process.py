@@ -17,7 +17,7 @@ from pipeactor.launch.folder import PrivateFolder
 from pipeactor.launch.waiting import until
 from pipeactor.transport.sockets import token
 from pipeactor.transport.sockets.auth import SocketAuth
-from pipeactor.worker.actor import Actor
+from pipeactor.worker.process.server import RankServer
 
 _END_SECONDS = 3.5
 
@@ -41,7 +41,7 @@ class InProcess(Launcher):
 
 
 class _ActorThread(threading.Thread):
-    def __init__(self, make: Callable[[], Actor], on_crash: Callable[[], None]) -> None:
+    def __init__(self, make: Callable[[], RankServer], on_crash: Callable[[], None]) -> None:
         super().__init__(name="pipeactor-actor", daemon=True)
         self._make, self._on_crash = make, on_crash
         self._loop = asyncio.new_event_loop()
@@ -56,10 +56,10 @@ class _ActorThread(threading.Thread):
             raise
 
     async def _serve(self) -> None:
-        actor = self._make()
+        server = self._make()
         watcher = asyncio.create_task(self._unwanted.wait())
-        watcher.add_done_callback(lambda _: actor.end(""))
-        await actor.serve()
+        watcher.add_done_callback(lambda _: server.end(""))
+        await server.serve()
 
     def end(self) -> None:
         with contextlib.suppress(RuntimeError):  # it has ended already
@@ -80,7 +80,7 @@ class _InProcessFleet(Fleet):
 
     def _start(self, rank: int, coordinator: str) -> None:
         self._threads[rank] = _ActorThread(
-            lambda: Actor(rank, self.auth, coordinator, shelf=self.shelf),
+            lambda: RankServer(rank, self.auth, coordinator, shelf=self.shelf),
             lambda: self.on_exit(rank),
         )
         self._threads[rank].start()

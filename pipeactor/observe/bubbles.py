@@ -58,7 +58,7 @@ def _schedule(recording: Recording, spans: Sequence[Event]) -> Schedule | None:
     if "call" in detail:
         if len({span.detail["piece"] for span in spans}) != stages:
             return None
-        if (pieces := tuple(recording.piece_stages)) != tuple(range(stages)):
+        if (pieces := tuple(recording.chunk_stages)) != tuple(range(stages)):
             return None
         count = len({span.detail["call"] for span in spans})
         rows = (tuple(Action(Kind.FORWARD, piece, i) for i in range(count)) for piece in pieces)

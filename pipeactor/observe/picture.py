@@ -23,7 +23,7 @@ def render(recording: Recording) -> str:
 
 
 def _measured(recording: Recording, comparisons: Sequence[Comparison]) -> Panel:
-    topology, stages = recording.topology, recording.piece_stages
+    topology, stages = recording.topology, recording.chunk_stages
     shaded = {p for s in set(stages) for p in [p for p, at in enumerate(stages) if at == s][1::2]}
 
     def drawn(event: Event) -> Bar:

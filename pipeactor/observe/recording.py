@@ -40,7 +40,7 @@ class Recording:
     """Times are seconds since the first span. `schedule` is a name and its chunks, in training."""
 
     topology: Topology
-    piece_stages: Sequence[int]
+    chunk_stages: Sequence[int]
     schedule: tuple[str, int | None] | None
     spans: list[Event] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Every message that crosses a socket. A message is one of these records and, maybe, a tree."""
+"""What the caller and the ranks say to each other: one of these records and, maybe, a tree."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ from typing import Any, NamedTuple
 
 from pipeactor.core.failure import Failure
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Raise it with any change below. `Hello` and `Shutdown` must keep their places and fields."""
-
-CALLER = -1
-"""The address of the program that started the ranks."""
 
 
 # Joining and leaving.
@@ -39,57 +36,15 @@ class Move(NamedTuple):
 
 
 class Connect(NamedTuple):
-    """Begin a generation: forget links and traffic, and use these (inbox, beacon) addresses."""
+    """Begin the message's generation: forget all traffic, and use these addresses."""
 
     id: int
-    generation: int
     topology: tuple[int, int, int]
     addresses: list[tuple[str, str]]
     heartbeat_timeout: float
 
 
-# Between ranks.
-
-
-class Data(NamedTuple):
-    """`serial` counts what its sender has sent to this rank in this generation."""
-
-    tag: Any
-    serial: int = 0
-
-
-class Invite(NamedTuple):
-    """The address of the sender's direct inbox."""
-
-    address: str
-
-
-class Ack(NamedTuple):
-    """The bulk of a message has been pulled, so its sender can let go."""
-
-    uuid: int
-
-
-class Credit(NamedTuple):
-    amount: int
-
-
-class Probe(NamedTuple):
-    """Follows who waits for whom. If it returns to `origin`, waiting for credit is a deadlock."""
-
-    origin: int
-    blocked_on: int
-    serial: int
-
-
-class Beat(NamedTuple):
-    """A shard tells its siblings that it is ready for their next common program, or has failed."""
-
-    generation: int
-    failure: Failure | None
-
-
-# From the caller. A record with an `id` is answered by `Done` or `Failed`.
+# Requests from the caller. Each is answered by `Done` or `Failed`.
 
 
 class Reserve(NamedTuple):
@@ -99,6 +54,8 @@ class Reserve(NamedTuple):
 
 
 class Setup(NamedTuple):
+    """Start JAX."""
+
     id: int
     settings: dict[str, Any]
     devices: int
@@ -111,43 +68,40 @@ class Setup(NamedTuple):
 
 
 class Spawn(NamedTuple):
+    """Run a rank program."""
+
     id: int
-
-
-class Returned(NamedTuple):
-    """A rank's program is over, after `sent` messages to the receiver."""
-
-    rank: int
-    sent: int
 
 
 class Measure(NamedTuple):
-    """Estimate the layers' costs on the example, which comes as `Data`. `guess` its targets?"""
+    """Estimate the layers' costs on the example. `guess` says whether to guess its targets."""
 
     id: int
-    bounds: list[int]
-    chunk_stages: list[int]
     seed: int
     share: float | None
     guess: bool
 
 
 class Load(NamedTuple):
+    """Make the parameters of the stage's layers."""
+
     id: int
-    bounds: list[int]
-    chunk_stages: list[int]
     seed: int
     compare_inits: bool = False
 
 
-class Link(NamedTuple):
-    """Tell a rank what the other ranks loaded."""
+class Finalize(NamedTuple):
+    """Learn what the other ranks loaded, and set up tied leaves and the optimizer.
+
+    While `recovering`, a snapshot will bring the optimizer's state, so none is made or kept.
+    """
 
     id: int
+    recovering: bool
 
 
-class Share(NamedTuple):
-    """Open the caller's arena. The answer says whether that worked."""
+class OpenPool(NamedTuple):
+    """Open the caller's shared memory. The answer says whether that worked."""
 
     id: int
     path: str
@@ -161,13 +115,13 @@ class WarmUp(NamedTuple):
 
     id: int
     mode: str
-    first_microbatch: int = 0
-    shares: list[float | None] | None = None
+    first_microbatch: int
+    shares: list[float | None]
     first_step: bool = False
 
 
 class Infer(NamedTuple):
-    """One request on its way into `chunk`. `key` is a packed PRNG key, if the caller gave one."""
+    """One call on its way into `chunk`. `key` is a packed PRNG key, if the caller gave one."""
 
     id: int
     chunk: int
@@ -190,34 +144,8 @@ class Params(NamedTuple):
     id: int
 
 
-class Step(NamedTuple):
-    """`mode` is "step", "grad" or "evaluate". `shares` is each microbatch's part of the rows."""
-
-    id: int
-    mode: str
-    step: int
-    first_microbatch: int
-    shares: list[float | None]
-
-
-class Verdict(NamedTuple):
-    """The caller's decision on the `Step` or `Restore` `subject`. A refusal may come early."""
-
-    subject: int
-    commit: bool
-
-
-class Save(NamedTuple):
-    """`action` is "begin", "write", "commit", "discard", or "remove" for the whole folder."""
-
-    id: int
-    action: str
-    folder: str
-    revision: str
-
-
-class Restore(NamedTuple):
-    """Read a checkpoint and hold it, until a `Verdict`."""
+class Remove(NamedTuple):
+    """Delete a folder of snapshots that only the ranks see."""
 
     id: int
     folder: str
@@ -243,11 +171,73 @@ class Flush(NamedTuple):
     id: int
 
 
+# Transactions: requests whose answers are votes, and which a `Decision` ends.
+
+
+class Step(NamedTuple):
+    """`mode` is "step", "grad" or "evaluate". `shares` is each microbatch's part of the rows."""
+
+    id: int
+    mode: str
+    step: int
+    first_microbatch: int
+    shares: list[float | None]
+
+
+class Save(NamedTuple):
+    """Write a checkpoint. `extra` is JSON."""
+
+    id: int
+    folder: str
+    revision: str
+    step: int
+    extra: str
+
+
+class Restore(NamedTuple):
+    id: int
+    folder: str
+
+
+class Abort(NamedTuple):
+    """Stop waiting for the messages of a request that has failed or been cancelled."""
+
+    id: int
+
+
+class Decision(NamedTuple):
+    """It comes only after every rank has voted."""
+
+    id: int
+    commit: bool
+
+
+# Others.
+
+
+class Returned(NamedTuple):
+    """A rank's program is over, after `sent` messages to the receiver."""
+
+    rank: int
+    sent: int
+
+
+class BarrierSignal(NamedTuple):
+    """A shard is ready for the next common program of `job` or, if it `leaves`, never will be."""
+
+    job: tuple[int, int]
+    leaves: bool = False
+    failure: Failure | None = None
+
+
 # To the caller.
 
 
 class Done(NamedTuple):
+    """An answer. In a transaction it is a vote, for or against the `commit`."""
+
     id: int
+    commit: bool = True
 
 
 class Failed(NamedTuple):
@@ -279,10 +269,10 @@ class Output(NamedTuple):
 
 RECORDS: tuple[type[Any], ...] = (
     *(Hello, Shutdown, Connect, Move),
-    *(Data, Invite, Ack, Credit, Probe, Beat),
-    *(Reserve, Setup, Spawn, Returned, Measure, Load, Link, Share, WarmUp, Infer, Release, Params),
-    *(Step, Verdict, Save, Restore, Inspect, Trace, Flush),
+    *(Reserve, Setup, Spawn, Measure, Load, Finalize, OpenPool, WarmUp, Infer, Release, Params),
+    *(Remove, Inspect, Trace, Flush, Step, Save, Restore, Abort, Decision, Returned, BarrierSignal),
     *(Done, Failed, Lost, Stuck, Output),
 )
-TIMELESS = (Hello, Shutdown, Connect, Move, Beat, Output)
-"""The records that are not dropped when the generation changes."""
+TRANSACTIONS = (Step, Save, Restore)
+TIMELESS = (Hello, Shutdown, Connect, Move, BarrierSignal, Output)
+"""The records that are not dropped when they come from another generation."""

@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections import deque
 from collections.abc import Iterable
+from importlib import metadata
 
-from pipeactor.protocol.messages import Hello
+from pipeactor.protocol.messages import PROTOCOL, Hello
+from pipeactor.version import __version__
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """What must match between a caller and its stages, since code travels as bytecode."""
+    return {
+        "protocol": str(PROTOCOL),
+        "pipeactor": __version__,
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "jax": metadata.version("jax"),
+        "jaxlib": metadata.version("jaxlib"),
+    }
 
 
 class Roster:
-    def __init__(self, size: int, versions: dict[str, str]) -> None:
-        self._size, self._versions = size, versions
+    """The `Hello` of each rank that has joined, and why the last few others were refused."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
         self.members: dict[int, Hello] = {}
         self.refusals: deque[str] = deque(maxlen=5)
 
@@ -29,7 +47,7 @@ class Roster:
     def _objection(self, hello: Hello) -> str | None:
         differences = [
             f"{name} {hello.versions.get(name)} against the program's {version}"
-            for name, version in self._versions.items()
+            for name, version in versions().items()
             if hello.versions.get(name) != version
         ]
         if differences:

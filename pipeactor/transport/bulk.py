@@ -1,155 +1,75 @@
-"""JAX's transfer server, made safe to use with one peer.
-
-The server trusts its caller completely, and most mistakes end in a hang or in wrong bytes. So:
-only finished, non-empty, single-device arrays that the sender owns are offered (see `payload`), a
-pull's shapes come from those very arrays, each UUID is random and pulled once, nothing is handed
-on before it has arrived, and a pull that stalls is reported. No server is reused after a fault.
-"""
+"""Moving large arrays between ranks: the sender offers them, and the receiver pulls."""
 
 from __future__ import annotations
 
 import asyncio
-import queue
-import secrets
+import functools
+import importlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-from jax.experimental import transfer
-
-from pipeactor.core import compat
-from pipeactor.transport.codec.wire import Message, Offer
-from pipeactor.transport.sockets.addresses import join_address
-
-_CHUNK_BYTES = 1 << 20
-_CHUNKS_AT_ONCE = 4  # each is a buffer that the server keeps
-_SLOWEST_BYTES_PER_SECOND = 2 << 20
-_TICK = 0.25
+from pipeactor.transport.codec.wire import Message
+from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.transport.transfer_server import PeerTransfers
 
 
-class Transfers:
-    """Offers to one peer and pulls from it. Its own server keeps one peer from stalling others."""
+@functools.cache
+def is_available() -> bool:
+    """Whether this jaxlib has the transfer server, which only its Linux builds do."""
+    try:
+        importlib.import_module("jax.experimental.transfer")
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+class BulkTransport:
+    """One rank's offers and pulls, with a transfer server for each peer, started on first use.
+
+    `on_arrival(message)` runs on a thread that waited for a pull, `on_lost` on the loop.
+    """
 
     def __init__(
         self,
-        device: Any,
-        host: str,
-        loop: asyncio.AbstractEventLoop,
+        auth: SocketAuth,
         on_arrival: Callable[[Message], None],
-        on_fault: Callable[[str], None],
-        patience: float,
+        on_lost: Callable[[int, str], None],
     ) -> None:
-        address = join_address(host, 0)  # the default is every interface
-        # Raw buffers save a copy, but donating one would corrupt its pull. Only on a CPU can
-        # `offer` rule that out.
-        self._raw = device.platform == "cpu"
-        self._server: Any = transfer.start_transfer_server(
-            device.client,
-            address,
-            [address],
-            _CHUNKS_AT_ONCE,
-            _CHUNK_BYTES,
-            use_raw_buffers=self._raw,
-        )
-        self._address = self._server.address()
-        self._sharding = jax.sharding.make_single_device_sharding(device)
-        self._loop, self._on_arrival, self._on_fault = loop, on_arrival, on_fault
-        self._patience = patience
-        self._offered: dict[int, list[Any]] = {}
-        self._connection: Any = None
-        self._arriving: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        # The loop writes the first of each pair, the waiting thread the second.
-        self._queued = self._arrived = 0
-        self._requested_bytes = self.pulled_bytes = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._closed = False
-        self._waiter = threading.Thread(target=self._wait, name="pipeactor-pull", daemon=True)
-        self._waiter.start()
+        self.device: Any = None
+        self.patience = 10.0
+        self.peers: dict[int, PeerTransfers] = {}
+        self._auth, self._on_arrival, self._on_lost = auth, on_arrival, on_lost
+        self._loop = asyncio.get_running_loop()
+        self._pulled_earlier = 0
+        self._disposals: list[threading.Thread] = []
+
+    @property
+    def pulled_bytes(self) -> int:
+        return self._pulled_earlier + sum(peer.pulled_bytes for peer in list(self.peers.values()))
 
     @property
     def pinned_bytes(self) -> int:
-        return sum(array.nbytes for arrays in list(self._offered.values()) for array in arrays)
+        return sum(peer.pinned_bytes for peer in list(self.peers.values()))
 
-    @property
-    def busy(self) -> bool:
-        """Whether a message has yet to be handed on, so that later ones must queue behind it."""
-        return self._queued != self._arrived
-
-    def offer(self, arrays: list[jax.Array]) -> Offer:
-        uuid = secrets.randbits(63)
-        # While NumPy has a view of a buffer, a program that is given it to overwrite takes a copy.
-        self._offered[uuid] = list(map(np.asarray, arrays)) if self._raw else arrays
-        self._server.await_pull(uuid, arrays)
-        return Offer(self._address, uuid, [(array.shape, array.dtype.name) for array in arrays])
-
-    def release(self, uuid: int) -> None:
-        self._offered.pop(uuid, None)
-
-    def receive(self, message: Message) -> None:
-        """Start the message's pull, if it has one. `on_arrival` gets messages in this order."""
-        if message.offer is not None and message.payload is not None:
-            try:
-                message.payload.bulk = self._pull(message.offer)
-            except Exception as error:
-                self._on_fault(f"a pull from it could not start: {error}")
-                return
-        self._queued += 1
-        self._arriving.put(message)
-        if self._timer is None:
-            self._check_progress(-1, 0.0)
-
-    def _pull(self, offer: Offer) -> list[jax.Array]:
-        if self._connection is None:
-            self._connection = self._server.connect(offer.address)
-        with jax.enable_x64(True):  # or a 64-bit array would be asked for at half its size
-            shapes = [
-                jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=self._sharding)
-                for shape, dtype in offer.arrays
-            ]
-            arrays = self._connection.pull(offer.uuid, shapes)
-        self._requested_bytes += sum(array.nbytes for array in arrays)
-        return arrays
-
-    def _wait(self) -> None:
-        while (message := self._arriving.get()) is not None:
-            try:
-                for array in message.payload.bulk if message.payload else ():
-                    self.pulled_bytes += array.block_until_ready().nbytes
-            except Exception as error:
-                if not self._closed:
-                    self._loop.call_soon_threadsafe(self._on_fault, f"a pull failed: {error}")
-                return
-            self._on_arrival(message)
-            self._arrived += 1
-            message = array = None  # type: ignore[assignment]  # hold nothing while idle
-
-    def _check_progress(self, arrived: int, waited: float) -> None:
-        self._timer = None
-        if not self.busy:
-            return
-        waited = waited + _TICK if arrived == self._arrived else 0.0
-        pending = self._requested_bytes - self.pulled_bytes
-        if waited > self._patience + pending / _SLOWEST_BYTES_PER_SECOND:
-            self._on_fault(
-                f"a pull of {pending} bytes from it stalled for {waited:.0f} s; a firewall or a "
-                "stray connection may block its transfer server"
+    def to(self, peer: int) -> PeerTransfers:
+        if peer not in self.peers:
+            on_fault = functools.partial(self._on_lost, peer)
+            self.peers[peer] = PeerTransfers(
+                self.device, self._auth.host, self._loop, self._on_arrival, on_fault, self.patience
             )
-            return
-        self._timer = self._loop.call_later(_TICK, self._check_progress, self._arrived, waited)
+        return self.peers[peer]
 
-    def stop(self) -> None:
-        """On the loop: fail the pending pulls, and report nothing more."""
-        self._closed = True
-        if self._timer is not None:
-            self._timer.cancel()
-        self._arriving.put(None)
-        if self.busy and self._connection is not None:
-            compat.fail_pending_pulls(self._connection)
+    def drop(self, peer: int) -> None:
+        """Fail the pulls from a peer, and free what it has not pulled."""
+        if transfers := self.peers.pop(peer, None):
+            self._pulled_earlier += transfers.pulled_bytes
+            transfers.stop()
+            thread = threading.Thread(target=transfers.dispose, daemon=True)
+            self._disposals = [*(t for t in self._disposals if t.is_alive()), thread]
+            thread.start()
 
-    def dispose(self) -> None:
-        """After `stop`, off the loop: free the server and with it what nobody pulled."""
-        self._waiter.join()
-        self._connection = self._server = None
-        self._offered.clear()
+    def join(self, timeout: float) -> None:
+        """Wait for the servers of dropped peers to go."""
+        for thread in self._disposals:
+            thread.join(timeout)

@@ -8,20 +8,27 @@ from typing import Any
 from pipeactor.core import trees
 from pipeactor.core.failure import Failure
 from pipeactor.core.topology import Topology
-from pipeactor.protocol.messages import Data, Invite
+from pipeactor.transport import bulk
+from pipeactor.transport.channel import Channel
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
-from pipeactor.transport.mailbox import Mailbox
-from pipeactor.transport.sockets.channel import Channel
+from pipeactor.transport.codec.wire import Message
+from pipeactor.transport.mailbox import Key, Mailbox
+from pipeactor.transport.records import Data
 
 
 class Communicator:
-    def __init__(self, channel: Channel, topology: Topology) -> None:
-        self.channel, self.topology = channel, topology
+    """One rank's sends and receives. A restart makes a new one, with an empty mailbox.
+
+    Every message has a scope, which is the id of the request that it serves, so that what an
+    aborted request left behind is never taken for a later one's.
+    """
+
+    def __init__(self, channel: Channel, topology: Topology, device: Any = None) -> None:
+        self.channel, self.topology, self.device = channel, topology, device
         self.rank, self.generation = channel.rank, channel.generation
         self.mailbox = Mailbox()
         self.sent: Counter[int] = Counter()
-        self._invited = {self.rank}
         self.unagreed: Failure | None = None
         """What this rank raised inside `agree()`, while the others have yet to hear of it."""
 
@@ -29,25 +36,26 @@ class Communicator:
         self.channel.send(to, record, payload, self.generation)
 
     def pack(self, flat: trees.Flat, *, borrow: bool = False) -> Payload:
-        return payloads.pack(flat, self.channel.device, borrow=borrow)
+        return payloads.pack(flat, self.device if bulk.is_available() else None, borrow=borrow)
 
     def unpack(self, payload: Payload, *, for_jit: bool = False) -> trees.Flat:
-        return payloads.unpack(payload, self.channel.device, for_jit=for_jit)
+        return payloads.unpack(payload, self.device, for_jit=for_jit)
 
-    def send(self, to: int, tag: Any, payload: Payload, *, alone: bool = False) -> None:
+    def send(self, to: int, scope: int, tag: Any, payload: Payload, *, alone: bool = False) -> None:
         """`alone` promises that no other message to that rank with this tag is under way."""
         if to == self.rank:
-            self.mailbox.put(to, tag, payload)
+            self.mailbox.put(Key(to, scope, tag), payload)
         else:
-            self.channel.send(
-                to, Data(tag, self.sent[to]), payload, self.generation, unordered=alone
-            )
+            record = Data(scope, tag, self.sent[to])
+            self.channel.send(to, record, payload, self.generation, unordered=alone)
         self.sent[to] += 1
 
-    def take(self, source: int, tag: Any) -> Payload:
-        """Block the compute thread, which reads tiny messages from its direct inbox without the loop."""
-        direct_inbox = self.channel.direct_inbox or self.channel.open_direct_inbox()
-        if source not in self._invited:
-            self._invited.add(source)
-            self.tell(source, Invite(direct_inbox.address))
-        return self.mailbox.take(source, tag, direct_inbox)
+    def deliver(self, message: Message) -> None:
+        """From any thread. A mailbox has one generation, so a restart cannot race this check."""
+        if message.generation == self.generation:
+            source, _, record, payload, _ = message
+            self.mailbox.put(Key(source, record.scope, record.tag), payload)
+
+    def take(self, source: int, scope: int, tag: Any) -> Any:
+        """Block the compute thread until the message is there."""
+        return self.mailbox.take(Key(source, scope, tag), self.channel.waiter(source))

@@ -8,43 +8,64 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from pipeactor.errors import PipelineError
-from pipeactor.transport.codec.payload import Payload
+from pipeactor.transport.channel import Waiter
 
-if TYPE_CHECKING:
-    from pipeactor.transport.sockets.direct_inbox import DirectInbox
+_ABORTS_REMEMBERED = 4096
 
-Key = tuple[int, Any]
+
+class Key(NamedTuple):
+    source: int
+    scope: int
+    tag: Any
 
 
 class AbandonedError(PipelineError):
+    """The generation is over."""
+
     def __init__(self) -> None:
         super().__init__("the work was given up, because the ranks are restarting or closing")
 
 
+class AbortedError(PipelineError):
+    """The request has been given up, for a reason that somebody else reports."""
+
+
 class Mailbox:
-    """A message is removed only by the taker that returns it, so cancelling loses nothing."""
+    """Queues of messages. Only the taker that returns one removes it, so cancelling loses none."""
 
     def __init__(self) -> None:
         self.received: Counter[int] = Counter()
+        self.aborted: dict[int, None] = {}
         self._lock = threading.Lock()
-        self._queues: dict[Key, deque[Payload]] = {}
+        self._queues: dict[Key, deque[Any]] = {}
         self._wakers: dict[Key, list[Callable[[], Any]]] = {}
         self._lines: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
         self._final_counts: dict[int, int] = {}
         self._abandoned = False
 
-    def put(self, source: int, tag: Any, payload: Payload) -> None:
+    def put(self, key: Key, content: Any) -> None:
         with self._lock:
-            self._queues.setdefault((source, tag), deque()).append(payload)
-            self.received[source] += 1
-            wakers = self._wakers.pop((source, tag), ())
+            if key.scope in self.aborted:
+                return
+            self._queues.setdefault(key, deque()).append(content)
+            self.received[key.source] += 1
+            wakers = self._wakers.pop(key, ())
         for wake in wakers:
             wake()
-        if source in self._final_counts:
+        if key.source in self._final_counts:
             self._wake_all()
+
+    def abort(self, scope: int) -> None:
+        """Drop a scope's messages, those still to come included, and interrupt its takers."""
+        with self._lock:
+            self.aborted[scope] = None
+            if len(self.aborted) > _ABORTS_REMEMBERED:
+                del self.aborted[next(iter(self.aborted))]
+            self._queues = {key: queue for key, queue in self._queues.items() if key.scope != scope}
+        self._wake_all()
 
     def expect_no_more(self, source: int, count: int) -> None:
         """`source` has returned, after sending `count` messages here."""
@@ -69,7 +90,7 @@ class Mailbox:
             for wake in waiting:
                 wake()
 
-    def _poll(self, key: Key, wake: Callable[[], Any]) -> Payload | None:
+    def _poll(self, key: Key, wake: Callable[[], Any]) -> Any:
         with self._lock:
             if self._abandoned:
                 raise AbandonedError
@@ -77,30 +98,26 @@ class Mailbox:
                 if len(waiting) == 1:
                     del self._queues[key]
                 return waiting.popleft()
-            if self._final_counts.get(key[0]) == self.received[key[0]]:
-                raise PipelineError(f"rank {key[0]} has returned, but this rank still waits for it")
+            if key.scope in self.aborted:
+                raise AbortedError
+            if self._final_counts.get(key.source) == self.received[key.source]:
+                raise PipelineError(
+                    f"rank {key.source} has returned, but this rank still waits for it"
+                )
             self._wakers.setdefault(key, []).append(wake)
             return None
 
-    def take(self, source: int, tag: Any, direct_inbox: DirectInbox | None = None) -> Payload:
-        """Block this thread. With a `direct_inbox`, it reads that meanwhile."""
-        wait: Callable[[], Any]
-        if direct_inbox is None:
-            gate = threading.Lock()
-            gate.acquire()
-            wait, wake = gate.acquire, gate.release
-        else:
-            wait, wake = direct_inbox.wait, direct_inbox.wake
-        while (payload := self._poll((source, tag), wake)) is None:
-            wait()
-        return payload
+    def take(self, key: Key, waiter: Waiter) -> Any:
+        while (content := self._poll(key, waiter.wake)) is None:
+            waiter.wait()
+        return content
 
-    async def receive(self, source: int, tag: Any) -> Payload:
+    async def receive(self, key: Key) -> Any:
         """First come, first served: a newcomer must not overtake a receiver that is waking."""
-        async with self._lines.setdefault((source, tag), asyncio.Lock()):
-            return await self._receive((source, tag))
+        async with self._lines.setdefault(key, asyncio.Lock()):
+            return await self._receive(key)
 
-    async def _receive(self, key: Key) -> Payload:
+    async def _receive(self, key: Key) -> Any:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
@@ -108,7 +125,7 @@ class Mailbox:
                 loop.call_soon_threadsafe(woken.set)
 
         try:
-            while (payload := self._poll(key, wake)) is None:
+            while (content := self._poll(key, wake)) is None:
                 await woken.wait()
                 woken.clear()
         except asyncio.CancelledError:
@@ -116,4 +133,4 @@ class Mailbox:
                 if others := [w for w in self._wakers.pop(key, ()) if w is not wake]:
                     self._wakers[key] = others
             raise
-        return payload
+        return content

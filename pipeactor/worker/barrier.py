@@ -1,100 +1,92 @@
-"""Keeps the processes of one stage replica launching the same programs.
+"""The barrier that keeps the processes of one stage replica launching the same programs.
 
-A sharded program waits inside XLA for every process. So before each launch the shards exchange a
-beat, and one that has failed says so in its place. Shards are only ever replaced together, so beats
-outlive a restart elsewhere: a shard that is behind learns of the new generation from the next beat.
+A sharded program waits inside XLA for every process, and nothing can interrupt that. So the shards
+meet before each launch, and one that will not come says so instead. They are only ever replaced
+together, so their signals outlive a restart elsewhere.
 """
 
 from __future__ import annotations
 
-import contextlib
-import queue
-from collections.abc import Iterator
-
 from pipeactor.core.failure import Failure
 from pipeactor.core.trees import Flat
-from pipeactor.protocol.messages import Beat, Flush, Reserve, Setup, Spawn
+from pipeactor.protocol.messages import BarrierSignal
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Message
 from pipeactor.transport.communicator import Communicator
-from pipeactor.transport.mailbox import AbandonedError
-
-# These wait for siblings in ways of their own, so a failure must go straight to the caller. A
-# `Flush` launches nothing, and may reach the shards in different places among other requests.
-_SOLITARY = (Reserve, Setup, Spawn, Flush)
+from pipeactor.transport.mailbox import AbandonedError, AbortedError, Key, Mailbox
 
 
 class ShardBarrier:
+    """Shards take the same jobs in the same order, so a count names a job on all of them."""
+
+    _comm: Communicator
+
     def __init__(self) -> None:
         self.siblings: list[int] = []
-        self._comm: Communicator
-        self._beats: dict[int, queue.SimpleQueue[Message]] = {}
+        self.mailbox = Mailbox()
+        self._job = (0, 0)
         self._early: dict[int, Message] = {}
-        self._agreed: Failure | None = None
+        self._left: BarrierSignal | None = None
+        """Why there are no more meetings in this job."""
 
-    def on_beat(self, message: Message) -> None:
-        self._beats.setdefault(message.source, queue.SimpleQueue()).put(message)
+    def on_signal(self, message: Message) -> None:
+        self.mailbox.put(Key(message.source, 0, None), message)
 
     def begin_generation(self, comm: Communicator) -> None:
-        self._comm = comm
+        """The signal frees a sibling that waits in a job which this shard has skipped."""
+        self._comm, self._job = comm, (comm.generation, 0)
         self.siblings = [r for r in comm.topology.peers(comm.rank, "shards") if r != comm.rank]
-        self.beat()
+        self._signal(BarrierSignal(self._job))
 
-    def beat(
-        self, failure: Failure | None = None, payload: Payload | None = None
-    ) -> Payload | None:
-        """Raises the first shard's failure, if any. Else gives the first sibling's payload."""
+    def begin_job(self) -> None:
+        self._job, self._left = (self._job[0], self._job[1] + 1), None
+
+    def wait(self, payload: Payload | None = None) -> Payload | None:
+        """Meet the siblings, or raise why one has left. Gives the first sibling's payload."""
         if not self.siblings:
             return None
-        for sibling in self.siblings:
-            self._comm.channel.send(sibling, Beat(self._comm.generation, failure), payload)
-        beats = [self._next_beat(sibling) for sibling in self.siblings]
-        failures = [Failure(*beat.record.failure) for beat in beats if beat.record.failure]
-        if failures := failures + ([failure] if failure else []):
-            self._agreed = min(failures, key=lambda failure: failure.rank)
-            raise self._agreed.error()
-        return beats[0].payload
+        if self._left is None:
+            self._signal(BarrierSignal(self._job), payload)
+            messages = [self._next(sibling) for sibling in self.siblings]
+            self._left = next((each.record for each in messages if each.record.leaves), None)
+            if self._left is None:
+                return messages[0].payload
+        raise Failure(*self._left.failure).error() if self._left.failure else AbortedError()
 
-    def _next_beat(self, sibling: int) -> Message:
-        while True:
-            beats = self._beats.setdefault(sibling, queue.SimpleQueue())
-            message = self._early.pop(sibling, None) or beats.get()
-            if message.record.generation == self._comm.generation:
-                return message
-            if message.record.generation > self._comm.generation:
-                self._early[sibling] = message
-                raise AbandonedError
+    def finish(self) -> None:
+        """`wait`, unless the job has already dealt with a shard's leaving."""
+        if self._left is None:
+            self.wait()
 
-    def around(self, request: object) -> contextlib.AbstractContextManager[None]:
-        """`together`, for the requests that shards take together."""
-        return contextlib.nullcontext() if type(request) in _SOLITARY else self.together()
-
-    def together(self) -> contextlib.AbstractContextManager[None]:
-        """A block that ends the same way on every shard."""
-        return self._together() if self.siblings else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
-        try:
-            try:
-                yield
-            except BaseException as error:
-                if self._agreed is not None:
-                    raise self._agreed.error()  # noqa: B904 - it brings its own cause
-                self.beat(Failure.of(error, self._comm.rank, self._comm.topology))
-            else:
-                self.beat()
-        finally:
-            self._agreed = None
+    def leave(self, failure: Failure | None) -> None:
+        """Launch nothing more in this job. It does not wait."""
+        if self._left is None:
+            self._left = BarrierSignal(self._job, True, failure)
+            self._signal(self._left)
 
     def unify(self, flat: Flat) -> Flat:
         """The first shard's tree, since plain Python need not give the same result twice."""
         if not self.siblings:
             return flat
         if self._comm.rank < self.siblings[0]:
-            self.beat(payload=payloads.pack(flat))
+            self.wait(payloads.pack(flat))
             return flat
-        payload = self.beat()
+        payload = self.wait()
         assert payload is not None
         return self._comm.unpack(payload)
+
+    def _signal(self, signal: BarrierSignal, payload: Payload | None = None) -> None:
+        for sibling in self.siblings:
+            self._comm.channel.send(sibling, signal, payload)
+
+    def _next(self, sibling: int) -> Message:
+        while True:
+            message = self._early.pop(sibling, None) or self.mailbox.take(
+                Key(sibling, 0, None), self._comm.channel.waiter(sibling)
+            )
+            if message.record.job == self._job:
+                return message
+            if message.record.job > self._job:
+                self._early[sibling] = message
+                raise AbandonedError

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,51 +14,46 @@ from pipeactor.checkpoint.manifest import MODEL_WIDE, Manifest, layer_part
 from pipeactor.checkpoint.state import StateCodec
 from pipeactor.compute.keys import Keys
 from pipeactor.core import trees
-from pipeactor.core.failure import Failure
 from pipeactor.errors import CheckpointError
 from pipeactor.protocol import messages as m
-from pipeactor.transport.codec import payload as payloads
-from pipeactor.transport.codec.payload import Payload
-from pipeactor.transport.mailbox import AbandonedError
 from pipeactor.worker import ties
 from pipeactor.worker.inventory import Inventory, Replacement
-from pipeactor.worker.session import Outgoing, Session, done
+from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
 from pipeactor.worker.training import Training
 
 
 class Checkpoints:
-    """Made right after loading, while the layers' state is still the initial one."""
+    """Writes and reads one rank's share. Make it while the layers' state is the initial one."""
 
     def __init__(self, model: StageModel) -> None:
         self._model = model
+        self.training: Training | None = None
         self._codecs = {
             index: StateCodec(state, model.weights.layers[index].where)
             for index, state in model.weights.states.items()
         }
 
-    def save(
-        self, training: Training | None, session: Session, request: m.Save, payload: Payload
-    ) -> Outgoing:
-        folder, revision = Path(request.folder).resolve(), request.revision
-        if request.action == "write":
-            inventory = Inventory(self._model, training)
-            return done(request, json.dumps(self._write(session, inventory, folder / revision)))
-        if session.rank != 0:  # its fellow shards only keep it company
-            return done(request)
-        if request.action == "begin":
-            revisions.begin(folder, revision)
-        elif request.action == "commit":
-            step, extra, shares = payloads.unpack_tree(payload)
-            parts = {name: part for share in shares for name, part in json.loads(share).items()}
-            count, seed = len(self._model.layer_stages), self._model.keys.seed
-            new = Manifest(revision, count, step, seed, json.loads(extra), parts)
-            revisions.commit(folder, new)
-        elif request.action == "discard":
-            revisions.discard(folder, [revision])
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
-        return done(request)
+    def begin(self, request: m.Save) -> None:
+        """On rank 0: make room for the new files."""
+        revisions.begin(Path(request.folder).resolve(), request.revision)
+
+    def write(self, session: Session, request: m.Save) -> str:
+        """Gives this rank's parts of the manifest, as JSON."""
+        folder = Path(request.folder).resolve() / request.revision
+        return json.dumps(self._write(session, Inventory(self._model, self.training), folder))
+
+    def publish(self, request: m.Save, shares: Sequence[str]) -> None:
+        """On rank 0: make what all ranks have written the checkpoint."""
+        parts = {name: part for share in shares for name, part in json.loads(share).items()}
+        count, seed = self._model.partition.bounds[-1], self._model.keys.seed
+        new = Manifest(
+            request.revision, count, request.step, seed, json.loads(request.extra), parts
+        )
+        revisions.commit(Path(request.folder).resolve(), new)
+
+    def discard(self, request: m.Save) -> None:
+        revisions.discard(Path(request.folder).resolve(), [request.revision])
 
     def _write(self, session: Session, inventory: Inventory, folder: Path) -> dict[str, Any]:
         if not folder.is_dir():
@@ -86,32 +80,23 @@ class Checkpoints:
                 parts[name]["leaves"] |= inventory.later_places(index)
         return parts
 
-    def restore(self, training: Training | None, session: Session, request: m.Restore) -> None:
-        """Read and check everything, answer, and change the model only if the caller says so."""
-        inventory, changes = Inventory(self._model, training), []
-        try:
-            with session.barrier.together():
-                folder = Path(request.folder).resolve()
-                found = manifest.read(folder)
-                changes = self._read(inventory, folder, found)
-            reply = done(request, (found.revision, found.step, json.dumps(found.extra)))
-        except AbandonedError:
-            raise
-        except Exception as error:
-            failure = Failure.of(error, session.rank, session.topology)
-            reply = Outgoing(m.CALLER, m.Failed(request.id, failure))
-        session.comm.tell(*reply)
-        if not session.wait_for_verdict():
-            return
-        model = self._model
-        while changes:
-            changes.pop()()
-        ties.share_values(session, model.catalog, model.weights, list(model.catalog.ties))
-        if training is not None:
-            model.keys = Keys(found.seed)
+    def read(self, session: Session, request: m.Restore) -> tuple[Manifest, Callable[[], None]]:
+        """Read and check this rank's share. Only the function that it gives changes the model."""
+        folder, model = Path(request.folder).resolve(), self._model
+        found = manifest.read(folder)
+        changes = self._read(Inventory(model, self.training), folder, found)
+
+        def apply() -> None:
+            while changes:
+                changes.pop()()
+            ties.share_values(session, model.catalog, model.weights, list(model.catalog.ties))
+            if self.training is not None:
+                model.keys = Keys(found.seed)
+
+        return found, apply
 
     def _read(self, inventory: Inventory, folder: Path, found: Manifest) -> list[Replacement]:
-        count, changes = len(self._model.layer_stages), []
+        count, changes = self._model.partition.bounds[-1], []
         if found.layers != count:
             raise CheckpointError(
                 f"{folder} is for another model: it has {found.layers} layers, and this one {count}"

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeactor.compute.placement import Placement
-from pipeactor.protocol.messages import CALLER, Credit, Stuck
+from pipeactor.core.topology import CALLER
+from pipeactor.protocol.messages import Stuck
 from pipeactor.transport.codec.wire import Message
 from pipeactor.transport.collectives.credits import Credits
 from pipeactor.transport.collectives.group import Group
 from pipeactor.transport.collectives.team import Team
+from pipeactor.transport.records import Credit
 from pipeactor.worker.session import Session
 
 _STUCK_CHECK_SECONDS = 0.25
@@ -47,7 +49,7 @@ class RankProgram:
         self._reported: Stuck | None = None
 
     def run(self, main: Callable[[Group], Any], placement: Placement) -> Any:
-        team = Team(self._comm, range(self._comm.topology.size), "", self._credits)
+        team = Team(self._comm, range(self._comm.topology.size), "", 0, self._credits)
         self._loop = loop = _Loop()
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             return runner.run(self._main(main, Group(team, placement.mesh)))
@@ -81,7 +83,7 @@ class RankProgram:
         counts = [comm.sent[r] for r in ranks], [comm.mailbox.received[r] for r in ranks]
         awaited, stuck = comm.mailbox.awaited(), None
         if len(awaited) == len(asyncio.all_tasks(loop)) == 1 and not loop.has_timers():
-            source, (_, tag) = awaited[0]
+            source, _, (_, tag) = awaited[0]
             what = f"recv(tag={tag!r})" if isinstance(tag, (int, str)) else "a collective"
             if comm.unagreed is not None:
                 what = f"agree(), having raised {comm.unagreed.summary}"

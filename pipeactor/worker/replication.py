@@ -15,11 +15,11 @@ from pipeactor.transport.collectives import agreement, reduction
 from pipeactor.transport.collectives.team import Team, complete
 
 
-def sum_arrays(team: Team, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Each process adds only the parts that it holds, with its likes in the other replicas."""
+def reduce_arrays(team: Team, arrays: Sequence[jax.Array], op: str) -> list[jax.Array]:
+    """Each process reduces only the parts that it holds, with its likes in the other replicas."""
     # By index, so that a part which several devices hold travels once.
     parts = [{str(s.index): s.data for s in array.addressable_shards} for array in arrays]
-    totals = complete(reduction.all_reduce(team, parts, "sum"))
+    totals = complete(reduction.all_reduce(team, parts, op))
     return [
         jax.make_array_from_single_device_arrays(
             array.shape,

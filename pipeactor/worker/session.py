@@ -2,55 +2,70 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from pipeactor.protocol.messages import CALLER, Done
+from pipeactor.core.failure import Blame, Failure
+from pipeactor.core.topology import CALLER
+from pipeactor.protocol.events import Outgoing
+from pipeactor.protocol.messages import Done
 from pipeactor.transport.codec import payload as payloads
-from pipeactor.transport.codec.payload import Payload
-from pipeactor.transport.collectives.team import Team
+from pipeactor.transport.collectives import agreement
+from pipeactor.transport.collectives.team import Team, complete
 from pipeactor.transport.communicator import Communicator
+from pipeactor.transport.mailbox import AbandonedError, AbortedError
 from pipeactor.worker.barrier import ShardBarrier
 from pipeactor.worker.profiling.recorder import Recorder
 
-_VERDICT = "verdict"
-
-
-class Outgoing(NamedTuple):
-    """What a job sends once it has succeeded on every shard."""
-
-    to: int
-    record: Any
-    payload: Payload | None = None
-
 
 def done(request: Any, result: Any = None) -> Outgoing:
+    """The answer to a request."""
     return Outgoing(CALLER, Done(request.id), payloads.pack_tree(result))
 
 
 class Session:
-    """Its teams block, so they are for the compute thread."""
+    """What a job needs in order to talk to other ranks. It is for the compute thread.
+
+    Attributes:
+        scope: The id of the request that is running.
+        stage_ranks: By stage, the rank with the same replica and shard as this one.
+    """
 
     def __init__(self, comm: Communicator, barrier: ShardBarrier, recorder: Recorder) -> None:
         self.comm, self.barrier, self.recorder = comm, barrier, recorder
         self.rank, self.topology = comm.rank, comm.topology
         self.stage, self.replica, self.shard = comm.topology.coords(comm.rank)
         self.stage_ranks = self.topology.peers(self.rank, "stages")
-        self.everyone = Team(comm, range(self.topology.size), "all")
-        self.stages = Team(comm, self.stage_ranks, "stages")
-        self.replicas = Team(comm, self.topology.peers(self.rank, "replicas"), "replicas")
-        self.refused: int | None = None
-        """The latest request that the caller has decided against."""
+        self._members = {
+            "all": list(range(self.topology.size)),
+            "stages": self.stage_ranks,
+            "replicas": self.topology.peers(self.rank, "replicas"),
+        }
+        self.begin(0)
 
-    @property
-    def speaks_for_stage(self) -> bool:
-        return self.replica == 0 and self.shard == 0
+    def begin(self, scope: int) -> None:
+        self.scope = scope
+        self._teams: dict[str, Team] = {}
 
-    def on_verdict(self, subject: int, commit: bool) -> None:
-        if not commit:
-            self.refused = subject
-        self.comm.mailbox.put(CALLER, _VERDICT, payloads.pack_tree(commit))
+    def team(self, name: str) -> Team:
+        """This request's team of "all" ranks, or of this one's "stages" or "replicas"."""
+        if name not in self._teams:
+            self._teams[name] = Team(self.comm, self._members[name], name, self.scope)
+        return self._teams[name]
 
-    def wait_for_verdict(self) -> bool:
-        """Each `Step` and `Restore` gets one. Waiting keeps later requests from overtaking it."""
-        with self.recorder.span("wait", reason="the caller's decision"):
-            return payloads.unpack_tree(self.comm.mailbox.take(CALLER, _VERDICT))
+    def agree(self, name: str, vote: agreement.Vote) -> list[Any]:
+        team = self.team(name)
+        return complete(agreement.agree(team, team.new_tag(), vote))
+
+    def check_aborted(self) -> None:
+        if self.scope in self.comm.mailbox.aborted:
+            raise AbortedError
+
+    def fail(self, error: BaseException) -> Failure | None:
+        """Launch nothing more for this request. Gives the failure, unless another rank has it."""
+        cause = error.__cause__ if isinstance(error, Blame) else error
+        ours = not isinstance(cause, (AbandonedError, AbortedError))
+        failure = Failure.of(error, self.rank, self.topology) if ours else None
+        self.barrier.leave(failure)
+        if isinstance(cause, AbandonedError):
+            raise cause
+        return failure

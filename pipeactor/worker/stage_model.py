@@ -1,30 +1,21 @@
-"""A rank's share of the model, and inference on it."""
+"""A rank's share of the model: its layers, their weights, and their compiled programs."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Mapping
-from typing import Any
-
-import jax
 
 from pipeactor.compute import segments
 from pipeactor.compute.catalog import Catalog, Entry
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext
-from pipeactor.compute.segments import Call, Update
 from pipeactor.compute.weights import Weights
-from pipeactor.core import pickling
 from pipeactor.core.layer import Layer
-from pipeactor.core.trees import Flat
-from pipeactor.protocol.messages import CALLER, Done, Infer, Load, Params, Release, Share
-from pipeactor.transport.codec import payload as payloads
-from pipeactor.transport.codec.payload import Payload
-from pipeactor.transport.codec.shared_memory import Block, SharedMemoryPool
+from pipeactor.plan.partition import Partition
+from pipeactor.protocol.messages import Load
 from pipeactor.worker import ties
-from pipeactor.worker.session import Outgoing, Session, done
+from pipeactor.worker.session import Session
 
 logger = logging.getLogger("pipeactor")
 
@@ -32,18 +23,19 @@ _SIGNATURES_BEFORE_WARNING = 12
 
 
 class StageModel:
-    """The model is cut into chunks: chunk i has the layers from `bounds[i]` to `bounds[i + 1]`."""
+    """The loaded layers of one stage. `layers` and `segments` are by chunk."""
 
     catalog: Catalog
 
     def __init__(
-        self, session: Session, load: Load, layers: Mapping[int, Layer], placement: Placement
+        self,
+        session: Session,
+        load: Load,
+        partition: Partition,
+        layers: Mapping[int, Layer],
+        placement: Placement,
     ) -> None:
-        self.chunk_stages, bounds = load.chunk_stages, load.bounds
-        self.layer_stages = [
-            stage for i, stage in enumerate(self.chunk_stages) for _ in range(*bounds[i : i + 2])
-        ]
-        self.keys = Keys(load.seed)
+        self.partition, self.keys = partition, Keys(load.seed)
         self.context = CompileContext(
             placement,
             compiling=lambda: session.recorder.span("compile"),
@@ -54,17 +46,15 @@ class StageModel:
         compare = copies > 1 or load.compare_inits
         self.weights = Weights(layers, self.keys, placement, compare=compare)
         self.layers = {
-            chunk: [self.weights.layers[i] for i in range(*bounds[chunk : chunk + 2])]
-            for chunk, stage in enumerate(self.chunk_stages)
-            if stage == session.stage
+            chunk: [self.weights.layers[index] for index in partition.layers(chunk)]
+            for chunk in partition.chunks_on(session.stage)
         }
         self.segments = {
-            chunk: segments.segments(layers, self.weights, self.context)
-            for chunk, layers in self.layers.items()
+            chunk: segments.segments(own, self.weights, self.context)
+            for chunk, own in self.layers.items()
         }
-        self.sequences: dict[int, dict[int, Flat]] = {}
-        self._wants_key = any(loaded.wants_key for loaded in self.weights.layers.values())
-        self.pool: SharedMemoryPool | None = None
+        self.plain_chunks = {chunk for chunk, own in self.layers.items() if not own[0].jit}
+        self.wants_key = any(loaded.wants_key for loaded in self.weights.layers.values())
         self._warned = False
 
     def _on_new_signature(self, where: str, count: int) -> None:
@@ -90,68 +80,7 @@ class StageModel:
             for index, loaded in self.weights.layers.items()
         }
 
-    def link(self, session: Session, entries: list[Entry]) -> None:
-        self.catalog = Catalog(entries, self.layer_stages)
+    def finalize(self, session: Session, entries: list[Entry]) -> None:
+        """Take every layer's entry, and give all holders of a tied leaf the same value."""
+        self.catalog = Catalog(entries, self.partition.layer_stages)
         ties.share_values(session, self.catalog, self.weights, list(self.catalog.ties))
-
-    def infer(self, session: Session, request: Infer, payload: Payload) -> Outgoing | None:
-        chunk = request.chunk
-        with session.recorder.span("forward", piece=chunk, request=request.id):
-            if chunk == 0:
-                payload.block = self._block(request.input_block)
-            x = session.comm.unpack(payload, for_jit=self.layers[chunk][0].jit)
-            call = self._call(request)
-            while chunk in self.segments:
-                for segment in self.segments[chunk]:
-                    x = segment(x, call)
-                chunk += 1
-            # A program's results are ours alone; a plain layer may reuse its buffers.
-            ours = self.layers[chunk - 1][-1].jit
-            if chunk == len(self.chunk_stages):
-                if session.shard:  # they all have the same result
-                    return None
-                result = payloads.pack(x, borrow=ours, block=self._block(request.result_block))
-                return Outgoing(CALLER, Done(request.id), result)
-            payload = session.comm.pack(x, borrow=ours)
-        return Outgoing(self.rank_of(session, chunk), request._replace(chunk=chunk), payload)
-
-    def share(self, session: Session, request: Share, _: Any) -> Outgoing:
-        with contextlib.suppress(OSError):
-            self.pool = self.pool or SharedMemoryPool(request.path)
-        return done(request, self.pool is not None)
-
-    def _block(self, number: int | None) -> Block | None:
-        return None if number is None or self.pool is None else self.pool.block(number)
-
-    def _call(self, request: Infer) -> Call:
-        key = None
-        if self._wants_key and request.key is None:
-            key = self.keys.for_call(request.call)
-        elif self._wants_key:
-            data, impl = pickling.loads(request.key)
-            key = jax.random.wrap_key_data(data, impl=impl)
-        if request.sequence is None:
-            return Call(self.weights.states, key, False, Update.DROP)
-        if request.sequence not in self.sequences:
-            self.sequences[request.sequence] = {
-                index: segments.private_copy(state, self.context)
-                for index, state in self.weights.states.items()
-            }
-        return Call(self.sequences[request.sequence], key, False, Update.IN_PLACE)
-
-    def release(self, session: Session, request: Release, _: Any) -> Outgoing:
-        chunk = request.chunk
-        while chunk in self.segments:
-            chunk += 1
-        if chunk > max(self.segments):  # else a call may yet come back to a later chunk here
-            self.sequences.pop(request.sequence, None)
-        if chunk == len(self.chunk_stages):
-            return done(request)
-        return Outgoing(self.rank_of(session, chunk), request._replace(chunk=chunk))
-
-    def params(self, session: Session, request: Params, _: Any) -> Outgoing:
-        params = self.weights.params()
-        return done(request, params if session.shard == 0 else {})
-
-    def rank_of(self, session: Session, chunk: int) -> int:
-        return session.stage_ranks[self.chunk_stages[chunk]]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from pipeactor.compute.catalog import Catalog
 from pipeactor.compute.weights import Weights
@@ -21,7 +22,7 @@ def spread(
     owned: Callable[[int], Any],
 ) -> dict[int, Any]:
     """Send `owned(slot)` to the other holders of each tie. Gives what came here, by slot."""
-    team, received = session.stages, {}
+    team, received = session.team("stages"), {}
     held = _held(catalog, weights, names)
     for name, slot, (owner, *others) in held:
         if owner == session.stage and others:
@@ -54,22 +55,19 @@ def collect_gradients(
     names: Iterable[str],
     accumulators: dict[int, Any],
 ) -> None:
-    """Add every holder's sum to the owner's."""
-    team, placement = session.stages, weights.placement
+    """Add every holder's accumulator to the owner's."""
+    team, placement = session.team("stages"), weights.placement
     held = _held(catalog, weights, names)
     for name, slot, (owner, *_) in held:
         if owner != session.stage:
-            complete(
-                team.send(
-                    placement.local(accumulators[slot]), owner, ("gradient", name), borrow=True
-                )
-            )
+            ours = placement.local(accumulators[slot])
+            complete(team.send(ours, owner, ("gradient", name), borrow=True))
     for name, slot, (owner, *others) in held:
         for stage in others if owner == session.stage else ():
             theirs = complete(team.recv(stage, ("gradient", name)))
-            accumulators[slot] = accumulators[slot] + placement.put(
-                theirs, accumulators[slot].sharding
-            )
+            combine = jnp.maximum if weights.infos[slot].takes_maximum else jnp.add
+            ours = accumulators[slot]
+            accumulators[slot] = combine(ours, placement.put(theirs, ours.sharding))
 
 
 def _held(

@@ -18,6 +18,7 @@ from pipeactor.checkpoint import manifest
 from pipeactor.controller import snapshots
 from tests.checkpoint import toy
 from tests.support import (
+    Losable,
     assert_same_bits,
     eventually,
     finished,
@@ -64,11 +65,9 @@ async def test_kills_at_any_moment_leave_the_bits_of_an_undisturbed_run(tmp_path
         losses += [result.loss for result in steps.result()]
         await trainer.params()
 
-        # Between the agreement and the update, as the caller acknowledges the step.
-        commit = trainer._committed
-        trainer._committed = lambda orders: (kill(trainer, 0), commit(orders))
+        # As the caller acknowledges a step, whose update the ranks have yet to apply.
         losses += await toy.train(trainer, 9)
-        trainer._committed = commit
+        kill(trainer, 0)
         losses += await toy.train(trainer, 11)
 
         # During a save, and then again during that recovery.
@@ -78,7 +77,7 @@ async def test_kills_at_any_moment_leave_the_bits_of_an_undisturbed_run(tmp_path
         kill(trainer, 1)
         await eventually(lambda: set(psutil.Process().children()) - known)
         (replacement,) = set(psutil.Process().children()) - known
-        await eventually(lambda: not trainer._cluster.roster.missing())
+        await eventually(lambda: any(c.laddr for c in replacement.net_connections("unix")))
         replacement.kill()
         await saving
         losses += await toy.train(trainer, 15)
@@ -153,29 +152,22 @@ async def test_a_frozen_stage_that_wakes_after_its_replacement_is_ignored_and_en
         assert (await finished(replacement))[0] == 0
 
 
-async def lose(trainer):
-    """What the caller concludes when a rank's connection breaks."""
-    earlier = trainer._recovery.last_loss
-    trainer._cluster._declare_lost(0, "the test says so")
-    await eventually(lambda: trainer._recovery.last_loss is not earlier)
-
-
 async def test_replicas_are_brought_back_alike():
-    async with counter(replicas=2) as trainer:
+    async with counter(replicas=2, launcher=(ranks := Losable())) as trainer:
         for _ in range(2):
             await trainer.step(np.zeros(2, np.float32), None)
-        await lose(trainer)
+        await ranks.lose()
         assert [await trainer(np.float32(0)) for _ in range(2)] == [-2, -2]
 
 
 async def test_trainers_share_a_snapshot_dir_and_leave_it_clean(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    options = {"snapshot_dir": tmp_path, "snapshot_every": 2}
+    options = {"snapshot_dir": tmp_path, "snapshot_every": 2, "launcher": (ranks := Losable())}
     async with counter(**options) as first, counter(**options) as second:
-        for trainer, steps in ((first, 3), (second, 5)):
+        for fleet, (trainer, steps) in enumerate([(first, 3), (second, 5)]):
             for _ in range(steps):
                 await trainer.step(*ONE)
-            await lose(trainer)
+            await ranks.lose(fleet=fleet)
             assert await trainer.params() == [-steps]
         assert sorted(manifest.read(path).step for path in tmp_path.glob("snapshots-*")) == [2, 4]
     assert os.listdir(tmp_path) == ["notes.txt"]
@@ -210,7 +202,9 @@ async def test_large_batches_bring_the_snapshot_forward(monkeypatch):
 
 
 async def test_steps_are_refused_while_snapshots_fail(tmp_path, caplog):
-    async with counter(snapshot_dir=tmp_path, snapshot_every=2) as trainer:
+    async with counter(
+        snapshot_dir=tmp_path, snapshot_every=2, launcher=(ranks := Losable())
+    ) as trainer:
         (folder,) = tmp_path.iterdir()
         (folder / "obstacle").touch()
         for _ in range(2):
@@ -218,7 +212,7 @@ async def test_steps_are_refused_while_snapshots_fail(tmp_path, caplog):
         with pytest.raises(pa.CheckpointError, match=r"restarts need a snapshot.*obstacle"):
             await trainer.step(*ONE)
         assert "restarts need a snapshot" in caplog.text
-        await lose(trainer)
+        await ranks.lose()
         assert await trainer.params() == [-2]
         (folder / "obstacle").unlink()
         assert (await trainer.step(*ONE)).step == 3
@@ -229,10 +223,10 @@ async def test_steps_are_refused_while_snapshots_fail(tmp_path, caplog):
 
 
 async def test_a_recovery_without_its_snapshot_is_a_final_loss(tmp_path):
-    async with counter(snapshot_dir=tmp_path, restarts=3) as trainer:
+    async with counter(snapshot_dir=tmp_path, restarts=3, launcher=(ranks := Losable())) as trainer:
         await trainer.step(*ONE)
         shutil.rmtree(next(tmp_path.iterdir()))
-        await lose(trainer)
+        await ranks.lose()
         with pytest.raises(pa.StageLost, match="The recovery failed: no checkpoint can be read"):
             await trainer.step(*ONE)
 
@@ -240,8 +234,8 @@ async def test_a_recovery_without_its_snapshot_is_a_final_loss(tmp_path):
 async def test_a_replacement_whose_init_gives_other_weights_is_not_used():
     draws = iter(np.arange(9, dtype=np.float32))
     layers = [pa.Layer(lambda p, x: x + p, init=lambda key: next(draws))]
-    async with pa.Pipeline(layers, launcher=pa.InProcess(), restarts=1) as pipe:
-        await lose(pipe)
+    async with pa.Pipeline(layers, launcher=(ranks := Losable()), restarts=1) as pipe:
+        await ranks.lose()
         with pytest.raises(pa.StageLost, match="must depend on its key alone"):
             await pipe(np.float32(0))
 
@@ -252,14 +246,14 @@ async def test_ranks_on_other_hosts(tmp_path, monkeypatch):
         await counter().start()
 
     layers = [pa.Layer(lambda p, x: x + p, np.float32(5))]
-    pipe = pa.Pipeline(layers, launcher=pa.InProcess(), restarts=2)
+    pipe = pa.Pipeline(layers, launcher=(ranks := Losable()), restarts=2)
     async with counter(restarts=0) as trainer, pipe:
         await trainer.step(*ONE)
         await trainer.save(tmp_path)
         await pipe.restore(tmp_path)
-        await lose(pipe)
+        await ranks.lose()
         assert await pipe.params() == [-1]  # it has read the folder again
         await trainer.save(tmp_path)
-        await lose(pipe)
+        await ranks.lose()
         with pytest.raises(pa.StageLost, match="has been replaced by another"):
             await pipe.params()

@@ -52,7 +52,7 @@ async def test_stages_start_in_any_order_and_intruders_are_told_why_not(address,
     late = stage(0)
     async with pipe:
         assert [worker.pid for worker in pipe.workers] == [late.pid, early.pid]
-        older = "import pipeactor.worker.actor as a, runpy; a.__version__ = '0.0.1'; "
+        older = "import pipeactor.protocol.roster as a, runpy; a.__version__ = '0.0.1'; "
         older += "runpy.run_module('pipeactor.stage', run_name='__main__')"
         intruders = {
             "duplicate": stage(0),
@@ -78,10 +78,14 @@ async def test_the_alarm_is_not_armed_while_the_handshake_could_set_it_off(addre
         flags = [int(Path(info).read_text().split()[3], 8) for info in infos]
         return any(flag & os.O_ASYNC for flag in flags)
 
+    def callers_connections(process):
+        ports = {c.laddr.port for c in connections(process.pid) if c.status == psutil.CONN_LISTEN}
+        return [c for c in connections(process.pid) if c.raddr and c.laddr.port in ports]
+
     pipe = pa.Pipeline(LAYERS, stages=2, launcher=pa.External(address))
     starting, first = asyncio.create_task(pipe.start()), stage(0)
     try:
-        await eventually(lambda: hasattr(pipe, "_cluster") and pipe._cluster.roster.members)
+        await eventually(lambda: len(callers_connections(first)) == 2)  # to its inbox and heartbeat
         assert not is_armed(first)
         stage(1)
         await starting

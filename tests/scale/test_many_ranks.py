@@ -28,13 +28,10 @@ async def test_sixteen_ranks_start_step_and_close():
     trainer = pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(0.01), **options)
     x, w, files = np.arange(8, dtype=np.float32), 1.1, psutil.Process().num_fds()
     async with trainer:
-        channel, pids = trainer._cluster.channel, [worker.pid for worker in trainer.workers]
-        for compiling in (RANKS, 0):  # the first step has all ranks compile beforehand
-            sent, received = channel.messages_sent, channel.messages_received
+        pids = [worker.pid for worker in trainer.workers]
+        for _ in range(2):
             assert_close((await trainer.step(x, None)).loss, w**4 * x.mean())
             w -= 0.01 * w**3 * x.mean()
-            assert channel.messages_sent - sent == 2 * RANKS + compiling
-            assert channel.messages_received - received == 1 + compiling
         assert_close(await trainer.params(), [w] * STAGES)
 
         files = psutil.Process().num_fds() - files

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import zmq
 
-from pipeactor.protocol.messages import Data
 from pipeactor.transport.codec import payload, wire
+from pipeactor.transport.records import Data
 from pipeactor.transport.sockets.auth import SocketAuth
-from pipeactor.transport.sockets.channel import Channel
+from pipeactor.transport.sockets.channel import SocketChannel
 from tests.support import eventually, reserved_port
 
 pytestmark = pytest.mark.quick
@@ -23,15 +23,17 @@ AUTH = SocketAuth("a secret")
 class End:
     def __init__(self, rank):
         self.messages, self.losses = [], []
-        self.channel = Channel(AUTH, rank, self.messages.append, lambda *x: self.losses.append(x))
-        self.channel.device = jax.devices()[0]
-        self.channel.heartbeat_timeout = 1.0
+        self.channel = SocketChannel(
+            AUTH, (), rank, self.messages.append, lambda *x: self.losses.append(x)
+        )
+        self.channel.bulk.device = jax.devices()[0]
+        self.channel.heartbeat_timeout = self.channel.bulk.patience = 1.0
 
     def send(self, to, tree):
-        self.channel.send(to, Data(0), payload.pack_tree(tree, self.channel.device))
+        self.channel.send(to, Data(0, 0), payload.pack_tree(tree, self.channel.bulk.device))
 
     def trees(self):
-        return [payload.unpack_tree(m.payload, self.channel.device) for m in self.messages]
+        return [payload.unpack_tree(m.payload, self.channel.bulk.device) for m in self.messages]
 
 
 @pytest.fixture
@@ -42,11 +44,11 @@ async def ends():
     yield ends
     for end in ends:
         end.channel.close()
-        end.channel.join(10)
+        end.channel.bulk.join(10)
 
 
 def send_raw(end, to, frames):
-    end.channel.link(to).send(frames)
+    end.channel.watch(to).send(frames)
 
 
 async def test_bulk_is_pulled_in_order_with_small_messages_and_then_let_go(ends):
@@ -55,11 +57,11 @@ async def test_bulk_is_pulled_in_order_with_small_messages_and_then_let_go(ends)
     for index, size in enumerate(sizes):
         a.send(1, jnp.full(size, index, jnp.int32))
     bulk = 4 * (2**22 + 2**17 + 2**20)
-    assert a.channel.pinned_bytes == bulk
-    await eventually(lambda: len(b.messages) == len(sizes) and not a.channel.pinned_bytes)
+    assert a.channel.bulk.pinned_bytes == bulk
+    await eventually(lambda: len(b.messages) == len(sizes) and not a.channel.bulk.pinned_bytes)
     for index, (size, array) in enumerate(zip(sizes, b.trees(), strict=True)):
         np.testing.assert_array_equal(array, np.full(size, index))
-    assert (b.channel.pulled_bytes, b.channel.inline_bytes) == (bulk, 4 * 6)
+    assert (b.channel.bulk.pulled_bytes, b.channel.inline_bytes) == (bulk, 4 * 6)
 
 
 async def test_what_the_transfer_server_would_lose_or_hang_on_survives(ends):
@@ -79,7 +81,7 @@ async def test_what_the_transfer_server_would_lose_or_hang_on_survives(ends):
 async def test_donating_an_offered_array_does_not_change_what_is_pulled(ends):
     a, b = ends
     array = jnp.arange(1 << 20) + 1
-    a.channel.send(1, Data(0), payload.pack_tree(array, a.channel.device, borrow=True))
+    a.channel.send(1, Data(0, 0), payload.pack_tree(array, a.channel.bulk.device, borrow=True))
     # The pull begins only when this test next lets the loop run.
     assert not jax.jit(lambda x: x * 0, donate_argnums=0)(array).any()
     await eventually(lambda: b.messages)
@@ -102,8 +104,8 @@ async def test_a_pull_that_stalls_while_the_peer_lives_is_reported(ends, listeni
         if listening:
             mute.listen()
         offer = wire.Offer(f"127.0.0.1:{mute.getsockname()[1]}", 7, [((1000,), "float32")])
-        message = wire.Message(0, 0, Data(0), payload.pack_tree(None), offer)
-        send_raw(a, 1, wire.encode(message, AUTH.auth_tag))
+        message = wire.Message(0, 0, Data(0, 0), payload.pack_tree(None), offer)
+        send_raw(a, 1, a.channel.codec.encode(message))
         await eventually(lambda: b.losses, 20)
         mute.listen()  # JAX keeps its own port open for as long as it tries to connect
         mute.settimeout(60)
@@ -142,7 +144,7 @@ async def test_messages_of_a_past_generation_are_dropped_and_their_offers_freed(
     b.channel.begin_generation(1, peers, ())
     a.send(1, jnp.ones(1 << 20))
     a.channel.begin_generation(1, peers, ())
-    assert a.channel.pinned_bytes == 0
+    assert a.channel.bulk.pinned_bytes == 0
     a.send(1, "new")
     await eventually(lambda: b.messages)
     assert b.trees() == ["new"]
@@ -153,7 +155,7 @@ async def test_strangers_and_malformed_frames_harm_nothing(ends, caplog):
     inbox = b.channel.address.inbox
     with socket.create_connection(("127.0.0.1", int(inbox.rpartition(":")[2]))) as stray:
         stray.sendall(b"GET / HTTP/1.1\r\n\r\n" + bytes(range(256)) * 20)
-    valid = wire.encode(wire.Message(0, 0, Data(0), payload.pack_tree("stranger")), AUTH.auth_tag)
+    valid = a.channel.codec.encode(wire.Message(0, 0, Data(0, 0), payload.pack_tree("stranger")))
     with zmq.Context() as context, context.socket(zmq.PUSH) as plain:
         with context.socket(zmq.PUSH) as other, other.get_monitor_socket() as events:
             plain.linger = 0

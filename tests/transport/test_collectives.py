@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import math
 import time
 from fractions import Fraction
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import pipeactor as pa
+from pipeactor.transport.sockets.channel import SocketChannel
 from tests.support import assert_same_bits
 
 
@@ -17,8 +19,9 @@ def spawn(main, *shape):
     return pa.spawn(main, pa.Topology(*shape), pa.InProcess())
 
 
-def channel_of(group):
-    return group._team.comm.channel
+def bytes_received():
+    (channel,) = [each for each in gc.get_objects() if type(each) is SocketChannel]
+    return channel.bulk.pulled_bytes + channel.inline_bytes
 
 
 @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.quick), 3, 5])
@@ -43,9 +46,9 @@ async def test_results_equal_numpys_on_real_processes(size):
         tree, last = tree_of(group.rank), group.size - 1
         reduced = {}
         for op in ("sum", "mean", "min", "max"):
-            before = channel_of(group).pulled_bytes + channel_of(group).inline_bytes
+            before = bytes_received()
             reduced[op] = digest(await group.all_reduce(tree, op))
-            moved = channel_of(group).pulled_bytes + channel_of(group).inline_bytes - before
+            moved = bytes_received() - before
             assert_same_bits(await group.all_reduce(small(tree), op), small(reduced[op]))
             assert moved < 2.3 * tree["large"].nbytes
         await group.barrier()
@@ -202,7 +205,7 @@ async def test_scattering_256_mib_moves_only_each_ranks_piece_and_stages_little(
         piece = await group.scatter(pieces, chunk_bytes=1 << 20)
         if group.is_first:
             return peak() - before
-        moved = channel_of(group).pulled_bytes + channel_of(group).inline_bytes
+        moved = bytes_received()
         return moved - piece.nbytes, piece.shape, int(piece[-1, -1])
 
     growth, second, third = await pa.spawn(main, pa.Topology(stages=3))

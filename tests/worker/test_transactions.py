@@ -109,9 +109,12 @@ async def test_a_step_that_is_given_up_does_not_apply(how, undisturbed):
             entered.set()
             go.wait(60)
 
-    async with trainer(through(hold, "forward"), at=2) as t:
+    # With an example, compiling does not count against the timeout.
+    options = (
+        {"timeout": 3, "example": (X, MARKED), "example_targets": T} if how == "timeout" else {}
+    )
+    async with trainer(through(hold, "forward"), at=2, **options) as t:
         await assert_goes_on(t, undisturbed)
-        t._exclusive.timeout = 1.0 if how == "timeout" else None  # compiling must not count
         step = asyncio.create_task(t.step((X, MARKED), T))
         await asyncio.to_thread(entered.wait)
         if how == "cancel":
@@ -120,7 +123,6 @@ async def test_a_step_that_is_given_up_does_not_apply(how, undisturbed):
             pa.StageTimeout if how == "timeout" else asyncio.CancelledError
         ) as raised:
             await step
-        t._exclusive.timeout = None
         go.set()
         assert how == "cancel" or raised.value.rank == 1
         assert t.step_count == 1

@@ -25,8 +25,10 @@ class BoundProgram(NamedTuple):
 
     compiled: jax.stages.Compiled
     positions: list[int]
+    placement: Placement
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
+        self.placement.before_launch()
         return self.compiled(*[arrays[position] for position in self.positions])
 
     def finish(self, arrays: Sequence[Any]) -> list[jax.Array]:
@@ -146,7 +148,7 @@ class StagePrograms:
         # A program without arguments would otherwise run on the process's first device.
         with jax.default_device(self._placement.device):
             compiled = self._placement.compile(run, args, out_shardings=shardings, donate=donated)
-        return BoundProgram(compiled, positions)
+        return BoundProgram(compiled, positions, self._placement)
 
     def fetch(self, program: BoundProgram, arrays: Sequence[Any]) -> list[np.ndarray]:
         return [np.asarray(self._placement.local(vector)) for vector in program(arrays)]

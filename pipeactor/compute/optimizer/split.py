@@ -84,8 +84,7 @@ class SplitOptimizer:
     def init(self, params: Sequence[jax.Array], exchange: Exchange) -> None:
         """Create `state`, already sharded, from this stage's leaves."""
         programs, arrays = self._init, list(params)
-        if programs.rounds or self._update.rounds:
-            self._require_same_plan(exchange)
+        self._require_same_plan(exchange)
         for number in range(programs.rounds):
             programs.run_round(number, programs.compile_round(number), arrays, exchange)
         results: dict[int, jax.Array] = {}
@@ -94,6 +93,11 @@ class SplitOptimizer:
             program = programs.compile_results(outputs, self._shardings(values), effects_of=part)
             results.update(zip(values, program.finish(arrays), strict=True))
         self.state = {name: results[value] for value, name in self._names.items()}
+
+    def drop_state(self, exchange: Exchange) -> None:
+        """In place of `init`: keep only the shapes of `state`, which a restore will fill."""
+        self.state = {name: self._shapes[value] for value, name in self._names.items()}
+        self._require_same_plan(exchange)
 
     def compile(self) -> None:
         """Compile every program that `prepare` and `apply` run."""
@@ -181,6 +185,8 @@ class SplitOptimizer:
         return groups
 
     def _require_same_plan(self, exchange: Exchange) -> None:
+        if not (self._init.rounds or self._update.rounds):
+            return
         if len({vectors[0].tobytes() for vectors in exchange([self._fingerprint])}) > 1:
             raise ValueError(
                 "optimizer traces differently on different stages, so they cannot exchange its "

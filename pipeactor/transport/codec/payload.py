@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import msgpack
 import numpy as np
 import zmq
 
@@ -26,6 +27,8 @@ BULK_BYTES = 256 << 10
 """Larger leaves are pulled. Up to here a ZeroMQ frame is the faster way."""
 MAX_FRAME_BYTES = 32 << 20
 MAX_LEAVES = 250_000
+MAX_STRUCTURE_BYTES = 16 << 20
+_LARGEST_SPEC_BYTES = 1 << 10  # apart from what is embedded
 _SHARED_LEAF_BYTES = 32 << 10
 _ALIGNMENT = 64
 _EMBEDDED_LEAF_BYTES = 8 << 10
@@ -39,7 +42,7 @@ _PULLED_ARRAY, _PULLED_BYTES, _IN_BLOCK = -1, -2, -3
 
 @dataclass(slots=True)
 class Payload:
-    """Owns its bytes, unless they were borrowed: the tree it was made from may change."""
+    """A packed tree. It owns its bytes, unless they were borrowed, so the tree may change."""
 
     skeleton: bytes
     specs: list[Any]
@@ -66,10 +69,22 @@ def pack(
     for index, leaf in enumerate(flat.leaves):
         try:
             packer.payload.specs.append(packer.spec(leaf))
-        except _UnsendableError as error:
+        except UnsendableError as error:
             place = trees.paths(flat)[index] or "the tree's root"
-            raise TypeError(f"the leaf at {place} cannot be sent: {error}") from error.__cause__
+            message = f"the leaf at {place} cannot be sent: {error}"
+            raise UnsendableError(message) from error.__cause__
+    if len(flat.skeleton) + _LARGEST_SPEC_BYTES * len(flat.leaves) > MAX_STRUCTURE_BYTES // 2:
+        _check_structure(packer.payload)
     return packer.payload
+
+
+def _check_structure(payload: Payload) -> None:
+    """It is checked here so that sending cannot fail, which would leave a peer waiting."""
+    if (size := len(msgpack.packb((payload.skeleton, payload.specs)))) > MAX_STRUCTURE_BYTES:
+        raise ValueError(
+            f"the tree's structure needs a header of {size} bytes; the limit is "
+            f"{MAX_STRUCTURE_BYTES}. Keep large data in leaves, not in keys or static fields"
+        )
 
 
 def unpack(payload: Payload, device: Any = None, *, for_jit: bool = False) -> Flat:
@@ -143,8 +158,8 @@ def to_device(array: np.ndarray, device: Any) -> jax.Array:
         return jax.device_put(array, device)
 
 
-class _UnsendableError(Exception):
-    pass
+class UnsendableError(TypeError):
+    """A leaf cannot go to another process."""
 
 
 @dataclass(slots=True)
@@ -173,13 +188,14 @@ class _Packer:
         try:
             return _PICKLE, self._inline(pickling.dumps(leaf))
         except Exception as error:
-            raise _UnsendableError(f"a {type(leaf).__name__} cannot be pickled: {error}") from error
+            raise UnsendableError(f"a {type(leaf).__name__} cannot be pickled: {error}") from error
 
     def _numpy(self, leaf: Any, kind: int) -> Sequence[Any]:
         name = _dtype_name(leaf.dtype)
         if name is None:
-            if leaf.dtype.kind != "T" and leaf.dtype.hasobject:
-                raise _UnsendableError("it is an object array; use a list or a numeric dtype")
+            objects = leaf.dtype.kind != "T" and leaf.dtype.hasobject
+            if objects and not all(isinstance(item, (str, bytes)) for item in leaf.flat):
+                raise UnsendableError("it is an object array; use a list or a numeric dtype")
             return self._pickle(leaf)
         return kind, self._host_array(leaf), name, leaf.shape
 
@@ -189,11 +205,11 @@ class _Packer:
             if (name := _name_if_small(shape, leaf.dtype)) and not leaf.weak_type:
                 return _JAX, self._host_array(np.asarray(leaf)), name, shape
         if isinstance(leaf, jax.core.Tracer):
-            raise _UnsendableError("it is a tracer; send arrays from outside jit, grad and vmap")
+            raise UnsendableError("it is a tracer; send arrays from outside jit, grad and vmap")
         if leaf.is_deleted():
-            raise _UnsendableError("it has been deleted or donated")
+            raise UnsendableError("it has been deleted or donated")
         if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-            raise _UnsendableError("it is sharded over several processes; replicate it first")
+            raise UnsendableError("it is sharded over several processes; replicate it first")
         name = _dtype_name(leaf.dtype)
         if name is None:
             _, *rest = self._jax(jax.random.key_data(leaf))

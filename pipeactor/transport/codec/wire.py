@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import hmac
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgpack
 
-from pipeactor.protocol.messages import RECORDS
-from pipeactor.transport.codec.payload import Payload
+from pipeactor.transport import records
+from pipeactor.transport.codec.payload import MAX_STRUCTURE_BYTES, Payload
 
-MAX_HEADER_BYTES = 16 << 20
+MAX_HEADER_BYTES = MAX_STRUCTURE_BYTES + (8 << 20)
 _KEPT_BUFFER_BYTES = 1 << 20
-
-_CODES = {record: code for code, record in enumerate(RECORDS)}
 
 
 class Offer(NamedTuple):
@@ -44,35 +43,35 @@ class _Scratch(threading.local):
         self.packer = msgpack.Packer()
 
 
-_scratch = _Scratch()
+class Codec:
+    """Encodes messages whose records are of the classes `own`, or the transport's."""
 
+    def __init__(self, own: Sequence[type[Any]], auth_tag: bytes) -> None:
+        self._classes, self._auth_tag = (*own, *records.RECORDS), auth_tag
+        self._codes = {cls: code for code, cls in enumerate(self._classes)}
+        self._scratch = _Scratch()
 
-def encode(message: Message, auth_tag: bytes) -> list[Any]:
-    source, generation, record, payload, offer = message
-    tree = payload and (payload.skeleton, payload.specs, payload.inline_bytes)
-    header = _scratch.packer.pack((_CODES[type(record)], source, generation, record, tree, offer))
-    if len(header) > _KEPT_BUFFER_BYTES:
-        _scratch.packer = msgpack.Packer()
-    if len(header) > MAX_HEADER_BYTES:
-        raise ValueError(
-            f"the tree's structure needs a header of {len(header)} bytes; the limit is "
-            f"{MAX_HEADER_BYTES}. Keep large data in leaves, not in keys or static fields"
-        )
-    return [auth_tag + header, *payload.frames] if payload else [auth_tag + header]
+    def encode(self, message: Message) -> list[Any]:
+        source, generation, record, payload, offer = message
+        tree = payload and (payload.skeleton, payload.specs, payload.inline_bytes)
+        fields = (self._codes[type(record)], source, generation, record, tree, offer)
+        header = self._auth_tag + self._scratch.packer.pack(fields)
+        if len(header) > _KEPT_BUFFER_BYTES:
+            self._scratch.packer = msgpack.Packer()
+        return [header, *payload.frames] if payload else [header]
 
-
-def decode(header: bytes | memoryview, frames: list[Any], auth_tag: bytes) -> Message:
-    """Nothing is unpickled here, and nothing is parsed unless the auth tag is right."""
-    if not hmac.compare_digest(header[: len(auth_tag)], auth_tag):
-        raise MalformedError("its sender does not know the token")
-    if len(header) - len(auth_tag) > MAX_HEADER_BYTES:
-        raise MalformedError(f"its header exceeds {MAX_HEADER_BYTES} bytes")
-    try:
-        body = header[len(auth_tag) :]
-        code, source, generation, fields, tree, offer = msgpack.unpackb(body, use_list=False)
-        payload = tree and Payload(tree[0], tree[1], frames, [], tree[2])
-        return Message(
-            source, generation, RECORDS[code]._make(fields), payload, offer and Offer(*offer)
-        )
-    except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
-        raise MalformedError(f"its header is malformed ({error!r})") from error
+    def decode(self, header: bytes | memoryview, frames: list[Any]) -> Message:
+        """Nothing is unpickled here, and nothing is parsed unless the auth tag is right."""
+        size = len(self._auth_tag)
+        if not hmac.compare_digest(header[:size], self._auth_tag):
+            raise MalformedError("its sender does not know the token")
+        if len(header) - size > MAX_HEADER_BYTES:
+            raise MalformedError(f"its header exceeds {MAX_HEADER_BYTES} bytes")
+        try:
+            fields = msgpack.unpackb(header[size:], use_list=False)
+            code, source, generation, record, tree, offer = fields
+            payload = tree and Payload(tree[0], tree[1], frames, [], tree[2])
+            record = self._classes[code]._make(record)
+            return Message(source, generation, record, payload, offer and Offer(*offer))
+        except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
+            raise MalformedError(f"its header is malformed ({error!r})") from error

@@ -7,6 +7,7 @@ that disagree, or have a bad argument, all find out before any payload moves.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ RIDING_BYTES = 256 << 10
 
 @dataclass
 class Vote:
-    """`claim` must be the same on every rank, line by line. `value` is shown to all."""
+    """One rank's part in an agreement. `claim` must be the same on all, and all see `value`."""
 
     claim: list[str]
     value: Any = None
@@ -40,33 +41,49 @@ class Vote:
             self.failure, self.value = team.failure(error), None
 
 
-async def exchange(team: Team, tag: Any, value: Any) -> list[Any]:
-    """Every rank's small value, by rank, in log2(size) rounds (Bruck's algorithm).
+async def max_reduce(
+    team: Team, tag: Any, status: tuple[int, ...] = (), value: Any = None
+) -> tuple[tuple[int, ...], list[Any]]:
+    """The greatest of each entry of the ranks' `status`, in log2(size) rounds.
 
-    Nothing else may use `tag`.
+    A small `value` rides along to all ranks, and those come back by rank. Nothing else may use
+    `tag`.
     """
-    values = [value]
-    while (have := len(values)) < team.size:
-        await team.send(values[: team.size - have], (team.rank - have) % team.size, tag, alone=True)
-        values += await team.recv((team.rank + have) % team.size, tag)
-    return values[team.size - team.rank :] + values[: team.size - team.rank]
+    values = [] if value is None else [(team.rank, value)]
+    reach = 1
+    while reach < team.size:
+        news = [pair for pair in values if (pair[0] - team.rank) % team.size < team.size - reach]
+        await team.send((status, news), (team.rank - reach) % team.size, tag, alone=True)
+        theirs, news = await team.recv((team.rank + reach) % team.size, tag)
+        status = tuple(map(max, status, theirs))
+        values += news
+        reach *= 2
+    return status, list(map(dict(values).get, range(team.size)))
 
 
 async def agree(team: Team, tag: Any, vote: Vote) -> list[Any]:
-    """Every rank's value. If any failed, all raise the failure of the lowest such rank."""
-    failure = vote.failure and tuple(vote.failure)
-    votes = await exchange(team, (tag, "vote"), ("\n".join(vote.claim), failure, vote.value))
-    failed = [(claim, Failure(*failure)) for claim, failure, _ in votes if failure]
-    if failed:
-        error = failed[0][1].error()
+    """Every rank's value. If any failed, all raise the failure of the lowest such rank.
+
+    The ranks exchange four integers. A traceback or a claim travels only if those show a fault.
+    """
+    claim, failed = "\n".join(vote.claim), vote.failure is not None
+    digest = int.from_bytes(hashlib.sha256(claim.encode(errors="replace")).digest()[:7])
+    ours = (failed * (team.size - team.rank), failed and claim == "agree", digest, -digest)
+    status, values = await max_reduce(team, (tag, "vote"), ours, vote.value)
+    first_failed, left_block, highest, minus_lowest = status
+    if first_failed:
+        details = vote.failure and tuple(vote.failure)
+        details = await _pass_on(team, (tag, "failure"), details, team.size - first_failed)
+        error = Failure(*details).error()
         # A rank that left an agree() block early has voted for the ranks still inside it.
-        vars(error)["_ends_block"] = vote.claim != ["agree"] and "agree" in dict(failed)
+        vars(error)["_ends_block"] = claim != "agree" and left_block
         raise error
-    for rank, (claim, _, _) in enumerate(votes):
-        if claim != votes[0][0]:
-            sides = (team.members[0], team.members[rank])
-            raise MismatchError(_difference(sides, votes[0][0].split("\n"), claim.split("\n")))
-    return [value for _, _, value in votes]
+    if highest != -minus_lowest:
+        _, claims = await max_reduce(team, (tag, "claims"), value=claim)
+        other = next(rank for rank, theirs in enumerate(claims) if theirs != claims[0])
+        sides = (team.members[0], team.members[other])
+        raise MismatchError(_difference(sides, claims[0].split("\n"), claims[other].split("\n")))
+    return values
 
 
 def _difference(ranks: Sequence[int], first: list[str], second: list[str]) -> str:
@@ -117,7 +134,11 @@ async def broadcast(team: Team, tree: Any, root: int) -> Any:
             vote.value = _ride(team, tree)
     if ridden := (await agree(team, tag, vote))[root]:
         return ridden[0]
-    # A binomial tree: in each round, everyone who has it passes it on.
+    return await _pass_on(team, tag, tree, root)
+
+
+async def _pass_on(team: Team, tag: Any, tree: Any, root: int) -> Any:
+    """The root's tree, by a binomial tree: in each round, everyone who has it passes it on."""
     place, reach = (team.rank - root) % team.size, 1
     while reach < team.size:
         if place < reach and place + reach < team.size:

@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 
 from pipeactor.errors import PipelineError
-from pipeactor.protocol.messages import Credit, Probe
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.communicator import Communicator
+from pipeactor.transport.records import Credit, Probe
 
 WINDOW = 128 << 20
 """Bytes per receiver. One message may exceed it."""
@@ -76,7 +76,7 @@ class Credits:
             return
         self._last_probe[origin, to] = serial
         if origin != self._comm.rank:
-            for peer in {*self._blocked, *(source for source, _ in self._comm.mailbox.awaited())}:
+            for peer in {*self._blocked, *(key.source for key in self._comm.mailbox.awaited())}:
                 self._comm.tell(peer, probe)
         elif to in self._blocked:
             self._overdraft[to] = self._unreturned[to]

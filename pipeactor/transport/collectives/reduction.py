@@ -13,7 +13,7 @@ import numpy as np
 from pipeactor.core import trees
 from pipeactor.core.trees import Flat
 from pipeactor.transport.codec import payload as payloads
-from pipeactor.transport.collectives.agreement import RIDING_BYTES, Vote, agree, exchange
+from pipeactor.transport.collectives.agreement import RIDING_BYTES, Vote, agree, max_reduce
 from pipeactor.transport.collectives.team import Team
 
 _FUNCTIONS: dict[str, Any] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
@@ -131,7 +131,7 @@ async def _scatter_and_gather(
             outputs = rounds[turn - 2 * _ROUNDS_AHEAD][1]
             for peer in team.others():
                 outputs[peer][...] = await team.recv(peer, (tag, "result"), read_only=True)
-    await exchange(team, tag, None)  # what was borrowed is the caller's again once all have it
+    await max_reduce(team, tag)  # what was borrowed is the caller's again once all have it
     return results
 
 

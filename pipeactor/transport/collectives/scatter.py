@@ -117,5 +117,5 @@ async def _receive(team: Team, tag: Any, root: int) -> Any:
             count = min(len(chunk), len(data) - filled)
             data[filled : filled + count], chunk = chunk[:count], chunk[count:]
             filled += count
-        leaves[index] = payloads.to_device(array, team.comm.channel.device) if on_device else array
+        leaves[index] = payloads.to_device(array, team.comm.device) if on_device else array
     return trees.unflatten(Flat(skeleton, leaves))

@@ -10,20 +10,30 @@ from pipeactor.core import trees
 from pipeactor.core.failure import Failure
 from pipeactor.transport.collectives.credits import Credits
 from pipeactor.transport.communicator import Communicator
+from pipeactor.transport.mailbox import Key
 
 T = TypeVar("T")
 
 
 class Team:
-    """What the collectives run on. `name` keeps its messages apart from other teams'.
+    """The ranks that a collective runs on.
+
+    `name` keeps its messages apart from other teams', and `scope`
+    from those of other requests.
 
     Without `credits` its coroutines block their thread and never suspend: `complete` runs them.
     """
 
     def __init__(
-        self, comm: Communicator, members: Sequence[int], name: str, credits: Credits | None = None
+        self,
+        comm: Communicator,
+        members: Sequence[int],
+        name: str,
+        scope: int,
+        credits: Credits | None = None,
     ) -> None:
         self.comm, self.members, self.name, self.credits = comm, list(members), name, credits
+        self.scope = scope
         self.size, self.rank = len(members), self.members.index(comm.rank)
         self._rounds = itertools.count()
 
@@ -44,20 +54,20 @@ class Team:
         peer, comm = self.members[to], self.comm
         if self.credits is None:
             payload = comm.pack(trees.flatten(tree), borrow=borrow)
-            comm.send(peer, (self.name, tag), payload, alone=alone)
+            comm.send(peer, self.scope, (self.name, tag), payload, alone=alone)
             return
         async with self.credits.turn(peer):
             payload = comm.pack(trees.flatten(tree), borrow=borrow)
-            comm.send(peer, (self.name, tag), payload)
+            comm.send(peer, self.scope, (self.name, tag), payload)
             self.credits.spend(peer, payload)
 
     async def recv(self, source: int, tag: Any, *, read_only: bool = False) -> Any:
         """With `read_only`, arrays may be of either kind and need not be writable."""
         peer, comm = self.members[source], self.comm
         if self.credits is None:
-            payload = comm.take(peer, (self.name, tag))
+            payload = comm.take(peer, self.scope, (self.name, tag))
         else:
-            payload = await comm.mailbox.receive(peer, (self.name, tag))
+            payload = await comm.mailbox.receive(Key(peer, self.scope, (self.name, tag)))
             self.credits.consumed(peer, payload)
         return trees.unflatten(comm.unpack(payload, for_jit=read_only))
 

@@ -17,11 +17,11 @@ _CURVE_OVERHEAD = 1024
 
 
 class SocketAuth:
-    """Opens sockets on `host`: in `folder` if there is one, else over TCP.
+    """Binds and connects authenticated sockets: in `folder` if there is one, else on `host`.
 
     Over TCP even the public key is derived from the token and never sent, so libzmq refuses
-    strangers by itself, while Python is busy too. Every header also begins with `auth_tag`, a second
-    secret that is checked before anything is parsed.
+    strangers by itself, while Python is busy too. Every header also begins with `auth_tag`, a
+    second secret that is checked before anything is parsed.
     """
 
     def __init__(

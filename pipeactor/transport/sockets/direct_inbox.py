@@ -18,29 +18,29 @@ _NO_WAIT = int(zmq.NOBLOCK)
 
 
 class DirectInbox:
-    """It belongs to the thread that makes it, which alone calls `wait`."""
+    """A socket that one thread blocks on. That thread makes it, and alone calls `wait`."""
 
     def __init__(
         self, context: zmq.Context, auth: SocketAuth, on_header: Callable[[bytes], None]
     ) -> None:
         self._on_header, self._reader = on_header, threading.get_ident()
-        self._reading, self._ringing = threading.Lock(), threading.Lock()
-        self._closed = self._had_lain = False
-        self._inbox, self._bell = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+        self._reading, self._waking = threading.Lock(), threading.Lock()
+        self._closed = self._was_queued = False
+        self._inbox, self._waker = context.socket(zmq.PULL), context.socket(zmq.PUSH)
         try:
             self.address = auth.listen(self._inbox)
         except BaseException:
             self._inbox.close(0)
-            self._bell.close(0)
+            self._waker.close(0)
             raise
-        self._inbox.bind(porch := f"inproc://lane-{id(self)}")
-        self._bell.sndhwm = 0
-        self._bell.connect(porch)
+        self._inbox.bind(address := f"inproc://direct-{id(self)}")
+        self._waker.sndhwm = 0
+        self._waker.connect(address)
 
     @property
     def is_late(self) -> bool:
         """Whether the calling thread is handing on a message that arrived some time ago."""
-        return self._had_lain and threading.get_ident() == self._reader
+        return self._was_queued and threading.get_ident() == self._reader
 
     def wait(self) -> None:
         """Hand on the next message, or return because of `wake`."""
@@ -48,21 +48,21 @@ class DirectInbox:
             if self._closed:
                 raise AbandonedError
             try:
-                header, self._had_lain = self._inbox.recv(_NO_WAIT), True
+                header, self._was_queued = self._inbox.recv(_NO_WAIT), True
             except zmq.Again:
-                header, self._had_lain = self._inbox.recv(), False
+                header, self._was_queued = self._inbox.recv(), False
         if header:
             self._on_header(header)
 
     def wake(self) -> None:
         if threading.get_ident() != self._reader:
-            with self._ringing:
-                if not self._bell.closed:
-                    self._bell.send(b"")
+            with self._waking:
+                if not self._waker.closed:
+                    self._waker.send(b"")
 
     def close(self) -> None:
         self._closed = True
         self.wake()
-        with self._reading, self._ringing:
+        with self._reading, self._waking:
             self._inbox.close(0)
-            self._bell.close(0)
+            self._waker.close(0)

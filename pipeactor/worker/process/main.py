@@ -1,10 +1,9 @@
-"""`python -m pipeactor.stage`: one rank in a process of its own."""
+"""The command line of `python -m pipeactor.stage`."""
 
 from __future__ import annotations
 
 import argparse
 import asyncio
-import ctypes
 import faulthandler
 import gc
 import logging
@@ -16,14 +15,12 @@ from typing import NoReturn
 
 from pipeactor.transport.sockets import addresses, descriptors, token
 from pipeactor.transport.sockets.auth import SocketAuth
-from pipeactor.worker.actor import Actor
 from pipeactor.worker.process.output import Echo
+from pipeactor.worker.process.server import RankServer
 
 DEFAULT_COORDINATOR = "127.0.0.1:7700"
 _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "RANK")
-_PARENT_CHECK_SECONDS = 0.5
 _SILENT_WAIT_SECONDS = 2.0
-_PR_SET_PDEATHSIG = 1
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -78,26 +75,19 @@ def find_auth(args: argparse.Namespace) -> tuple[SocketAuth, str]:
 async def serve(args: argparse.Namespace) -> NoReturn:
     echo = Echo(args.rank) if args.parent is None else None
     try:
-        actor = Actor(args.rank, *find_auth(args), echo=echo)
+        server = RankServer(args.rank, *find_auth(args), echo=echo)
     except (ValueError, OSError) as error:
         leave(str(error))
-    loop = asyncio.get_running_loop()
-
-    def check_parent() -> None:
-        # A process that the parent forked would keep the lifeline open.
-        if os.getppid() != args.parent:
-            actor.end("the program that started this stage is gone")
-        loop.call_later(_PARENT_CHECK_SECONDS, check_parent)
 
     def mention_the_wait() -> None:
-        if not actor.has_joined:
+        if not server.watchdog.connected:
             print(f"pipeactor.stage: waiting for a program at {args.coordinator}", file=sys.stderr)
 
     if args.parent is not None:
-        check_parent()
+        server.watchdog.watch_parent(args.parent, tied=args.tied)
     else:
-        loop.call_later(_SILENT_WAIT_SECONDS, mention_the_wait)
-    leave(await actor.serve())
+        asyncio.get_running_loop().call_later(_SILENT_WAIT_SECONDS, mention_the_wait)
+    leave(await server.serve())
 
 
 def leave(reason: str) -> NoReturn:
@@ -118,7 +108,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
     descriptors.raise_limit()
-    if args.tied and sys.platform == "linux":
-        # Unlike `check_parent`, this also ends a process that is stopped or holds the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     asyncio.run(serve(args))

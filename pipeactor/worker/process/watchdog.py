@@ -1,7 +1,7 @@
-"""A silent connection to the caller, whose end tells a rank that nobody needs it any more.
+"""Every way in which a rank notices that its caller is gone.
 
-It has no heartbeat: a caller that is suspended or busy is not gone. TCP keep-alives, which the
-caller's kernel answers, notice a host that has vanished.
+The main one is a silent connection to the caller. It has no heartbeat: a caller that is suspended
+or busy is not gone. TCP keep-alives, which the caller's kernel answers, notice a vanished host.
 """
 
 from __future__ import annotations
@@ -20,10 +20,14 @@ from pipeactor.transport.sockets.auth import SocketAuth
 from pipeactor.transport.sockets.monitor import Monitor
 
 _REFUSALS_BELIEVED = 3
+_LAST_WORDS_SECONDS = 0.2
+_PARENT_CHECK_SECONDS = 0.5
+_PR_SET_PDEATHSIG = 1
+_GONE = "the program that started this stage is gone"
 
 
 class ParentWatchdog:
-    """`on_end(reason)` is called if the caller refuses the handshake, or later goes away."""
+    """Calls `on_end(reason)` if the caller refuses the handshake, or later goes away."""
 
     def __init__(
         self,
@@ -51,7 +55,7 @@ class ParentWatchdog:
             if self.connected:
                 if event == zmq.EVENT_DISCONNECTED:
                     self._fd = -1
-                    self._on_end("the program that started this stage is gone")
+                    self.report(_GONE)
             elif event == zmq.EVENT_CONNECTED:
                 self._fd = value
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -60,13 +64,28 @@ class ParentWatchdog:
             elif event == zmq.EVENT_DISCONNECTED:
                 self._refusals += 1
                 if self._refusals == _REFUSALS_BELIEVED:
-                    self._on_end(
+                    self.report(
                         f"the coordinator at {self._coordinator.removeprefix('tcp://')} refused "
                         "the handshake: it has another token (see PIPEACTOR_TOKEN), or it is not "
                         "a pipeactor program"
                     )
 
-    def end_process_with_it(self) -> None:
+    def report(self, reason: str) -> None:
+        """End the rank in a moment, since a `Shutdown` may be on its way on another connection."""
+        self._loop.call_later(_LAST_WORDS_SECONDS, self._on_end, reason)
+
+    def watch_parent(self, pid: int, *, tied: bool = False) -> None:
+        """Watch the process too, since a child that it forks would keep the connection open.
+
+        If `tied`, the kernel kills this process with it, even if it is stopped or holds the GIL.
+        """
+        if tied and sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != pid:
+            self._on_end(_GONE)
+        self._loop.call_later(_PARENT_CHECK_SECONDS, self.watch_parent, pid)
+
+    def end_process_with_caller(self) -> None:
         """Have the kernel end this process 3 s after the line drops, even if the GIL is held.
 
         The drop raises SIGQUIT, whose number is 3 and whose handler is libc's `alarm`. So does any

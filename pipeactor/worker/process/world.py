@@ -15,6 +15,7 @@ from pipeactor.compute.placement import Placement
 from pipeactor.core import compat, settings
 from pipeactor.core.topology import Topology
 from pipeactor.protocol.messages import Setup
+from pipeactor.transport.bulk import BulkTransport
 from pipeactor.transport.sockets import addresses
 
 logger = logging.getLogger("pipeactor")
@@ -23,14 +24,16 @@ _SHUTDOWN_SECONDS = 1.5
 
 
 class World:
-    """`own_process` is False for a rank that lives in its caller's process.
+    """A rank's JAX. `own_process` is False for a rank that lives in its caller's process.
 
     Attributes:
         host: The one address that JAX's servers listen on.
     """
 
-    def __init__(self, rank: int, host: str, own_process: bool) -> None:
+    def __init__(self, rank: int, host: str, own_process: bool, bulk: BulkTransport) -> None:
         self._rank, self.host, self._own_process = rank, host, own_process
+        self._bulk = bulk
+        self.placement: Placement | None = None
         self._reservation: socket.socket | None = None
 
     def reserve(self) -> str:
@@ -43,7 +46,7 @@ class World:
         self._reservation.bind((self.host, 0))
         return addresses.join_address(self.host, self._reservation.getsockname()[1])
 
-    def start(self, setup: Setup, topology: Topology) -> Placement:
+    def start(self, setup: Setup, topology: Topology) -> None:
         if self._own_process:
             self._configure_process(setup, topology)
         local = _local_devices()
@@ -57,7 +60,8 @@ class World:
         else:
             processes = range(topology.shards) if setup.world else [jax.process_index()]
             devices = [d for p in processes for d in jax.local_devices(p)[: setup.devices]]
-        return Placement(devices, use_mesh=setup.use_mesh)
+        self.placement = Placement(devices, use_mesh=setup.use_mesh)
+        self._bulk.device = self.placement.device
 
     def _configure_process(self, setup: Setup, topology: Topology) -> None:
         if os.path.isdir(setup.script_folder) and setup.script_folder not in sys.path:

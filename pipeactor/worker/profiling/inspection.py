@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 import traceback
-from types import FrameType
 from typing import Any
 
+from pipeactor.core.topology import CALLER
 from pipeactor.observe.activity import Activity
 from pipeactor.protocol import messages as m
-from pipeactor.worker import barrier
-from pipeactor.worker.jobs import Jobs
+from pipeactor.transport.codec.wire import Message
+from pipeactor.transport.sockets.channel import SocketChannel
+from pipeactor.worker.actor import Actor
 from pipeactor.worker.profiling.recorder import Span
-from pipeactor.worker.session import Session
+from pipeactor.worker.profiling.tracer import Tracer
+from pipeactor.worker.session import done
 
+_THREAD_FRAMES = 4  # they only start the thread and take the job
 _JOBS = {
     m.Setup: "starting JAX",
     m.Load: "loading its layers",
-    m.Link: "preparing tied leaves and the optimizer",
+    m.Finalize: "preparing tied leaves and the optimizer",
     m.Measure: "measuring its layers on the example",
     m.WarmUp: "rehearsing the example",
     m.Params: "gathering its parameters",
@@ -27,34 +31,57 @@ _JOBS = {
 }
 
 
-def counters(session: Session, jobs: Jobs) -> dict[str, Any]:
-    channel, model = session.comm.channel, jobs.model
-    return session.recorder.times()._asdict() | {
-        "bytes_pulled": channel.pulled_bytes,
-        "bytes_inline": channel.inline_bytes,
-        "bytes_pinned": channel.pinned_bytes,
-        "sequences": len(model.sequences) if model else 0,
-    }
+class Inspector:
+    """Answers the caller's questions about a rank whose jobs run on `thread`."""
 
+    def __init__(self, actor: Actor, channel: SocketChannel, thread: threading.Thread) -> None:
+        self._actor, self._channel, self._thread = actor, channel, thread
+        self.tracer: Tracer | None = None
 
-def activity(session: Session, jobs: Jobs) -> Activity:
-    current, spans = jobs.current, list(session.recorder.open)
-    calls = [job.call for job in list(jobs.unfinished.values()) if type(job) is m.Infer]
-    busy_s = session.recorder.times().busy_s
-    frame = sys._current_frames().get(jobs.thread.ident or 0)
-    if current is None or frame is None:
-        return Activity("", 0.0, [], calls, busy_s, "")
-    request, since = current
-    awaited = sorted({source for source, _ in session.comm.mailbox.awaited()})
-    if frame.f_code.co_filename == barrier.__file__:
-        awaited = list(session.barrier.siblings)
-    doing = _waiting(spans, awaited) if awaited else _working(spans, request)
-    seconds = time.perf_counter() - (spans[0].start if spans else since)
-    return Activity(doing, seconds, awaited, calls, busy_s, _stack(frame))
+    def inspect(self, message: Message) -> None:
+        answer = self._activity() if message.record.stack else self._counters()
+        self._channel.send(*done(message.record, answer))
+
+    def trace(self, message: Message) -> None:
+        request = message.record
+        answer: Any = time.perf_counter() if request.action == "clock" else None
+        if request.action == "start":
+            self.start_tracing()
+        elif request.action == "stop" and self.tracer is not None:
+            answer, self.tracer = self.tracer.stop(), None
+        self._channel.send(*done(request, answer))
+
+    def start_tracing(self) -> None:
+        self.tracer = Tracer(self._channel, self._actor.recorder, self._actor.jobs)
+
+    def _counters(self) -> dict[str, Any]:
+        channel, calls = self._channel, self._actor.jobs.handlers.calls
+        return self._actor.recorder.times()._asdict() | {
+            "bytes_pulled": channel.bulk.pulled_bytes,
+            "bytes_inline": channel.inline_bytes,
+            "bytes_pinned": channel.bulk.pinned_bytes,
+            "sequences": len(calls.sequences) if calls else 0,
+        }
+
+    def _activity(self) -> Activity:
+        actor, jobs, session = self._actor, self._actor.jobs, self._actor.session
+        current, spans = jobs.current, list(actor.recorder.open)
+        calls = [job.call for job in list(jobs.unfinished.values()) if type(job) is m.Infer]
+        busy_s = actor.recorder.times().busy_s
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        if current is None or frame is None or session is None:
+            return Activity("", 0.0, [], calls, busy_s, "")
+        request, since = current
+        keys = [*session.comm.mailbox.awaited(), *actor.barrier.mailbox.awaited()]
+        awaited = sorted({key.source for key in keys})
+        doing = _waiting(spans, awaited) if awaited else _working(spans, request)
+        seconds = time.perf_counter() - (spans[0].start if spans else since)
+        stack = "".join(traceback.format_stack(frame)[_THREAD_FRAMES:]).rstrip()
+        return Activity(doing, seconds, awaited, calls, busy_s, stack)
 
 
 def _waiting(spans: list[Span], awaited: list[int]) -> str:
-    who = " and ".join("the caller" if rank == m.CALLER else f"rank {rank}" for rank in awaited)
+    who = " and ".join("the caller" if rank == CALLER else f"rank {rank}" for rank in awaited)
     if spans and spans[-1].kind == "wait" and "microbatch" in (detail := spans[-1].detail):
         return f"waiting for the {detail['reason']} of microbatch {detail['microbatch']} from {who}"
     return f"waiting for {who}" + (" in a reduction" * any(s.kind == "reduce" for s in spans))
@@ -75,10 +102,3 @@ def _working(spans: list[Span], request: Any) -> str:
     else:
         what = "the update" if spans and spans[0].kind == "update" else type(request).__name__
     return f"{'compiling' if compiling else 'running'} {what}"
-
-
-def _stack(frame: FrameType) -> str:
-    frames = traceback.extract_stack(frame)
-    # The frames that only start the thread and take the job say nothing.
-    first = max((i for i, f in enumerate(frames) if f.name == "_work"), default=-1) + 1
-    return "".join(traceback.format_list(frames[first:])).rstrip()

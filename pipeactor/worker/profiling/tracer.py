@@ -8,37 +8,39 @@ from typing import Any
 
 import msgpack
 
+from pipeactor.core.topology import CALLER
 from pipeactor.protocol import messages as m
 from pipeactor.transport.codec.wire import Message
+from pipeactor.transport.records import Data
+from pipeactor.transport.sockets.channel import SocketChannel
 from pipeactor.worker.jobs import Jobs
-from pipeactor.worker.profiling.recorder import Span
-from pipeactor.worker.session import Session
+from pipeactor.worker.profiling.recorder import Recorder, Span
 
 _EVENTS_KEPT = 200_000
-_TRACED = (m.Data, m.Infer)
+_TRACED = (Data, m.Infer)
 
-Event = tuple[str, float, float, dict[str, Any]]
+RawEvent = tuple[str, float, float, dict[str, Any]]
 """Kind, start, end and detail, on this process's clock."""
-Job = tuple[Any, float] | None
+Current = tuple[Any, float] | None
 
 
 class Tracer:
     """A message makes a "send" event at one end and an "arrive" event at the other.
 
     The two have the same `serial`. To keep tracing cheap, only the makings of events are noted
-    until `stop`. `session` must follow the actor's.
+    until `stop`.
     """
 
-    def __init__(self, session: Session, jobs: Jobs) -> None:
-        self.session, self._jobs = session, jobs
+    def __init__(self, channel: SocketChannel, recorder: Recorder, jobs: Jobs) -> None:
+        self._channel, self._recorder, self._jobs = channel, recorder, jobs
         self._notes: deque[tuple[Any, ...]] = deque(maxlen=_EVENTS_KEPT)
-        session.recorder.on_span = self._on_span
-        session.comm.channel.on_send = self._on_send
+        recorder.on_span = self._on_span
+        channel.on_send = self._on_send
 
     def stop(self) -> bytes:
         """Whether events were dropped, and the events. Open spans end here, and are marked."""
-        recorder, now = self.session.recorder, time.perf_counter()
-        recorder.on_span = self.session.comm.channel.on_send = None
+        recorder, now = self._recorder, time.perf_counter()
+        recorder.on_span = self._channel.on_send = None
         unfinished = [_span(span, now, self._jobs.current) for span in list(recorder.open)]
         events = [make(*makings) for make, *makings in list(self._notes)]
         for kind, start, end, detail in unfinished:
@@ -49,14 +51,14 @@ class Tracer:
     def on_arrival(self, message: Message) -> None:
         """Before anybody can take the message."""
         peer, record = message.source, message.record
-        if peer != m.CALLER and type(record) in _TRACED:
-            now, direct_inbox = time.perf_counter(), self.session.comm.channel.direct_inbox
+        if peer != CALLER and type(record) in _TRACED:
+            now, direct_inbox = time.perf_counter(), self._channel.direct_inbox
             late = direct_inbox is not None and direct_inbox.is_late
             self._notes.append((_arrival, late, now, peer, message.generation, record))
 
     def _on_send(self, peer: int, message: Message) -> None:
         record, payload = message.record, message.payload
-        traced = peer != m.CALLER and type(record) in _TRACED and not self._on_shapes()
+        traced = peer != CALLER and type(record) in _TRACED and not self._on_shapes()
         if traced and payload is not None:
             now, more = time.perf_counter(), (self._jobs.current, payload.nbytes)
             self._notes.append((_message, "send", now, peer, message.generation, record, *more))
@@ -71,7 +73,7 @@ class Tracer:
         return job is not None and type(job[0]) is m.WarmUp
 
 
-def _span(span: Span, end: float, job: Job) -> Event:
+def _span(span: Span, end: float, job: Current) -> RawEvent:
     detail, request = span.detail, job and job[0]
     if type(request) is m.Infer:
         detail = {**detail, "call": request.call}
@@ -81,23 +83,29 @@ def _span(span: Span, end: float, job: Job) -> Event:
     return span.kind, span.start, end, detail
 
 
-def _arrival(late: bool, *makings: Any) -> Event:
+def _arrival(late: bool, *makings: Any) -> RawEvent:
     kind, start, end, detail = _message("arrive", *makings)
     return kind, start, end, {**detail, "noticed late": late}
 
 
 def _message(
-    kind: str, when: float, peer: int, generation: int, record: Any, job: Job = None, size: int = 0
-) -> Event:
+    kind: str,
+    when: float,
+    peer: int,
+    generation: int,
+    record: Any,
+    job: Current = None,
+    size: int = 0,
+) -> RawEvent:
     detail: dict[str, Any] = {"peer": peer, "of": "reduction"}
     if type(record) is m.Infer:
         detail |= {"of": "activations", "piece": record.chunk, "call": record.call}
         detail["serial"] = generation, record.id, record.chunk
     else:
         detail["serial"] = generation, record.serial
-        if type(record.tag[0]) is bool:  # the executor's
-            forward, detail["piece"], detail["microbatch"] = record.tag
-            detail["of"] = "activations" if forward else "gradients"
+        if type(record.tag[0]) is int:  # an edge, not a team's name
+            source, detail["piece"], detail["microbatch"] = record.tag
+            detail["of"] = "activations" if source < detail["piece"] else "gradients"
     if job is not None:
         detail |= {"request": job[0].id, "bytes": size}
     return kind, when, when, detail

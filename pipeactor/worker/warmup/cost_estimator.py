@@ -12,7 +12,7 @@ from pipeactor.compute.keys import Keys
 from pipeactor.compute.loaded_layer import LoadedLayer
 from pipeactor.compute.objective import Objective
 from pipeactor.compute.placement import Placement
-from pipeactor.compute.programs import CompileContext, Postponed
+from pipeactor.compute.programs import CompileContext, DryRun, Launch
 from pipeactor.compute.segments import Call, Update
 from pipeactor.compute.weights import Weights
 from pipeactor.core.layer import Layer
@@ -24,7 +24,7 @@ _NOISE_SECONDS = 2e-3
 
 
 class CostEstimator:
-    """Each layer is treated as a chunk of its own. With an `objective`, that is for training."""
+    """Counts each layer's work, as a chunk of its own. With an `objective`, in training."""
 
     def __init__(
         self,
@@ -40,19 +40,22 @@ class CostEstimator:
         key = keys.for_call(0) if wants_key else None
         self._call = Call(weights.states, key, train, Update.DROP)
         self._accumulators = dict(enumerate(weights.arrays))
-        self._programs: dict[int, list[Postponed]] = {}
+        self._dry_runs: dict[int, DryRun] = {}
         self._timings: dict[int, float] = {}
 
     def apply(self, index: int, x: Flat, active: tuple[int, ...]) -> tuple[Flat, tuple[int, ...]]:
         """The layer's output, and the positions among its arrays that will want a gradient."""
-        loaded = self._weights.layers[index]
-        with self._context.postponing() as self._programs[index]:
-            if not loaded.jit:
-                return self._time(loaded, x), ()
-            if self._objective is not None:
-                return self._train([loaded], x, active)
-            (segment,) = segments.segments([loaded], self._weights, self._context)
-            return segment(x, self._call), ()
+        loaded, call = self._weights.layers[index], self._call_for(index)
+        if not loaded.jit:
+            return self._time(loaded, x, call), ()
+        if self._objective is not None:
+            return self._train([loaded], x, active, call)
+        (segment,) = segments.segments([loaded], self._weights, self._context)
+        return segment(x, call), ()
+
+    def _call_for(self, index: int) -> Call:
+        dry_run = self._dry_runs.setdefault(index, DryRun())
+        return self._call._replace(states=dict(self._call.states), dry_run=dry_run)
 
     def apply_loss(
         self, last: int, y: Flat, active: tuple[int, ...], targets: Flat | None, share: float | None
@@ -64,40 +67,42 @@ class CostEstimator:
             with self._context.placement.tracing():
                 targets = guess_targets(self._objective, y)
         if targets is not None:
-            with self._context.postponing() as programs:
-                self._train([], y, active, (targets, share))
-            self._programs[last] += programs
+            self._train([], y, active, self._call_for(last), (targets, share))
 
     def costs(self) -> dict[int, float]:
         """By layer, in nominal seconds."""
         placement = self._context.placement
 
-        def cost(queued: Postponed) -> float:
+        def cost(queued: Launch) -> float:
             shapes = [placement.abstract(arg) for arg in queued.args]
             return estimate.seconds(queued.program.fn, shapes, placement.device.platform)
 
         with placement.tracing():
             return {
-                index: self._timings.get(index, 0.0) + sum(map(cost, programs)) / placement.size
-                for index, programs in self._programs.items()
+                index: self._timings.get(index, 0.0) + sum(map(cost, run.launches)) / placement.size
+                for index, run in self._dry_runs.items()
             }
 
-    def _time(self, loaded: LoadedLayer, x: Flat) -> Flat:
+    def _time(self, loaded: LoadedLayer, x: Flat, call: Call) -> Flat:
         segment = segments.PlainSegment(loaded, self._weights, self._context)
         for _ in range(2):  # a first run may pay for imports and caches
             started = time.perf_counter()
-            y = segment(x, self._call)
+            y = segment(x, call)
             if (elapsed := time.perf_counter() - started) < _NOISE_SECONDS:
                 return y
         self._timings[loaded.index] = elapsed
         return y
 
     def _train(
-        self, layers: list[LoadedLayer], x: Flat, active: tuple[int, ...], targets: Any = None
+        self,
+        layers: list[LoadedLayer],
+        x: Flat,
+        active: tuple[int, ...],
+        call: Call,
+        targets: Any = None,
     ) -> tuple[Flat, tuple[int, ...]]:
         objective = self._objective if targets else None
         chunk = TrainingChunk(layers, self._weights, self._context, objective, self._accumulators)
-        call = self._call._replace(states=dict(self._call.states))
         y, microbatch = chunk.forward(x, active, call, targets)
         if microbatch is None:
             return y, ()

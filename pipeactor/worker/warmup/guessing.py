@@ -1,4 +1,4 @@
-"""Standing in for the chunk with the loss while only shapes flow, and guessing its targets."""
+"""Guessing the targets of an example that has none."""
 
 from __future__ import annotations
 
@@ -12,21 +12,18 @@ import numpy as np
 from pipeactor.compute import signature
 from pipeactor.compute.chunk import Microbatch, TrainingChunk
 from pipeactor.compute.objective import Objective
-from pipeactor.compute.programs import CompileContext
+from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Segment
 from pipeactor.compute.signature import Abstract
 from pipeactor.core import trees
 from pipeactor.core.failure import Blame
 from pipeactor.core.trees import Flat
 
-_NO_LOSS = trees.flatten((0.0, 1.0, None))
 
+class TargetGuesser:
+    """Stands in for the chunk with the loss, and gives it targets that fit the shapes of its y.
 
-class LastChunk:
-    """Acts as `chunk`, but gives numbers for the loss, since the executor adds them up.
-
-    With `guess`, the chunk's `segments` give the shapes of y, from which targets are guessed. If
-    the loss takes none of them, the chunk is left out.
+    If the loss takes none of the usual targets, the chunk is `left_out`.
     """
 
     def __init__(
@@ -35,10 +32,9 @@ class LastChunk:
         segments: Sequence[Segment],
         context: CompileContext,
         objective: Objective,
-        guess: bool,
     ) -> None:
         self._chunk, self._segments, self._context = chunk, segments, context
-        self._objective, self._guess = objective, guess
+        self._objective = objective
         self._guesses: dict[signature.Signature, Flat | None] = {}
         self.left_out = False
 
@@ -48,20 +44,17 @@ class LastChunk:
     def forward(
         self, x: Flat, active: tuple[int, ...], call: Call, targets: Any, *more: Any
     ) -> tuple[Flat, Microbatch | None]:
-        if self._guess:
-            if (guessed := self._targets_for(x, call)) is None:
-                self.left_out = True
-                return _NO_LOSS, None
-            targets = guessed, targets[1]
-        return _NO_LOSS, self._chunk.forward(x, active, call, targets, *more)[1]
+        if (guessed := self._targets_for(x, call)) is None:
+            self.left_out = True
+            return x, None
+        return self._chunk.forward(x, active, call, (guessed, targets[1]), *more)
 
     def _targets_for(self, x: Flat, call: Call) -> Flat | None:
         layout = signature.split(x)[0]
         if layout not in self._guesses:
-            call = call._replace(states=dict(call.states))
-            with self._context.postponing():
-                for segment in self._segments:
-                    x = segment(x, call)
+            call = call._replace(states=dict(call.states), dry_run=DryRun())
+            for segment in self._segments:
+                x = segment(x, call)
             with self._context.placement.tracing():
                 self._guesses[layout] = guess_targets(self._objective, x)
         return self._guesses[layout]

@@ -1,149 +1,134 @@
 """A rank's part in balancing the cut and compiling ahead, from an example.
 
-Shapes pass from chunk to chunk as data would. A rank does its slow work, which is counting or
-compiling, only after it has passed them on, so all stages do it at the same time. Each job answers
-with the failure that the example met on this rank, if any, and its result.
+The executor passes shapes from chunk to chunk as it would data. A rank does its slow work, which is
+counting or compiling, only after it has passed them on, so all stages do it at the same time. Each
+job answers with the failure that the example met on this rank, if any, and its result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from pipeactor.compute.programs import Postponed
+from pipeactor.compute.placement import Placement
+from pipeactor.compute.programs import DryRun
 from pipeactor.compute.segments import Call, JittedSegment, Update
 from pipeactor.compute.signature import Abstract
 from pipeactor.core import trees
-from pipeactor.core.failure import Failure, blame
+from pipeactor.core.failure import blame
+from pipeactor.core.layer import Layer
 from pipeactor.core.trees import Flat
+from pipeactor.plan.instructions import Run
+from pipeactor.plan.lower import plan_forward
+from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
-from pipeactor.transport.codec.payload import Payload, to_device
-from pipeactor.transport.mailbox import AbandonedError
-from pipeactor.worker.session import Outgoing, Session, done
+from pipeactor.protocol.events import Outgoing
+from pipeactor.transport.codec.payload import Payload, pack_tree, to_device
+from pipeactor.worker.executor import Executor
+from pipeactor.worker.session import Session, done
+from pipeactor.worker.stage_model import StageModel
+from pipeactor.worker.training import TrainConfig, Training
 from pipeactor.worker.warmup.cost_estimator import CostEstimator
-from pipeactor.worker.warmup.guessing import LastChunk
-
-if TYPE_CHECKING:
-    from pipeactor.worker.jobs import Jobs
-
-INPUT, TARGETS = "example", "example targets"
-"""The tags under which the caller sends them, to the first and to the last chunk."""
+from pipeactor.worker.warmup.guessing import TargetGuesser
 
 
-def measure(jobs: Jobs, session: Session, request: m.Measure, payload: Payload) -> Outgoing:
-    layers, train_config = jobs.unwrap(payload, "the layers")
+def measure(
+    session: Session,
+    request: m.Measure,
+    partition: Partition,
+    layers: Mapping[int, Layer],
+    config: TrainConfig | None,
+    example: Any,
+    placement: Placement,
+) -> Outgoing:
+    """Answers with each layer's cost."""
+    executor = Executor(session, plan_forward(partition), range(partition.chunks), borrow=False)
+
+    def walk(run: Run, _: int, inputs: list[Flat]) -> list[Flat]:
+        (x,) = inputs
+        active = tuple(sorted(x.leaves.pop())) if run.chunk else ()  # it rides as one more leaf
+        for index in partition.layers(run.chunk):
+            x, active = estimator.apply(index, x, active)
+        if run.writes:
+            return [Flat(x.skeleton, [*x.leaves, frozenset(active)])]
+        targets = None if request.guess else trees.flatten(executor.targets[0])
+        estimator.apply_loss(index, x, active, targets, request.share)
+        return []
+
     with session.recorder.span("compile"):
-        estimator = CostEstimator(
-            layers, request.seed, jobs.placement, train_config and train_config.objective
-        )
-
-        def walk(chunk: int, x: Flat) -> Flat:
-            active: tuple[int, ...] = ()
-            if chunk:  # it rides along as one more leaf
-                active = tuple(sorted(x.leaves.pop()))
-            for index in range(*request.bounds[chunk : chunk + 2]):
-                x, active = estimator.apply(index, x, active)
-            if chunk == len(request.chunk_stages) - 1 and train_config is not None:
-                targets = session.comm.unpack(session.comm.mailbox.take(m.CALLER, TARGETS))
-                given = None if request.guess else targets
-                estimator.apply_loss(request.bounds[-1] - 1, x, active, given, request.share)
-            return Flat(x.skeleton, [*x.leaves, frozenset(active)])
-
-        failure = _relay(session, request.chunk_stages, walk)
+        estimator = CostEstimator(layers, request.seed, placement, config and config.objective)
+        executor.load(pack_tree(example))
+        executor.run(walk)
         with blame("estimating the layers' costs"):
-            return done(request, (failure, estimator.costs()))
+            return done(request, (executor.failure, estimator.costs()))
 
 
-def warm_up(jobs: Jobs, session: Session, request: m.WarmUp, payload: Payload | None) -> Outgoing:
+def warm_up(
+    model: StageModel,
+    training: Training | None,
+    session: Session,
+    request: m.WarmUp,
+    batch: Payload,
+) -> Outgoing:
+    """Answers whether all that the example needs has been compiled."""
+    dry_run, complete = DryRun(), True
     with session.recorder.span("compile" if request.first_step else "load"):
-        return _warm_up(jobs, session, request, payload)
+        if training is not None and request.mode in ("step", "guess"):
+            executor, complete = _step(model, training, session, request, batch, dry_run)
+        else:
+            shapes_only = None if request.mode == "run" else dry_run
+            executor = _call(model, session, batch, shapes_only, for_sequences=training is None)
+        with blame("compiling for the example"):
+            if not executor.draining:
+                dry_run.compile()
+                _warm_unpacking(session, dry_run)
+    return done(request, (executor.failure, complete))
 
 
-def _warm_up(jobs: Jobs, session: Session, request: m.WarmUp, payload: Payload | None) -> Outgoing:
-    assert jobs.model is not None
-    if request.mode == "run":
-        return done(request, (_infer(jobs, session), None))
-    if payload is None:
-        with jobs.model.context.postponing() as programs:
-            failure, complete = _infer(jobs, session), True
-    else:
-        failure, complete, programs = _train(jobs, session, request, payload)
-    with blame("compiling for the example"):
-        for program in () if failure else programs:
-            program.compile()
-        _warm_unpacking(session, [arg for program in programs for arg in program.args])
-    return done(request, (failure, complete))
-
-
-def _warm_unpacking(session: Session, args: Sequence[Any]) -> None:
+def _warm_unpacking(session: Session, dry_run: DryRun) -> None:
     """Giving an array its weak type back, after a cut, takes a small program too."""
-    weak = {(a.shape, a.dtype) for a in args if type(a) is Abstract and a.weak_type}
-    for shape, dtype in weak:
-        trees.with_weak_type(to_device(np.zeros(shape, dtype), session.comm.channel.device))
+    args = (arg for launch in dry_run.launches for arg in launch.args)
+    for shape, dtype in {(a.shape, a.dtype) for a in args if type(a) is Abstract and a.weak_type}:
+        trees.with_weak_type(to_device(np.zeros(shape, dtype), session.comm.device))
 
 
-def _relay(
-    session: Session, chunk_stages: Sequence[int], apply: Callable[[int, Flat], Flat]
-) -> Failure | None:
-    """Pass the example through this rank's chunks. After a failure, an empty payload goes on."""
-    comm, failure = session.comm, None
-    ranks = [m.CALLER, *(session.stage_ranks[stage] for stage in chunk_stages)]
-    for chunk, stage in enumerate(chunk_stages):
-        if stage != session.stage:
-            continue
-        with session.recorder.span("wait"):
-            received = comm.mailbox.take(ranks[chunk], INPUT)
-        outgoing, is_last = Payload(b"", []), chunk == len(chunk_stages) - 1
-        try:
-            if received.skeleton:
-                with session.barrier.together():
-                    y = apply(chunk, comm.unpack(received))
-                    outgoing = outgoing if is_last else comm.pack(y)
-        except AbandonedError:
-            raise
-        except BaseException as error:
-            failure = Failure.of(error, session.rank, session.topology)
-        if not is_last:
-            comm.send(ranks[chunk + 2], INPUT, outgoing)
-    return failure
+def _call(
+    model: StageModel, session: Session, batch: Payload, dry_run: DryRun | None, for_sequences: bool
+) -> Executor:
+    key, states = model.keys.for_call(0) if model.wants_key else None, model.weights.states
+
+    def forward(run: Run, _: int, inputs: list[Flat]) -> list[Flat]:
+        x = trees.join(inputs)
+        for segment in model.segments[run.chunk]:
+            stateful = isinstance(segment, JittedSegment) and segment.group.stateful
+            if for_sequences and stateful and dry_run is not None:
+                segment(x, Call(dict(states), key, False, Update.IN_PLACE, dry_run))
+            x = segment(x, Call(states, key, False, Update.DROP, dry_run))
+        return trees.separate(x, len(run.writes))
+
+    executor = Executor(session, plan_forward(model.partition), model.plain_chunks, borrow=False)
+    executor.load(batch)
+    executor.run(forward)
+    return executor
 
 
-def _infer(jobs: Jobs, session: Session) -> Failure | None:
-    model = jobs.model
-    assert model is not None
-    wants_key = any(loaded.wants_key for loaded in model.weights.layers.values())
-    key = model.keys.for_call(0) if wants_key else None
-    states = model.weights.states
-    for_sequences = jobs.training is None and model.context.postponed is not None
-
-    def apply(chunk: int, x: Flat) -> Flat:
-        for segment in model.segments[chunk]:
-            if for_sequences and isinstance(segment, JittedSegment) and segment.group.stateful:
-                segment(x, Call(dict(states), key, False, Update.IN_PLACE))
-            x = segment(x, Call(states, key, False, Update.DROP))
-        return x
-
-    return _relay(session, model.chunk_stages, apply)
-
-
-def _train(
-    jobs: Jobs, session: Session, request: m.WarmUp, payload: Payload
-) -> tuple[Failure | None, bool, list[Postponed]]:
-    """Run the step's very schedule on shapes, so that the programs are those that it will want."""
-    model, training, train_config = jobs.model, jobs.training, jobs.train_config
-    assert model is not None and training is not None and train_config is not None
-    if not request.shares:
-        return None, True, []
+def _step(
+    model: StageModel,
+    training: Training,
+    session: Session,
+    request: m.WarmUp,
+    batch: Payload,
+    dry_run: DryRun,
+) -> tuple[Executor, bool]:
+    """Run the step's very plan on shapes, so that the programs are those that it will want."""
     chunks: dict[int, Any] = dict(training.chunks)
-    last = len(model.chunk_stages) - 1
-    if last in chunks:
-        parts = chunks[last], model.segments[last], model.context, train_config.objective
-        chunks[last] = LastChunk(*parts, guess=request.mode == "guess")
+    last, guesser = model.partition.chunks - 1, None
+    if last in chunks and request.mode == "guess":
+        parts = chunks[last], model.segments[last], model.context, training.config.objective
+        chunks[last] = guesser = TargetGuesser(*parts)
     step = m.Step(request.id, "step", 0, request.first_microbatch, request.shares)
-    executor = training.executor(session, chunks, step, payload)
-    with model.context.postponing() as programs:
-        executor.run(training.turns(session, len(request.shares)))
-    complete = last not in chunks or not chunks[last].left_out
-    return executor.failure, complete, [] if executor.draining else programs
+    executor = training.executor(session, step, batch)
+    executor.run(training.passes(session, step, executor, chunks, dry_run))
+    return executor, guesser is None or not guesser.left_out

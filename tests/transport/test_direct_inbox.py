@@ -12,7 +12,7 @@ from pipeactor.transport.codec import payload
 from pipeactor.transport.communicator import Communicator
 from pipeactor.transport.mailbox import AbandonedError
 from pipeactor.transport.sockets.auth import SocketAuth
-from pipeactor.transport.sockets.channel import Channel
+from pipeactor.transport.sockets.channel import SocketChannel
 from tests.support import eventually
 
 pytestmark = pytest.mark.quick
@@ -22,19 +22,19 @@ AUTH = SocketAuth("a secret")
 
 class Rank:
     def __init__(self, rank):
-        self.channel = Channel(AUTH, rank, self._on_message, lambda *_: None)
-        self.channel.device = jax.devices()[0]
+        self.channel = SocketChannel(AUTH, (), rank, self._on_message, lambda *_: None)
+        self.channel.bulk.device = jax.devices()[0]
         self.comm = Communicator(self.channel, Topology(2))
         self.thread = ThreadPoolExecutor(1)
 
     def _on_message(self, message):
-        self.comm.mailbox.put(message.source, message.record.tag, message.payload)
+        self.comm.deliver(message)
 
     def send(self, tag, tree):
-        self.comm.send(1, tag, payload.pack_tree(tree, self.channel.device), alone=True)
+        self.comm.send(1, 0, tag, payload.pack_tree(tree, self.channel.bulk.device), alone=True)
 
     def take(self, tag):
-        return self.thread.submit(lambda: payload.unpack_tree(self.comm.take(0, tag)))
+        return self.thread.submit(lambda: payload.unpack_tree(self.comm.take(0, 0, tag)))
 
 
 @pytest.fixture
@@ -44,13 +44,15 @@ async def ranks():
     for rank in ranks:
         rank.channel.add_peers({0: sender.channel.address, 1: taker.channel.address})
     first = taker.take("first")
-    await eventually(lambda: sender.channel.messages_received)
+    await eventually(taker.comm.mailbox.awaited)
+    taker.comm.send(0, 0, "after the invitation", payload.pack_tree(None))
+    await eventually(lambda: sender.comm.mailbox.received[1])
     sender.send("first", None)
     await asyncio.wrap_future(first)
     yield ranks
     for rank in ranks:
         rank.channel.close()
-        rank.channel.join(10)
+        rank.channel.bulk.join(10)
         rank.thread.shutdown()
 
 
@@ -89,3 +91,21 @@ async def test_a_restart_or_a_close_frees_the_taker(ranks, end):
     end(taker)
     with pytest.raises(AbandonedError):
         taken.result(30)
+
+
+async def test_a_message_that_a_restart_overtakes_does_not_reach_the_new_mailbox(ranks):
+    sender, taker = ranks
+    deliver = taker.comm.deliver
+
+    def restart_first(message):
+        for rank in ranks:
+            rank.channel.begin_generation(1, {}, keep=(0, 1))
+            rank.comm = Communicator(rank.channel, Topology(2))
+        taker.comm.deliver(message)
+        deliver(message)
+
+    taker.comm.deliver = restart_first
+    sender.send("tag", "stale")
+    assert taker.take("tag").result(30) == "stale"  # the work of the old generation gets it
+    sender.send("tag", "fresh")
+    assert taker.take("tag").result(30) == "fresh"

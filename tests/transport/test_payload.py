@@ -11,19 +11,20 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from pipeactor.core import trees
-from pipeactor.protocol.messages import Data
 from pipeactor.transport.codec import payload, wire
+from pipeactor.transport.records import Data
 
 pytestmark = pytest.mark.quick
 
 Pair = collections.namedtuple("Pair", "left right")
 AUTH_TAG = b"0123456789abcdef"
+CODEC = wire.Codec((), AUTH_TAG)
 
 
 def round_trip(tree, device=None):
     packed = payload.pack_tree(tree, device)
-    header, *frames = wire.encode(wire.Message(0, 0, Data(0), packed), AUTH_TAG)
-    received = wire.decode(memoryview(header), frames, AUTH_TAG).payload
+    header, *frames = CODEC.encode(wire.Message(0, 0, Data(0, 0), packed))
+    received = CODEC.decode(memoryview(header), frames).payload
     received.bulk = packed.bulk
     return payload.unpack_tree(received, device)
 
@@ -133,11 +134,13 @@ def test_the_limits_on_depth_leaves_and_header():
     with pytest.raises(ValueError, match="leaves; the limit"):
         round_trip([0] * (payload.MAX_LEAVES + 1))
     with pytest.raises(ValueError, match="header"):
-        round_trip({"k" * wire.MAX_HEADER_BYTES: 0})
-    assert round_trip("k" * wire.MAX_HEADER_BYTES * 2) == "k" * wire.MAX_HEADER_BYTES * 2
+        round_trip({"k" * payload.MAX_STRUCTURE_BYTES: 0})
+    assert (
+        round_trip("k" * payload.MAX_STRUCTURE_BYTES * 2) == "k" * payload.MAX_STRUCTURE_BYTES * 2
+    )
 
 
 @given(st.binary())
 def test_a_damaged_header_is_refused_cleanly(data):
     with pytest.raises(wire.MalformedError):
-        wire.decode(memoryview(AUTH_TAG + data), [], AUTH_TAG)
+        CODEC.decode(memoryview(AUTH_TAG + data), [])

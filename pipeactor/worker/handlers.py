@@ -1,0 +1,143 @@
+"""What a rank does for each request, and what it holds between requests."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from pipeactor.compute.placement import Placement
+from pipeactor.core import pickling, settings
+from pipeactor.core.failure import blame
+from pipeactor.protocol import messages as m
+from pipeactor.protocol.commit import Transaction
+from pipeactor.protocol.events import Outgoing
+from pipeactor.transport.codec import payload as payloads
+from pipeactor.transport.codec.payload import Payload
+from pipeactor.worker.checkpoints import Checkpoints
+from pipeactor.worker.inference import CallRunner
+from pipeactor.worker.process.world import World
+from pipeactor.worker.rank_program import RankProgram
+from pipeactor.worker.session import Session, done
+from pipeactor.worker.stage_model import StageModel
+from pipeactor.worker.training import TrainConfig, Training
+from pipeactor.worker.transactions import RestoreTransaction, SaveTransaction, StepTransaction
+from pipeactor.worker.warmup import jobs as warmup
+
+Handler = Callable[[Session, Any, Any], Outgoing | None]
+
+
+class Handlers:
+    """`by_type` has a handler for each request that the rank can serve so far.
+
+    `shelf` holds the objects that a caller in the same process hands over unpickled.
+    """
+
+    _model: StageModel
+    _checkpoints: Checkpoints
+
+    def __init__(self, world: World, shelf: Mapping[int, Any]) -> None:
+        self._world, self._shelf = world, shelf
+        self._config: TrainConfig | None = None
+        self._training: Training | None = None
+        self._thread_settings = contextlib.ExitStack()
+        self.calls: CallRunner | None = None
+        self.program: RankProgram | None = None
+        self.by_type: dict[type, Handler] = {
+            m.Reserve: lambda session, request, _: done(request, world.reserve()),
+            m.Setup: self._setup,
+            m.Spawn: self._spawn,
+            m.Measure: self._measure,
+            m.Load: self._load,
+            m.Finalize: self._finalize,
+            m.WarmUp: lambda *job: warmup.warm_up(self._model, self._training, *job),
+            m.Params: self._params,
+            m.Remove: self._remove,
+            m.Flush: lambda session, request, _: done(request),
+        }
+
+    def transaction(self, session: Session, request: Any, payload: Any) -> Transaction:
+        if type(request) is m.Save:
+            return SaveTransaction(session, request, self._checkpoints)
+        if type(request) is m.Restore:
+            return RestoreTransaction(session, request, self._checkpoints)
+        assert self._training is not None
+        return StepTransaction(session, request, payload, self._training)
+
+    def close(self) -> None:
+        """Let go of every array now, since an `InProcess` rank's process goes on."""
+        self._thread_settings.close()
+        if self.calls is not None and self.calls.pool is not None:
+            self.calls.pool.close()
+        vars(self).update(dict.fromkeys(vars(self)))
+
+    @property
+    def _placement(self) -> Placement:
+        assert self._world.placement is not None
+        return self._world.placement
+
+    def _unwrap(self, payload: Payload, what: str) -> tuple[Any, ...]:
+        """The code that the caller has shipped, followed by the data that came with it."""
+        shipped, *rest = payloads.unpack_tree(payload, self._placement.device)
+        payload.frames.clear()
+        with blame(f"unpickling {what}"):
+            code = self._shelf[shipped] if isinstance(shipped, int) else pickling.loads(shipped)
+        return code, *rest
+
+    def _setup(self, session: Session, request: m.Setup, _: Any) -> Outgoing:
+        if self._world.placement is None:  # else an interrupted recovery has begun again
+            with blame("starting JAX", argument=True), session.recorder.span("load"):
+                self._world.start(request, session.topology)
+            self._placement.before_launch = session.barrier.wait
+            self._thread_settings.enter_context(settings.applied_to_thread(request.settings))
+            self._thread_settings.enter_context(jax.default_device(self._placement.device))
+        session.comm.device = self._placement.device
+        return done(request)
+
+    def _spawn(self, session: Session, request: m.Spawn, payload: Payload) -> Outgoing:
+        (main,) = self._unwrap(payload, "the rank program")
+        self.program = RankProgram(session)
+        result = self.program.run(main, self._placement)
+        sent = [session.comm.sent[rank] for rank in range(session.topology.size)]
+        with blame("returning the rank program's result"):
+            return done(request, (result, sent))
+
+    def _measure(self, session: Session, request: m.Measure, payload: Payload) -> Outgoing:
+        (partition, layers, config), example = self._unwrap(payload, "the layers")
+        return warmup.measure(session, request, partition, layers, config, example, self._placement)
+
+    def _load(self, session: Session, request: m.Load, payload: Payload) -> Outgoing:
+        with session.recorder.span("load"):
+            ((partition, layers, self._config),) = self._unwrap(payload, "the layers")
+            self._model = model = StageModel(session, request, partition, layers, self._placement)
+        # An interrupted recovery loads a rank twice.
+        self._training, self._checkpoints = None, Checkpoints(model)
+        self.calls = calls = CallRunner(model, session.stage)
+        self.by_type |= {
+            m.Infer: calls.infer,
+            m.Release: calls.release,
+            m.OpenPool: calls.open_pool,
+        }
+        return done(request, (model.entries(), model.weights.checksums))
+
+    def _finalize(self, session: Session, request: m.Finalize, payload: Payload) -> Outgoing:
+        self._model.finalize(session, payloads.unpack_tree(payload))
+        if self._config is not None:
+            self._training = self._training or Training(session, self._model, self._config)
+            self._checkpoints.training = self._training
+            if request.recovering:
+                self._training.drop_optimizer_state(session)
+            else:
+                self._training.init_optimizer(session)
+        return done(request)
+
+    def _params(self, session: Session, request: m.Params, _: Any) -> Outgoing:
+        params = self._model.weights.params()
+        return done(request, params if session.shard == 0 else {})
+
+    def _remove(self, session: Session, request: m.Remove, _: Any) -> Outgoing:
+        shutil.rmtree(request.folder, ignore_errors=True)
+        return done(request)
