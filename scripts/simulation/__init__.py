@@ -1,0 +1,1 @@
+"""The real controller and workers on an in-memory network, under a seeded scheduler."""

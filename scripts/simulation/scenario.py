@@ -1,0 +1,219 @@
+"""One seeded run: a real `Trainer` at work, faults at random points, and the checks."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import io
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Coroutine
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import pipeactor as pa
+from pipeactor.controller.deployment import Deployment
+from pipeactor.controller.driver import Driver
+from pipeactor.core.topology import CALLER
+from pipeactor.plan.partition import Partition
+from scripts.simulation.ranks import Rank, SimulatedFleet
+from scripts.simulation.world import Process, World
+
+_SHAPES = [(2, 1, 1), (3, 1, 1), (1, 2, 1), (2, 2, 1), (2, 1, 2), (1, 1, 3), (1, 3, 1), (2, 2, 2)]
+_SHAPE_WEIGHTS = [6, 4, 3, 5, 4, 1, 1, 0.5]
+_OPERATIONS = {
+    "step": 12,
+    "calls": 2,
+    "evaluate": 1,
+    "grad": 1,
+    "save": 2,
+    "restore": 2,
+    "params": 1,
+}
+_FAULTS = {"kill": 3, "freeze briefly": 1, "freeze until replaced": 1, "fail": 4, "cancel": 2}
+_FAULTS_PER_RUN = 12
+_HANG_SECONDS = 300.0  # of virtual time, and less than start_timeout
+_FOLDER = "/simulated/checkpoint"
+
+
+class Outcome(NamedTuple):
+    """`faults` counts them by kind, point, and whether a recovery was under way."""
+
+    violations: list[str]
+    faults: Counter[tuple[str, str, bool]]
+    steps: int
+    digest: int
+
+
+def run(seed: int, faults: int = _FAULTS_PER_RUN) -> Outcome:
+    scenario, logger = Scenario(seed, faults), logging.getLogger("pipeactor")
+    world, was_disabled, logger.disabled = scenario.world, logger.disabled, True
+    try:
+        with (
+            contextlib.redirect_stderr(io.StringIO()),
+            asyncio.Runner(loop_factory=lambda: world.loop) as runner,
+        ):
+            runner.run(scenario.main())
+    finally:
+        logger.disabled = was_disabled
+    return Outcome(world.violations, scenario.faults, scenario.steps, world.digest)
+
+
+class _Trainer(pa.Trainer):
+    """Sends every chunk the input, and the first chunk's output to every later one."""
+
+    def _deploy(self, driver: Driver) -> Deployment:
+        deployment = super()._deploy(driver)
+        stages = deployment.partition.chunk_stages
+        chunks, self.driver = range(len(stages)), driver
+        shortcuts = [(source, chunk) for source in (CALLER, 0) for chunk in chunks[1:]]
+        deployment.partition = Partition.of([1] * len(stages), stages, shortcuts)
+        deployment.route = lambda x, train: dict.fromkeys(chunks, x)
+        return deployment
+
+
+class Scenario:
+    """`learned` is what one process would have learned from the steps that count."""
+
+    def __init__(self, seed: int, faults: int) -> None:
+        self.world = world = World(seed)
+        self.fleet, self._random = SimulatedFleet(world), world.random
+        self.faults: Counter[tuple[str, str, bool]] = Counter()
+        self.learned: tuple[int, ...] = ()
+        self.steps = 0
+        self._faults_left, self._countdown = faults, -1
+        self._batches = itertools.count()
+        self._operation: asyncio.Task[Any] | None = None
+        (shape,) = self._random.choices(_SHAPES, _SHAPE_WEIGHTS)
+        self._topology = topology = pa.Topology(*shape)
+        self._microbatches = self._random.randint(1, 3)
+        self._restarts = self._random.choice([0, 2, *[100] * 18])
+        schedule = self._random.choice(["1f1b"] * 4 + ["gpipe", "zb-h1", "interleaved", "zb-v"])
+        chunks = topology.stages * (2 if schedule in ("interleaved", "zb-v") else 1)
+        self.trainer = _Trainer(
+            [pa.Layer(len, jit=False)] * chunks,
+            len,
+            SimpleNamespace(init=len, update=len),
+            schedule=schedule,
+            stages=topology.stages,
+            replicas=topology.replicas,
+            shards=topology.shards,
+            launcher=self.fleet,
+            restarts=self._restarts,
+            snapshot_every=self._random.randint(1, 3),
+            snapshot_dir="/simulated",
+        )
+        world.on_point = self._on_point
+
+    def _on_point(self, process: Process, point: str) -> None:
+        if self._countdown != 0 or not self._faults_left or process.frozen:
+            self._countdown -= self._countdown > 0
+            return
+        fault = self._fault
+        if fault == "cancel":
+            if self._operation is None or not self._operation.cancel():
+                return
+        elif not isinstance(process, Rank) or self.fleet.ranks.get(process.rank) is not process:
+            return
+        elif fault == "fail":
+            if not point.startswith("in "):
+                return
+            process.must_fail = True
+        elif fault == "kill":
+            process.kill()
+        else:
+            process.freeze(self._random.uniform(*((0, 1) if "briefly" in fault else (12, 13))))
+        self.faults[fault, point, self.trainer.driver.controller.state.name == "RECOVERING"] += 1
+        self._faults_left -= 1
+        self._arm()
+
+    def _arm(self) -> None:
+        """The next fault comes at once, within this recovery, or some operations later."""
+        (self._fault,) = self._random.choices(list(_FAULTS), list(_FAULTS.values()))
+        self._countdown = self._random.randrange(
+            self._random.choice([3, 25, 70, 200]) * self._topology.size
+        )
+
+    async def main(self) -> None:
+        try:
+            async with asyncio.timeout(_HANG_SECONDS) as deadline, self.trainer:
+                self._arm()
+                try:
+                    while self._faults_left and not self.world.violations:
+                        deadline.reschedule(self.world.loop.time() + _HANG_SECONDS)
+                        await self._operate()
+                    await self._check_all_ranks()
+                except pa.StageLost as error:  # a final loss needs a reason
+                    used_up = len(self.world.processes) > self._restarts or not self._restarts
+                    excused = (self._restarts < 100 and used_up) or "injected" in str(error)
+                    self.world.require(excused, f"the run ended with {error}")
+        except TimeoutError:
+            self.world.violations.append("a hang")
+        except Exception as error:
+            self.world.violations.append(f"an error that no fault explains: {error!r}")
+
+    async def _attempt(self, operation: Coroutine[Any, Any, Any]) -> tuple[Any, str]:
+        """Its result and "done", or else None and "cancelled" or "failed"."""
+        task = self._operation = asyncio.ensure_future(operation)
+        await asyncio.wait([task])
+        if task.cancelled():
+            return None, "cancelled"
+        if isinstance(task.exception(), pa.StageError) and "injected" in str(task.exception()):
+            return None, "failed"
+        return task.result(), "done"
+
+    async def _operate(self) -> None:
+        (name,) = self._random.choices(list(_OPERATIONS), list(_OPERATIONS.values()))
+        trainer, require, number = self.trainer, self.world.require, next(self._batches)
+        batch = pa.Microbatches([number] * self._microbatches * self._topology.replicas)
+        saved = self.fleet.disk[_FOLDER].get("current")
+        if name == "step":
+            result, outcome = await self._attempt(trainer.step(batch, None))
+            applied = trainer.step_count == len(self.learned) + 1
+            expected = outcome == "done" and not result.skipped
+            require(
+                applied == expected or outcome == "cancelled",
+                f"a step that {outcome} is miscounted",
+            )
+            require(outcome != "done" or result.loss == number, "a step gave another's loss")
+            self.learned += (number,) * applied
+            self.steps += applied
+        elif name == "calls":
+            await self._attempt(self._calls(number))
+        elif name in ("evaluate", "grad"):
+            method = trainer.evaluate if name == "evaluate" else trainer.value_and_grad
+            await self._attempt(method(batch, None))
+        elif name == "save":
+            if (await self._attempt(trainer.save(_FOLDER)))[1] == "done":
+                saved = self.fleet.disk[_FOLDER]["current"]
+                require(saved.learned == self.learned, "a checkpoint holds other weights")
+        elif name == "params":
+            params, outcome = await self._attempt(trainer.params())
+            require(outcome != "done" or set(params) == {self.learned}, f"params() gave {params}")
+        elif saved is not None and len(saved.learned) != len(self.learned):
+            _, outcome = await self._attempt(trainer.restore(_FOLDER))
+            saved = self.fleet.disk[_FOLDER]["current"]  # a cancelled save may have got through
+            if outcome == "done" or trainer.step_count != len(self.learned):
+                require(outcome != "failed", "a restore that failed has applied")
+                self.learned = saved.learned
+        require(trainer.step_count == len(self.learned), "step_count is wrong")
+
+    async def _calls(self, number: int) -> None:
+        names = [f"{number}.{index}" for index in range(3)]
+        answers = await asyncio.gather(*map(self.trainer, names), return_exceptions=True)
+        for name, answer in zip(names, answers, strict=True):
+            if isinstance(answer, BaseException):
+                raise answer
+            self.world.require(answer == f"{name} {self.learned}", f"a call gave {answer}")
+
+    async def _check_all_ranks(self) -> None:
+        """Once all is quiet, every rank has learned each step that counts, once."""
+        await asyncio.sleep(20)
+        await self.trainer.params()
+        await asyncio.sleep(20)
+        for rank in self.fleet.ranks.values():
+            learned = rank.learner.learned
+            self.world.require(
+                learned == self.learned, f"rank {rank.rank} has {learned}, not {self.learned}"
+            )
