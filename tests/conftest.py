@@ -1,5 +1,8 @@
 import gc
+import importlib.util
 import os
+import signal
+import tempfile
 import threading
 import time
 
@@ -16,14 +19,64 @@ jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# A shell starts a background job with SIGINT ignored, and children inherit that, so the programs
+# under test would never see Ctrl-C. A handler that does nothing is not inherited.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run whole grids and the slow variants")
 
 
+def pytest_configure(config):
+    if not config.getoption("--full"):
+        _share_compiled_programs(config)
+
+
+def _share_compiled_programs(config):
+    """Many tests compile the same small programs, so one run's workers share a fresh cache.
+
+    Stages in other processes go without it, as they do for users. A hit still counts as a
+    compilation in `jax.monitoring`, so it hides nothing from the tests that count them.
+    """
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="pipeactor-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["PIPEACTOR_TESTS_CACHE"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["PIPEACTOR_TESTS_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # JAX may read an entry that is still being written, and then compiles for itself.
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects; without this the collector searches the imported ones for ever.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and not item.config.getoption("--full"):
         pytest.skip("runs with --full")
+
+
+def _skipped_if_flax_is_absent(report):
+    """Flax may lag behind the newest JAX, and `scripts/test-jax` then runs without it."""
+    needs_flax = report.failed and "No module named 'flax'" in report.longreprtext
+    if needs_flax and not importlib.util.find_spec("flax"):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, "Flax is not installed")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _skipped_if_flax_is_absent((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _skipped_if_flax_is_absent((yield))
 
 
 @pytest.fixture(scope="session", autouse=True)
