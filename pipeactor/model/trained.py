@@ -24,7 +24,7 @@ class Trained(NamedTuple):
     owners: list[tuple[int, int]]
 
 
-def trained(layout: Layout) -> Trained:
+def trained_leaves(layout: Layout) -> Trained:
     leaves = {i: leaf for i, leaf in layout.leaves.items() if leaf.trainable and leaf.original == i}
     places = [{part: index for index, part in enumerate(parts)} for parts in layout.parts]
     slicings, owners = {}, []

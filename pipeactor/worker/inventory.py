@@ -1,32 +1,34 @@
-"""A rank's parameters and optimizer state, by layer and by the names that a checkpoint uses."""
+"""A rank's layers and their optimizer state, by the names in a checkpoint of format 1."""
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
+from pipeactor.checkpoint import arrays, files, manifest, tree
 from pipeactor.checkpoint.arrays import Record, record
-from pipeactor.checkpoint.state import as_kind, kind_of
+from pipeactor.checkpoint.manifest import MODEL_WIDE, Manifest, layer_part
+from pipeactor.checkpoint.state import StateCodec, as_kind, kind_of
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.core import trees
+from pipeactor.errors import CheckpointError
+from pipeactor.worker.replacement import Replacement, replace_array, replace_state
 from pipeactor.worker.stage_model import StageModel
 from pipeactor.worker.training import Training
 
-Replacement = Callable[[], None]
-"""Puts a stored value in the place of the present one. Until then it waits in host memory."""
 
-
-class Inventory:
+class LayerInventory:
     """The layer None stands for the optimizer's leaves that belong to the whole model."""
 
-    def __init__(self, model: StageModel, training: Training | None) -> None:
-        self._catalog, self._weights = model.catalog, model.weights
-        self.has_optimizer = training is not None
+    def __init__(
+        self, model: StageModel, training: Training | None, codecs: Mapping[int, StateCodec]
+    ) -> None:
+        self._catalog, self._weights, self._codecs = model.catalog, model.weights, codecs
+        self._has_optimizer = training is not None
         self._places: dict[int | None, dict[str, tuple[Any, Any]]] = {None: {}}
         """By layer and name, the container of an array and its key there."""
         for index, loaded in model.weights.layers.items():
@@ -40,16 +42,90 @@ class Inventory:
                 layer = None if owner is None else training.trained[owner].layer
                 self._places[layer][f"optimizer{path}"] = (training.optimizer.state, path)
 
+    def write(self, folder: Path, writes: bool) -> dict[str, Any]:
+        """The manifest's parts. Every shard helps to gather each layer, and one `writes` it."""
+        weights, parts = self._weights, {}
+        for index in [*weights.layers, *([None] if 0 in weights.layers else [])]:
+            name, about, held = _part_name(index), {}, self._arrays(index)
+            if index in self._codecs:
+                codec = self._codecs[index]
+                outline, state = codec.encode(trees.unflatten(weights.states[index]))
+                about = {"state": outline, "initial_state": codec.initial_arrays}
+                held |= state
+            whole = {leaf: weights.placement.on_host(array) for leaf, array in held.items()}
+            if writes:
+                parts[name] = arrays.write(folder / name, whole) | about
+                parts[name]["leaves"] |= self._later_places(index)
+        return parts
+
+    def read(self, folder: Path, found: Manifest) -> list[Replacement]:
+        if found.format == manifest.WHOLE_TREE:
+            return self._read_model(folder, found)
+        changes = []
+        for index in [*self._weights.layers, None]:
+            name = _part_name(index)
+            part, path = found.parts[name], folder / found.revision / name
+            leaves = {
+                leaf: each
+                for leaf, each in part["leaves"].items()
+                if self._has_optimizer or not leaf.startswith("optimizer")
+            }
+            self._check_fit(index, leaves, part.get("initial_state"), folder)
+            files.verify(path, part["files"])
+            stored = arrays.read(path, {k: v for k, v in leaves.items() if "tied_to" not in v})
+            for leaf, place in self._places[index].items():
+                changes.append(replace_array(self._weights, *place, stored[leaf]))
+            if index in self._codecs:
+                state = self._codecs[index].decode(part["state"], stored)
+                changes.append(replace_state(self._weights, index, state))
+        return changes
+
+    def _read_model(self, folder: Path, found: Manifest) -> list[Replacement]:
+        """A `Model`'s checkpoint, into the only layer. Its state must have the present shapes."""
+        state = trees.unflatten(self._weights.states[0]) if self._codecs else None
+        present = tree.state_arrays(state)
+        ours = self._records(0) | self._records(None)
+        ours |= {name: record(jnp.asarray(leaf)) for name, leaf in present.items()}
+        stored = tree.StoredTree(folder, found, ours, state, self._has_optimizer)
+        places = self._places[0] | self._places[None]
+        changes = [replace_array(self._weights, *places[n], stored.read(n)) for n in places]
+        if self._codecs:
+            values = map(stored.read, present)
+            state = jax.tree.map(lambda x: _like(x, next(values)) if tree.is_array(x) else x, state)
+            changes.append(replace_state(self._weights, 0, state))
+        return changes
+
+    def _check_fit(
+        self,
+        index: int | None,
+        leaves: Mapping[str, Record],
+        initial_state: Mapping[str, Record] | None,
+        folder: Path,
+    ) -> None:
+        """State is compared as it began, since training may have changed its shapes."""
+        theirs = {name: leaf for name, leaf in leaves.items() if not name.startswith("state")}
+        ours = self._records(index)
+        if index in self._codecs:
+            ours |= self._codecs[index].initial_arrays
+        where = "" if index is None else f" of {self._weights.layers[index].where}"
+        arrays.require_same(folder, {**theirs, **(initial_state or {})}, ours, where)
+        if (initial_state is None) == (index in self._codecs):
+            raise CheckpointError(f"{folder} is for another model: only one has the state{where}")
+
     def _names(self, layer: int) -> dict[LeafInfo, str]:
         infos = self._catalog.entries[layer].infos
-        uses = Counter(info.path for info in infos)  # a class may give two children one key
-        return {i: f"params{i.path}" + f"#{i.position}" * (uses[i.path] > 1) for i in infos}
+        names = arrays.leaf_names("params", {info.position: info.path for info in infos})
+        return {info: names[info.position] for info in infos}
 
-    def arrays(self, layer: int | None) -> dict[str, Any]:
+    def _arrays(self, layer: int | None) -> dict[str, Any]:
         """A tied leaf is here only at its earliest place."""
         return {name: holder[key] for name, (holder, key) in self._places[layer].items()}
 
-    def later_places(self, layer: int | None) -> dict[str, Record]:
+    def _records(self, layer: int | None) -> dict[str, Record]:
+        records = {name: record(array) for name, array in self._arrays(layer).items()}
+        return records | self._later_places(layer)
+
+    def _later_places(self, layer: int | None) -> dict[str, Record]:
         """The records of the tied leaves that are stored at an earlier place."""
         records = {}
         for info, name in ({} if layer is None else self._names(layer)).items():
@@ -59,37 +135,10 @@ class Inventory:
                 records[name] = record(info) | {"tied_to": place}
         return records
 
-    def replacements(self, layer: int | None, stored: Mapping[str, Any]) -> list[Replacement]:
-        made: list[Replacement] = []
-        make: Callable[[], Any]
-        for name, (holder, key) in self._places[layer].items():
-            if holder is self._weights.arrays and self._weights.shardings[key] is None:
-                value = as_kind(stored[name], kind_of(holder[key]))  # a plain layer's
-                make = functools.partial(self._weights.place, key, value)
-            else:
-                make = self._on_devices(stored[name], holder[key])
-            made.append(functools.partial(_assign, holder, key, make))
-        return made
 
-    def state_replacement(self, layer: int, state: Any) -> Replacement:
-        weights = self._weights
-        make = functools.partial(
-            weights.place_state, trees.flatten(state), weights.layers[layer].jit
-        )
-        return functools.partial(_assign, weights.states, layer, make)
-
-    def _on_devices(self, value: Any, like: jax.Array) -> Callable[[], Any]:
-        placement, shape, sharding = self._weights.placement, like.shape, like.sharding
-        if trees.is_key(like) or like.weak_type:
-            value = as_kind(value, kind_of(like))
-            return lambda: placement.copy(placement.put(value, sharding))
-        # Only this process's parts are kept, each in memory of its own, which may be donated.
-        indices = sharding.addressable_devices_indices_map(shape)
-        parts = {device: np.array(value[index]) for device, index in indices.items()}
-        return lambda: jax.make_array_from_single_device_arrays(
-            shape, sharding, [jax.device_put(part, device) for device, part in parts.items()]
-        )
+def _part_name(layer: int | None) -> str:
+    return MODEL_WIDE if layer is None else layer_part(layer)
 
 
-def _assign(holder: Any, key: Any, make: Callable[[], Any]) -> None:
-    holder[key] = make()
+def _like(present: Any, stored: Any) -> Any:
+    return stored.item() if type(present) in trees.NUMBERS else as_kind(stored, kind_of(present))

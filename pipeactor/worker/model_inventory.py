@@ -53,8 +53,7 @@ class ModelInventory:
         shares = [{"leaves": self._later_places(), "files": {}, "initial_state": self._initial()}]
         for held in [*self._held_params(), *self._held_state(), *self._held_by_optimizer()]:
             if held.writes:
-                array = held.holder[held.key]
-                whole = self._weights.placement.on_host(array)
+                whole = self._weights.placement.on_host(held.holder[held.key])
                 if writes:
                     shares.append(zarr.write(folder / manifest.ARRAYS, held.name, whole, held.part))
         return manifest.merge({manifest.ARRAYS: share} for share in shares) if writes else {}

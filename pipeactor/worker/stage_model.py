@@ -12,6 +12,7 @@ from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext
 from pipeactor.compute.weights import Weights
 from pipeactor.core.layer import Layer
+from pipeactor.model.chunks import Chunk
 from pipeactor.plan.partition import Partition
 from pipeactor.protocol.messages import Load
 from pipeactor.worker import ties
@@ -36,6 +37,8 @@ class StageModel:
         placement: Placement,
     ) -> None:
         self.partition, self.keys = partition, Keys(load.seed)
+        self.cut = next((each.cut for each in layers.values() if isinstance(each, Chunk)), None)
+        """If the layers are the chunks of a `Model`."""
         self.context = CompileContext(
             placement,
             compiling=lambda: session.recorder.span("compile"),

@@ -14,6 +14,7 @@ from pipeactor.compute.programs import DryRun, Program
 from pipeactor.compute.segments import Call, Update
 from pipeactor.core.failure import blame
 from pipeactor.core.trees import Flat
+from pipeactor.model.trained import trained_leaves
 from pipeactor.plan.steps import plan_step
 from pipeactor.protocol.messages import Step
 from pipeactor.transport.codec.payload import Payload
@@ -66,7 +67,11 @@ class Training:
             for chunk, layers in model.layers.items()
         }
         self._zeros: dict[tuple[int, ...], Program] = {}
-        self.trained, shapes = catalog.trained()
+        if model.cut is None:
+            (self.trained, shapes), slicings = catalog.trained(), None
+        else:
+            shapes, slicings, places = trained_leaves(model.cut.params)
+            self.trained = [catalog.entries[chunk].infos[index] for chunk, index in places]
         owners = [catalog.layer_stages[info.layer] for info in self.trained]
         self._owned = [
             weights.layers[info.layer].slots[info.position]
@@ -77,7 +82,7 @@ class Training:
         shardings: list[Any] = [weights.shardings[slot] for slot in self._owned]
         with blame("optimizer", argument=True), session.recorder.span("compile"):
             self.optimizer = optimizer.SplitOptimizer(
-                config.optimizer, shapes, owners, session.stage, weights.placement, shardings
+                config.optimizer, shapes, owners, session.stage, weights.placement, shardings, slicings
             )
             self.optimizer.compile()
 
