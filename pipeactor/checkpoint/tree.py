@@ -63,7 +63,7 @@ class StoredTree:
         theirs = self.records if initial is None else _without_state(self.records) | initial
         arrays.require_same(folder, theirs, ours)
 
-    def read(self, name: str, part: zarr.Slice | None = None) -> Any:
+    def read(self, name: str, part: zarr.LeafRange | None = None) -> Any:
         if name in self._decoded:
             return _take(self._decoded[name], part)
         (where, key), leaf = self._places[name], self.records[name]
@@ -95,7 +95,7 @@ def _without_state(records: Mapping[str, Record]) -> dict[str, Record]:
     return {name: leaf for name, leaf in records.items() if not name.startswith("state")}
 
 
-def _take(whole: Any, part: zarr.Slice | None) -> Any:
+def _take(whole: Any, part: zarr.LeafRange | None) -> Any:
     if part is None:
         return whole
     return whole[(*[slice(None)] * part.axis, slice(part.start, part.stop))].copy()

@@ -31,7 +31,7 @@ _ZARR_TYPES = re.compile(r"bool|u?int(8|16|32|64)|b?float16|float(32|64)|complex
 Box = tuple[range, ...]
 
 
-class Slice(NamedTuple):
+class LeafRange(NamedTuple):
     """The range from `start` to `stop` of an axis, which all its holders divide at `bounds`."""
 
     axis: int
@@ -40,7 +40,7 @@ class Slice(NamedTuple):
     bounds: Sequence[int]
 
 
-def write(folder: Path, name: str, array: Any, part: Slice | None) -> dict[str, Any]:
+def write(folder: Path, name: str, array: Any, part: LeafRange | None) -> dict[str, Any]:
     """Stores `array`: the leaf `name`, or that part of it. Gives `leaves` and `files`."""
     leaf, data = _lower(array)
     shape = list(data.shape)
@@ -67,7 +67,7 @@ def write(folder: Path, name: str, array: Any, part: Slice | None) -> dict[str, 
     return {"leaves": {name: leaf}, "files": sealed}
 
 
-def read(folder: Path, leaf: Record, sealed: Mapping[str, Any], part: Slice | None) -> Any:
+def read(folder: Path, leaf: Record, sealed: Mapping[str, Any], part: LeafRange | None) -> Any:
     """A NumPy array, or PRNG keys. Only the files that hold `part` are read, and checked."""
     extra = [leaf[key] for key in ("words", "bytes") if key in leaf]
     box = _box([*leaf["shape"], *extra], part)
@@ -112,7 +112,7 @@ def _folder_name(name: str) -> str:
     return f"{'.'.join(words)[:100]}-{digest[:12]}"
 
 
-def _block_shape(shape: Sequence[int], itemsize: int, part: Slice | None) -> list[int]:
+def _block_shape(shape: Sequence[int], itemsize: int, part: LeafRange | None) -> list[int]:
     """The shape of each file. Along a sliced axis it divides every bound."""
     block = list(shape)
     if part:
@@ -124,7 +124,7 @@ def _block_shape(shape: Sequence[int], itemsize: int, part: Slice | None) -> lis
     return block
 
 
-def _box(shape: Sequence[int], part: Slice | None) -> Box:
+def _box(shape: Sequence[int], part: LeafRange | None) -> Box:
     return tuple(
         range(part.start, part.stop) if part and axis == part.axis else range(size)
         for axis, size in enumerate(shape)

@@ -33,6 +33,7 @@ PACKAGES = {
     "orbax-checkpoint": Package("orbax.checkpoint", ("jax", "msgpack")),
     "packaging": Package("packaging.requirements"),
     "pyzmq": Package("zmq"),
+    "tensorstore": Package("tensorstore", ("numpy",)),
 }
 _TRANSFER = "jaxlib's transfer server"
 _IMPORTS = PACKAGES | {_TRANSFER: Package("jax.experimental.transfer", ("jax",))}

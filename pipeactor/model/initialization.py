@@ -11,7 +11,7 @@ import jax
 
 from pipeactor.compute import slicing
 from pipeactor.compute.graph import REMAT, Graph
-from pipeactor.compute.slicing import Region, Span
+from pipeactor.compute.slicing import AxisRange, Region
 from pipeactor.core.layer import Shared
 from pipeactor.model.layout import Part
 
@@ -76,8 +76,8 @@ def _compute(graph: Graph, concrete: dict[int, Any], key: Any, parts: Sequence[P
     return [made[part] if part in made else _take(concrete[part.leaf], part) for part in parts]
 
 
-def _span(part: Part) -> Span | None:
-    return None if part.axis is None else Span(part.axis, part.start, part.stop)
+def _span(part: Part) -> AxisRange | None:
+    return None if part.axis is None else AxisRange(part.axis, part.start, part.stop)
 
 
 def _take(leaf: Any, part: Part) -> Any:

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.compute.slicing import Region, Slicing, propagate
 from pipeactor.compute.slicing.planner import Planner
-from pipeactor.compute.slicing.regions import Step
+from pipeactor.compute.slicing.regions import SliceStep
 from pipeactor.model import work
 from pipeactor.model.layout import Part
 from pipeactor.model.scans import Bounds, Range, Scans
@@ -94,7 +94,7 @@ class Program:
             self.avals.append(aval)
         return self._values[region]
 
-    def _node(self, step: Step) -> Node:
+    def _node(self, step: SliceStep) -> Node:
         ins, outs = tuple(map(self._value, step.needs)), tuple(map(self._value, step.gives))
         op, share = step.op, 1.0
         if op is None:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.compute import slicing
 from pipeactor.compute.graph import Op, bind
-from pipeactor.compute.slicing import Region, Slicing, Span, scan_counts
+from pipeactor.compute.slicing import AxisRange, Region, Slicing, scan_counts
 from pipeactor.model.tracing import Kind, Trace
 
 Bounds = tuple[int, ...]
@@ -82,7 +82,7 @@ class Scans:
                 rows = Slicing(params["axis"], tuple(range(shape[params["axis"]] + 1))).spans
             else:
                 edges = zip(params["start_indices"], params["limit_indices"], strict=True)
-                rows = [Span(axis, *edge) for axis, edge in enumerate(edges)]
+                rows = [AxisRange(axis, *edge) for axis, edge in enumerate(edges)]
                 rows = [row for row in rows if row.stop - row.start == 1 < shape[row.axis]][:1]
             yield from (Region(op.ins[0], row) for row in rows)
 
@@ -153,7 +153,7 @@ def even_bounds(length: int, count: int) -> Bounds:
     return tuple(sorted({length * i // count for i in range(count + 1)}))
 
 
-def _in_ranges(eqn: JaxprEqn, spans: Sequence[Span], operands: Sequence[Any]) -> list[Any]:
+def _in_ranges(eqn: JaxprEqn, spans: Sequence[AxisRange], operands: Sequence[Any]) -> list[Any]:
     """What the `scan` gives, from one loop for each span, in the order in which they run."""
     fixed, carried = scan_counts(eqn)
     constants, carry = operands[:fixed], operands[fixed : fixed + carried]

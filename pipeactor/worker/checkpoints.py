@@ -68,7 +68,9 @@ class Checkpoints:
         folder, model = Path(request.folder).resolve(), self._model
         found = manifest.read(folder)
         if found.layers != self._layers:
-            note = " (a Model counts as one)" * (manifest.WHOLE_TREE in (found.format, self._format))
+            note = " (a Model counts as one)" * (
+                manifest.WHOLE_TREE in (found.format, self._format)
+            )
             raise CheckpointError(
                 f"{folder} is for another model: it has {found.layers} layers, and this one "
                 f"{self._layers}{note}"

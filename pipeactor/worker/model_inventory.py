@@ -27,7 +27,7 @@ class _Held(NamedTuple):
     """The array `holder[key]`, which is the leaf `name` or a part of it. One stage `writes` it."""
 
     name: str
-    part: zarr.Slice | None
+    part: zarr.LeafRange | None
     holder: Any
     key: Any
     writes: bool = True
@@ -108,7 +108,7 @@ class ModelInventory:
         if (optimizer := self._optimizer) is None:
             return
         for key, (path, slicing, span) in optimizer.state_slices.items():
-            part = zarr.Slice(*span, slicing.bounds) if slicing and span else None
+            part = zarr.LeafRange(*span, slicing.bounds) if slicing and span else None
             writes = self._first or optimizer.state_owners[key] is not None
             yield _Held(f"optimizer{path}", part, optimizer.state, key, writes)
 
@@ -129,8 +129,8 @@ def _names(prefix: str, layout: Layout) -> dict[int, str]:
     return arrays.leaf_names(prefix, {i: leaf.path for i, leaf in layout.leaves.items()})
 
 
-def _slice(layout: Any, part: Part) -> zarr.Slice | None:
+def _slice(layout: Any, part: Part) -> zarr.LeafRange | None:
     if part.axis is None:
         return None
     bounds = [0, *(each.stop for each in layout.parts_of(part.leaf))]
-    return zarr.Slice(part.axis, part.start, part.stop, bounds)
+    return zarr.LeafRange(part.axis, part.start, part.stop, bounds)

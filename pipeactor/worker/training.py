@@ -82,7 +82,13 @@ class Training:
         shardings: list[Any] = [weights.shardings[slot] for slot in self._owned]
         with blame("optimizer", argument=True), session.recorder.span("compile"):
             self.optimizer = optimizer.SplitOptimizer(
-                config.optimizer, shapes, owners, session.stage, weights.placement, shardings, slicings
+                config.optimizer,
+                shapes,
+                owners,
+                session.stage,
+                weights.placement,
+                shardings,
+                slicings,
             )
             self.optimizer.compile()
 

@@ -14,7 +14,7 @@ VALUES = np.random.default_rng(0).normal(size=(3, 10, 5)).astype(np.float32)
 
 
 def slices(axis, *bounds):
-    return [zarr.Slice(axis, *pair, bounds) for pair in itertools.pairwise(bounds)]
+    return [zarr.LeafRange(axis, *pair, bounds) for pair in itertools.pairwise(bounds)]
 
 
 def take(array, part):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor.compute.optimizer.gradient import sum_dtype
-from pipeactor.compute.optimizer.parts import Part
+from pipeactor.compute.optimizer.parts import UpdatePart
 
 
 class Packing:
@@ -21,7 +21,7 @@ class Packing:
     A stage sends the vectors of its parts in order.
     """
 
-    def __init__(self, sends: Mapping[Part, Sequence[int]], avals: Sequence[Any]) -> None:
+    def __init__(self, sends: Mapping[UpdatePart, Sequence[int]], avals: Sequence[Any]) -> None:
         self.sends = dict(sorted(sends.items()))
         self._avals = avals
         self.values = [value for values in self.sends.values() for value in values]
@@ -44,11 +44,11 @@ class Packing:
             groups.setdefault(sum_dtype(self._avals[value].dtype), []).append(value)
         return groups
 
-    def count(self, part: Part) -> int:
+    def count(self, part: UpdatePart) -> int:
         """How many vectors `part` sends."""
         return len(self._by_dtype(self.sends.get(part, ())))
 
-    def pack(self, part: Part, arrays: Mapping[int, jax.Array]) -> list[jax.Array]:
+    def pack(self, part: UpdatePart, arrays: Mapping[int, jax.Array]) -> list[jax.Array]:
         """The vectors that `part` sends. Traceable."""
         return [
             jnp.concatenate([arrays[value].astype(dtype).ravel() for value in values])

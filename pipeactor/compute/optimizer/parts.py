@@ -17,27 +17,27 @@ PARTS_PER_STAGE = 16
 """About how many parts a stage has at most."""
 
 
-class Part(NamedTuple):
+class UpdatePart(NamedTuple):
     """Only scalars pass between parts, within a stage as between stages."""
 
     stage: int
     number: int = 0
 
 
-def divide(params: Sequence[Any], stages: Sequence[int]) -> list[Part]:
+def divide(params: Sequence[Any], stages: Sequence[int]) -> list[UpdatePart]:
     """The part of each parameter."""
     totals: Counter[int] = Counter()
     for param, stage in zip(params, stages, strict=True):
         totals[stage] += param.size
-    current = {stage: Part(stage) for stage in totals}
-    filled: Counter[Part] = Counter()
+    current = {stage: UpdatePart(stage) for stage in totals}
+    filled: Counter[UpdatePart] = Counter()
     parts = []
     for param, stage in zip(params, stages, strict=True):
         part = current[stage]
         limit = max(SMALL_PART, totals[stage] // PARTS_PER_STAGE)
         # A few small leaves, such as a bias, join the next large one rather than form a part.
         if filled[part] > limit // 8 and filled[part] + param.size > limit:
-            part = current[stage] = Part(stage, part.number + 1)
+            part = current[stage] = UpdatePart(stage, part.number + 1)
         filled[part] += param.size
         parts.append(part)
     return parts

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from pipeactor.compute.graph import Graph, Op
 from pipeactor.compute.optimizer.ownership import anchors, may_travel, spread_homes
-from pipeactor.compute.optimizer.parts import Part
+from pipeactor.compute.optimizer.parts import UpdatePart
 
-EVERYONE = Part(-1)
+EVERYONE = UpdatePart(-1)
 """Stands for all stages, those without parameters included."""
 
 
@@ -26,7 +26,7 @@ class ExchangePlan:
         graph: Graph,
         input_homes: Mapping[int, int],
         output_homes: Sequence[int | None],
-        parts: Sequence[Part],
+        parts: Sequence[UpdatePart],
         names: Sequence[str],
     ) -> None:
         """Homes are indices of parameters, whose parts and names are `parts` and `names`."""
@@ -34,24 +34,24 @@ class ExchangePlan:
         self._ops = graph.ops_for(graph.outputs, effects=True)
         self._homes = spread_homes(graph, input_homes)
         self._refuse_unsplittable(output_homes)
-        self.rounds: list[dict[Part, list[int]]] = []
+        self.rounds: list[dict[UpdatePart, list[int]]] = []
         """For each round, the values that each part sends."""
         ready = self._earliest_rounds()
         for value in self._needed_elsewhere(output_homes):
             self.rounds += [{} for _ in range(len(self.rounds), ready[value])]
             self.rounds[ready[value] - 1].setdefault(self._part_of(value), []).append(value)
 
-    def runner(self, op: Op) -> Part:
+    def runner(self, op: Op) -> UpdatePart:
         """The one part that runs `op`, if it has a home or a side effect."""
         found = anchors(self.graph, op, self._homes)
-        return self.parts[found[0]] if found else Part(0)
+        return self.parts[found[0]] if found else UpdatePart(0)
 
     def fingerprint(self) -> int:
         """Equal on two stages if they mean the same by the values that they exchange."""
         wiring = [(op.eqn.primitive.name, op.ins) for op in self._ops]
         return zlib.crc32(repr((wiring, self.rounds)).encode())
 
-    def _part_of(self, value: int) -> Part:
+    def _part_of(self, value: int) -> UpdatePart:
         return self.parts[self._homes[value]]
 
     def _refuse_unsplittable(self, output_homes: Sequence[int | None]) -> None:
@@ -80,7 +80,7 @@ class ExchangePlan:
                 )
 
     def _needed_elsewhere(self, output_homes: Sequence[int | None]) -> list[int]:
-        wanted_by: dict[int, set[Part]] = defaultdict(set)
+        wanted_by: dict[int, set[UpdatePart]] = defaultdict(set)
         for value, home in zip(self.graph.outputs, output_homes, strict=True):
             wanted_by[value].add(EVERYONE if home is None else self.parts[home])
         for op in reversed(self._ops):
@@ -95,7 +95,9 @@ class ExchangePlan:
     def _earliest_rounds(self) -> dict[int, int]:
         """After how many rounds every part can know each value."""
         ready: dict[int, int] = defaultdict(int)
-        ahead: dict[int, Part] = {}  # the one part, if any, that knows a value a round earlier
+        ahead: dict[
+            int, UpdatePart
+        ] = {}  # the one part, if any, that knows a value a round earlier
         for value in self.graph.inputs:
             if value in self._homes:
                 ready[value], ahead[value] = 1, self._part_of(value)

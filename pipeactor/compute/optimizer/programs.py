@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from pipeactor.compute.optimizer.packing import Packing
-from pipeactor.compute.optimizer.parts import Part
+from pipeactor.compute.optimizer.parts import UpdatePart
 from pipeactor.compute.optimizer.plan import ExchangePlan
 from pipeactor.compute.placement import Placement
 
@@ -52,12 +52,14 @@ class StagePrograms:
         self._plan, self._placement, self._inputs = plan, placement, inputs
         self._packings = [Packing(sends, plan.graph.avals) for sends in plan.rounds or [{}]]
         self.rounds = len(plan.rounds)
-        self.parts = sorted({Part(stage), *(part for part in plan.parts if part.stage == stage)})
+        self.parts = sorted(
+            {UpdatePart(stage), *(part for part in plan.parts if part.stage == stage)}
+        )
 
     def compile_sender(
         self,
         number: int,
-        part: Part,
+        part: UpdatePart,
         rider: Callable[..., jax.Array] | None = None,
         rider_inputs: Sequence[int] = (),
     ) -> BoundProgram:
@@ -83,7 +85,7 @@ class StagePrograms:
         shardings: Sequence[Sharding],
         *,
         donate: Collection[int] = (),
-        effects_of: Part | None = None,
+        effects_of: UpdatePart | None = None,
     ) -> BoundProgram:
         """The program for `outputs`, and for one part's side effects, after the last round."""
 
@@ -115,7 +117,7 @@ class StagePrograms:
         rounds_done: int,
         shardings: Sequence[Sharding],
         donate: Collection[int] = (),
-        effects_of: Part | None = None,
+        effects_of: UpdatePart | None = None,
     ) -> BoundProgram:
         graph = copy.copy(self._plan.graph)
         graph.ops = [

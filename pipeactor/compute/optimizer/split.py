@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 
 from pipeactor.compute.optimizer import ownership
 from pipeactor.compute.optimizer.gradient import NO_NORMS, partial_norm, whole_norm
-from pipeactor.compute.optimizer.parts import Part, divide
+from pipeactor.compute.optimizer.parts import UpdatePart, divide
 from pipeactor.compute.optimizer.plan import ExchangePlan
 from pipeactor.compute.optimizer.programs import BoundProgram, Exchange, StagePrograms
 from pipeactor.compute.optimizer.slices import in_slices
@@ -168,7 +168,7 @@ class SplitOptimizer:
     def _shardings(self, values: Sequence[int]) -> list[Sharding]:
         return [self._shapes[value].sharding for value in values]
 
-    def _compile_first(self, part: Part) -> BoundProgram:
+    def _compile_first(self, part: UpdatePart) -> BoundProgram:
         """The part's first round, which carries its share of the gradient's norm."""
         accumulators = [value for value in self._accumulators if self._part[value] == part]
         dtypes = [self._shapes[value].dtype for value in self._params if self._part[value] == part]
@@ -177,14 +177,14 @@ class SplitOptimizer:
 
     def _group(
         self, programs: StagePrograms, values: Sequence[int], sources: dict[int, int]
-    ) -> dict[Part | None, list[int]]:
+    ) -> dict[UpdatePart | None, list[int]]:
         """`values` by the program that makes them from `sources`, in the order to run these.
 
         Replicated leaves come last, since all parts read the old ones. They stay bit-identical
         because every stage runs the very same program for them, under the key None. Counts are
         exact in any program, so most optimizers need no such program.
         """
-        groups: dict[Part | None, list[int]] = {part: [] for part in programs.parts}
+        groups: dict[UpdatePart | None, list[int]] = {part: [] for part in programs.parts}
         last = programs.parts[-1]
         inexact = programs.rounds_off([sources[v] for v in values if v not in self._part])
         for value in values:
@@ -208,7 +208,7 @@ def _plans(
     traced: TracedOptimizer, state_homes: list[int | None], owners: Sequence[int]
 ) -> tuple[ExchangePlan, ExchangePlan]:
     """The plans for init and for an update."""
-    stages = [Part(owner) for owner in owners]
+    stages = [UpdatePart(owner) for owner in owners]
     init = ExchangePlan(
         traced.init, ownership.init_input_homes(traced), state_homes, stages, traced.names
     )

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.compute.slicing import Slicing, Span
+from pipeactor.compute.slicing import AxisRange, Slicing
 
 PYTHON_SCALARS = (bool, int, float, complex)
 
@@ -20,7 +20,7 @@ class StateSlice(NamedTuple):
 
     path: str
     slicing: Slicing | None = None
-    span: Span | None = None
+    span: AxisRange | None = None
 
 
 @dataclass(frozen=True)

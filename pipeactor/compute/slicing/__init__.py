@@ -6,15 +6,15 @@ from pipeactor.compute.slicing.evaluation import evaluator
 from pipeactor.compute.slicing.graph import SlicedGraph
 from pipeactor.compute.slicing.planner import Gather, plan
 from pipeactor.compute.slicing.propagation import propagate, shared_dimension
-from pipeactor.compute.slicing.regions import Region, Slicing, Span
+from pipeactor.compute.slicing.regions import AxisRange, Region, Slicing
 
 __all__ = [
+    "AxisRange",
     "Dimension",
     "Gather",
     "Region",
     "SlicedGraph",
     "Slicing",
-    "Span",
     "evaluator",
     "plan",
     "propagate",

@@ -14,9 +14,9 @@ from jax.extend.core import JaxprEqn
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.slicing.bodies import scan_counts
 from pipeactor.compute.slicing.evaluation import evaluator
-from pipeactor.compute.slicing.regions import Region, Span, Steps
+from pipeactor.compute.slicing.regions import AxisRange, Region, SliceSteps
 
-Plan = Callable[[Graph, Sequence[Region]], Steps]
+Plan = Callable[[Graph, Sequence[Region]], SliceSteps]
 
 
 class Excerpt(NamedTuple):
@@ -55,9 +55,9 @@ def _of_body(body: Graph, wanted: Sequence[Region], plan: Plan) -> Excerpt:
 def _scan(eqn: JaxprEqn, body: Graph, wanted: list[Region], plan: Plan) -> Excerpt:
     """One loop for each range of iterations that is wanted, after one for the carry up to it."""
     length, carried = eqn.params["length"], scan_counts(eqn)[1]
-    groups: dict[Span, dict[Region, Region]] = {}
+    groups: dict[AxisRange, dict[Region, Region]] = {}
     for region in wanted:
-        iterations, inner = Span(0, 0, length), region
+        iterations, inner = AxisRange(0, 0, length), region
         if region.value >= carried and (span := region.span):
             iterations = iterations if span.axis else span
             inner = Region(region.value, span._replace(axis=span.axis - 1) if span.axis else None)
@@ -74,7 +74,9 @@ def _scan(eqn: JaxprEqn, body: Graph, wanted: list[Region], plan: Plan) -> Excer
     return Excerpt(needs, run)
 
 
-def _loops(eqn: JaxprEqn, body: Graph, wanted: list[Region], span: Span, plan: Plan) -> Excerpt:
+def _loops(
+    eqn: JaxprEqn, body: Graph, wanted: list[Region], span: AxisRange, plan: Plan
+) -> Excerpt:
     """The regions `wanted` of the body's results, in the iterations `span`."""
     length, reverse, unroll = (eqn.params[name] for name in ("length", "reverse", "unroll"))
     constants, carried = scan_counts(eqn)
@@ -87,12 +89,12 @@ def _loops(eqn: JaxprEqn, body: Graph, wanted: list[Region], span: Span, plan: P
             break
         carry += more
     runs = [(step, span)]
-    earlier = Span(0, span.stop, length) if reverse else Span(0, 0, span.start)
+    earlier = AxisRange(0, span.stop, length) if reverse else AxisRange(0, 0, span.start)
     if carry and earlier.start < earlier.stop:
         runs.insert(0, (_of_body(body, carry, plan), earlier))
     first = [Region(value + constants, part) for value, part in carry]
 
-    def source(region: Region, iterations: Span) -> Region:
+    def source(region: Region, iterations: AxisRange) -> Region:
         """Where the scan's operands hold what the body reads of a stacked one."""
         if iterations.stop - iterations.start < length:
             return Region(region.value, iterations)
@@ -101,7 +103,7 @@ def _loops(eqn: JaxprEqn, body: Graph, wanted: list[Region], span: Span, plan: P
     def scanned(each: Excerpt) -> list[Region]:
         return [region for region in each.needs if region.value >= constants + carried]
 
-    def loop(each: Excerpt, iterations: Span, state: Any, arrays: dict[Region, Any]) -> Any:
+    def loop(each: Excerpt, iterations: AxisRange, state: Any, arrays: dict[Region, Any]) -> Any:
         def iterate(state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
             given = dict(zip(first, state, strict=True))
             for region, x in zip(scanned(each), xs, strict=True):

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from pipeactor.compute.graph import bind
 from pipeactor.compute.slicing import random
-from pipeactor.compute.slicing.regions import Span
+from pipeactor.compute.slicing.regions import AxisRange
 
 Axes = tuple[int | None, ...]
 
@@ -48,12 +48,12 @@ class Dimension(NamedTuple):
     outs: Axes
     combine: Callable[[Any, Any], Any] | None = None
 
-    def span(self, axis: int | None, aval: Any, start: int, stop: int) -> Span | None:
+    def span(self, axis: int | None, aval: Any, start: int, stop: int) -> AxisRange | None:
         """Where the indices from `start` to `stop` are in an array that has them on `axis`."""
         if axis is None:
             return None
         scale = aval.shape[axis] // self.size
-        return Span(axis, start * scale, stop * scale)
+        return AxisRange(axis, start * scale, stop * scale)
 
     def indices(self, axis: int, aval: Any, bounds: Sequence[int]) -> tuple[int, ...] | None:
         """The reverse of `span`. None if a bound falls inside an index."""
@@ -91,7 +91,7 @@ def run_on(eqn: JaxprEqn, dimension: Dimension, start: int, stop: int, *operands
     elif name in ("slice", "dynamic_slice", "gather") and (axis := dimension.ins[0]) is not None:
         key = "limit_indices" if name == "slice" else "slice_sizes"
         if params[key][axis] == dimension.size:  # a gather's batch axes have 1 there
-            params = params | {key: Span(axis, start, stop).shape(params[key])}
+            params = params | {key: AxisRange(axis, start, stop).shape(params[key])}
     return bind(eqn.replace(params=params), *operands)
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pipeactor.compute.graph import Graph
-from pipeactor.compute.slicing.regions import Region, Steps
+from pipeactor.compute.slicing.regions import Region, SliceSteps
 
 
 def evaluator(
-    graph: Graph, steps: Steps, wanted: Sequence[Region], after: Callable[[Any], Any] = list
+    graph: Graph, steps: SliceSteps, wanted: Sequence[Region], after: Callable[[Any], Any] = list
 ) -> Callable[[Mapping[Region, Any]], list[Any]]:
     """A function from `steps.inputs` to `wanted`, which lets go of each array after its last use.
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.slicing.planner import Planner
 from pipeactor.compute.slicing.propagation import propagate
-from pipeactor.compute.slicing.regions import Region, Slicing, Step
+from pipeactor.compute.slicing.regions import Region, SliceStep, Slicing
 
 
 class SlicedGraph(Graph):
@@ -61,7 +61,7 @@ class SlicedGraph(Graph):
         self.outputs = [self.values[region] for region in wanted]
         self.gathers = planner.gathers
 
-    def _add_step(self, step: Step) -> None:
+    def _add_step(self, step: SliceStep) -> None:
         ins = [self.values[region] for region in step.needs]
         if step.joins:
             ins = [self._add_fn(jnp.copy, [value])[0] for value in ins]

@@ -9,22 +9,22 @@ from typing import Any
 import jax
 
 from pipeactor.compute.graph import Op, bind
-from pipeactor.compute.slicing.regions import Region, Span, Step
+from pipeactor.compute.slicing.regions import AxisRange, Region, SliceStep
 
 
-def cuts(op: Op, axis: int) -> list[Span] | None:
+def cuts(op: Op, axis: int) -> list[AxisRange] | None:
     """If each result of `op` comes from a range of its operand's `axis`, those ranges."""
     name, params = op.eqn.primitive.name, op.eqn.params
     if name == "slice" and (params["strides"] is None or params["strides"][axis] == 1):
-        return [Span(axis, params["start_indices"][axis], params["limit_indices"][axis])]
+        return [AxisRange(axis, params["start_indices"][axis], params["limit_indices"][axis])]
     if name in ("split", "unstack") and params["axis"] == axis:
         sizes = map(int, params.get("sizes", [1] * len(op.outs)))
         bounds = itertools.accumulate(sizes, initial=0)
-        return [Span(axis, *pair) for pair in itertools.pairwise(bounds)]
+        return [AxisRange(axis, *pair) for pair in itertools.pairwise(bounds)]
     return None
 
 
-def cut_step(op: Op, region: Region, source: Span) -> Step:
+def cut_step(op: Op, region: Region, source: AxisRange) -> SliceStep:
     """`region`, of an operation that `cuts`, from the span `source` of its operand."""
     name, params, axis = op.eqn.primitive.name, op.eqn.params, source.axis
 
@@ -39,10 +39,10 @@ def cut_step(op: Op, region: Region, source: Span) -> Step:
             return [operand]
         return [jax.lax.slice(operand, starts, limits, params["strides"])]
 
-    return Step([Region(op.ins[0], source)], [region], run)
+    return SliceStep([Region(op.ins[0], source)], [region], run)
 
 
-def span_step(op: Op, avals: Sequence[Any], value: int, span: Span) -> Step | None:
+def span_step(op: Op, avals: Sequence[Any], value: int, span: AxisRange) -> SliceStep | None:
     """A span of a result, along the very axis that `op` cuts or joins."""
     name, params, region = op.eqn.primitive.name, op.eqn.params, Region(value, span)
     if name != "unstack" and (sources := cuts(op, span.axis)):
@@ -55,9 +55,9 @@ def span_step(op: Op, avals: Sequence[Any], value: int, span: Span) -> Step | No
             size = avals[operand].shape[span.axis]
             start, stop = max(span.start - offset, 0), min(span.stop - offset, size)
             if start < stop:
-                part = None if stop - start == size else Span(span.axis, start, stop)
+                part = None if stop - start == size else AxisRange(span.axis, start, stop)
                 needs.append(Region(operand, part))
             offset += size
     else:
         return None
-    return Step(needs, [region], lambda *operands: bind(op.eqn, *operands))
+    return SliceStep(needs, [region], lambda *operands: bind(op.eqn, *operands))

@@ -14,7 +14,7 @@ from pipeactor.compute.slicing import control, layout
 from pipeactor.compute.slicing.bodies import WITH_BODIES, bodies
 from pipeactor.compute.slicing.dimensions import Dimension, dimensions, run_on
 from pipeactor.compute.slicing.propagation import shared_dimension
-from pipeactor.compute.slicing.regions import Region, Slicing, Span, Step, Steps
+from pipeactor.compute.slicing.regions import AxisRange, Region, SliceStep, SliceSteps, Slicing
 
 
 class Gather(NamedTuple):
@@ -27,7 +27,7 @@ class Gather(NamedTuple):
     reader: str | None
 
 
-def plan(graph: Graph, wanted: Sequence[Region]) -> Steps:
+def plan(graph: Graph, wanted: Sequence[Region]) -> SliceSteps:
     """The least that makes `wanted`, given any region of the inputs. Side effects are left out.
 
     Where an operation cannot make a span alone, the span is taken from its whole result.
@@ -50,13 +50,13 @@ class Planner:
         # What is read from a ref depends on every write before it.
         self._effects = effects or any(isinstance(a, jax.ref.AbstractRef) for a in graph.avals)
         self._prunes = not effects
-        self._wanted: dict[int, dict[Span | None, str | None]] = defaultdict(dict)
+        self._wanted: dict[int, dict[AxisRange | None, str | None]] = defaultdict(dict)
         """For each value, its wanted spans and the first primitive that reads each."""
-        self._reversed: list[Step] = []
+        self._reversed: list[SliceStep] = []
         self._reader: str | None = None
         self.gathers: list[Gather] = []
 
-    def plan(self, wanted: Sequence[Region]) -> Steps:
+    def plan(self, wanted: Sequence[Region]) -> SliceSteps:
         self._want(wanted)
         for op in reversed(self._graph.ops):
             self._reader = op.eqn.primitive.name
@@ -68,13 +68,13 @@ class Planner:
         for value in self._graph.constants:
             self._take_from_whole(self._settle(value))
         inputs = [region for value in self._graph.inputs for region in self._settle(value)]
-        return Steps(self._reversed[::-1], inputs)
+        return SliceSteps(self._reversed[::-1], inputs)
 
     def _want(self, regions: Iterable[Region]) -> None:
         for value, span in regions:
             self._wanted[value].setdefault(span, self._reader)
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: SliceStep) -> None:
         self._reversed.append(step)
         self._want(step.needs)
 
@@ -93,11 +93,11 @@ class Planner:
             self._take_from_whole([Region(value, span) for span in across])
             needs = [Region(value, span) for span in slicing.spans]
             join = functools.partial(_concatenate, slicing.axis)
-            self._reversed.append(Step(needs, [Region(value)], join, joins=True))
+            self._reversed.append(SliceStep(needs, [Region(value)], join, joins=True))
         return [Region(value, s) for s in slicing.spans if across or s in homes.values()]
 
-    def _take(self, region: Region, source: Region, span: Span) -> None:
-        self._reversed.append(Step([source], [region], lambda array: [span.take(array)]))
+    def _take(self, region: Region, source: Region, span: AxisRange) -> None:
+        self._reversed.append(SliceStep([source], [region], lambda array: [span.take(array)]))
 
     def _take_from_whole(self, regions: Sequence[Region]) -> list[Region]:
         for region in regions:
@@ -108,7 +108,7 @@ class Planner:
     def _add_whole(self, op: Op, regions: Sequence[Region]) -> None:
         self._take_from_whole(regions)
         run = functools.partial(bind, op.eqn)
-        self._add(Step([*map(Region, op.ins)], [*map(Region, op.outs)], run, op))
+        self._add(SliceStep([*map(Region, op.ins)], [*map(Region, op.outs)], run, op))
 
     def _add_op(self, op: Op, regions: list[Region]) -> None:
         ins = [self._sliced.get(value) for value in op.ins]
@@ -124,7 +124,7 @@ class Planner:
             for step in steps:
                 self._add(step)
 
-    def _add_cuts(self, op: Op, regions: Sequence[Region], sources: Sequence[Span]) -> None:
+    def _add_cuts(self, op: Op, regions: Sequence[Region], sources: Sequence[AxisRange]) -> None:
         for value, source in zip(op.outs, sources, strict=True):
             own = [region for region in regions if region.value == value]
             if value not in self._sliced:
@@ -146,14 +146,14 @@ class Planner:
         # A partial result has no place in the graph, so it goes by an axis that no array has.
         partials = [Region(result.value, span) for span in Slicing(-1, bounds).spans]
         self._reversed.append(
-            Step(partials, [result], lambda *xs: [functools.reduce(combine, xs)], joins=True)
+            SliceStep(partials, [result], lambda *xs: [functools.reduce(combine, xs)], joins=True)
         )
         for partial, span in zip(partials, Slicing(-1, bounds).spans, strict=True):
             self._add(self._along(op, dimension, span.start, span.stop)._replace(gives=[partial]))
 
-    def _span_steps(self, op: Op, regions: Sequence[Region]) -> list[Step] | None:
-        """Steps that make each of the regions without the rest. None if one cannot be."""
-        steps: dict[Any, Step] = {}
+    def _span_steps(self, op: Op, regions: Sequence[Region]) -> list[SliceStep] | None:
+        """SliceSteps that make each of the regions without the rest. None if one cannot be."""
+        steps: dict[Any, SliceStep] = {}
         for value, span in regions:
             step = span and self._span_step(op, value, span)
             if not step:
@@ -161,7 +161,7 @@ class Planner:
             steps[tuple(step.gives)] = step
         return list(steps.values())
 
-    def _span_step(self, op: Op, value: int, span: Span) -> Step | None:
+    def _span_step(self, op: Op, value: int, span: AxisRange) -> SliceStep | None:
         avals = self._graph.avals
         for dimension in dimensions(op.eqn):
             if dimension.outs[op.outs.index(value)] == span.axis:
@@ -169,13 +169,13 @@ class Planner:
                 return self._along(op, dimension, *indices) if indices else None
         return layout.span_step(op, avals, value, span)
 
-    def _along(self, op: Op, dimension: Dimension, start: int, stop: int) -> Step:
+    def _along(self, op: Op, dimension: Dimension, start: int, stop: int) -> SliceStep:
         def regions(values: Sequence[int], axes: Sequence[int | None]) -> list[Region]:
             avals, pairs = self._graph.avals, zip(values, axes, strict=True)
             return [Region(v, dimension.span(axis, avals[v], start, stop)) for v, axis in pairs]
 
         run = functools.partial(run_on, op.eqn, dimension, start, stop)
-        return Step(regions(op.ins, dimension.ins), regions(op.outs, dimension.outs), run)
+        return SliceStep(regions(op.ins, dimension.ins), regions(op.outs, dimension.outs), run)
 
     def _add_excerpts(self, op: Op, regions: Sequence[Region]) -> None:
         groups: dict[Any, list[Region]] = {}
@@ -188,10 +188,10 @@ class Planner:
             return
         for group in groups.values():
             needs, run = self._excerpt(op, [Region(op.outs.index(v), span) for v, span in group])
-            self._add(Step([Region(op.ins[i], span) for i, span in needs], group, run))
+            self._add(SliceStep([Region(op.ins[i], span) for i, span in needs], group, run))
 
     def _excerpt(self, op: Op, wanted: list[Region]) -> control.Excerpt:
-        def plan_body(body: Graph, results: Sequence[Region]) -> Steps:
+        def plan_body(body: Graph, results: Sequence[Region]) -> SliceSteps:
             return Planner(body, {}, self._excerpts, effects=False).plan(results)
 
         # Equal layers call the same jitted initializer, which should compile only once.
@@ -202,7 +202,7 @@ class Planner:
         return self._excerpts[key]
 
 
-def _slice_with(slicing: Slicing, span: Span | None) -> Span | None:
+def _slice_with(slicing: Slicing, span: AxisRange | None) -> AxisRange | None:
     return span and next((each for each in slicing.spans if each.contains(span)), None)
 
 

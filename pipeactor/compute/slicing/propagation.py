@@ -9,7 +9,7 @@ from pipeactor.compute.graph import Graph, Op
 from pipeactor.compute.slicing import layout
 from pipeactor.compute.slicing.bodies import WITH_BODIES, bodies, scan_counts
 from pipeactor.compute.slicing.dimensions import Dimension, dimensions
-from pipeactor.compute.slicing.regions import Slicing, Span
+from pipeactor.compute.slicing.regions import AxisRange, Slicing
 
 Slicings = Sequence[Slicing | None]
 
@@ -69,7 +69,7 @@ def _follow(graph: Graph, op: Op, ins: Slicings) -> Slicings | None:
     return None
 
 
-def _within(slicing: Slicing, span: Span) -> Slicing | None:
+def _within(slicing: Slicing, span: AxisRange) -> Slicing | None:
     inner = [bound - span.start for bound in slicing.bounds if span.start < bound < span.stop]
     return Slicing(span.axis, (0, *inner, span.stop - span.start)) if inner else None
 

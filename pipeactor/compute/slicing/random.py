@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry2x32_p
 
-from pipeactor.compute.slicing.regions import Span
+from pipeactor.compute.slicing.regions import AxisRange
 
 _THREEFRY = "key<fry>"
 
@@ -35,7 +35,7 @@ def is_counted(eqn: JaxprEqn) -> bool:
 @functools.cache
 def _agrees(dtype: np.dtype) -> bool:
     """JAX does not promise how it draws, so see that this version does it as `bits` does."""
-    shape, span = (2, 3, 2), Span(1, 1, 3)
+    shape, span = (2, 3, 2), AxisRange(1, 1, 3)
 
     def same() -> jax.Array:
         key = jax.random.key(1, impl="threefry2x32")
@@ -46,7 +46,7 @@ def _agrees(dtype: np.dtype) -> bool:
     return bool(jax.jit(same).lower().compile()())
 
 
-def bits(key: jax.Array, shape: Sequence[int], dtype: np.dtype, span: Span) -> jax.Array:
+def bits(key: jax.Array, shape: Sequence[int], dtype: np.dtype, span: AxisRange) -> jax.Array:
     """That span of `jax.random.bits(key, shape, dtype)`."""
     row = math.prod(shape[span.axis + 1 :])
     outer = np.arange(math.prod(shape[: span.axis]), dtype=np.uint64) * shape[span.axis]

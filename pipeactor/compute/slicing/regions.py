@@ -11,7 +11,7 @@ import jax
 from pipeactor.compute.graph import Op
 
 
-class Span(NamedTuple):
+class AxisRange(NamedTuple):
     """The entries from `start` to `stop` along `axis`, and all along the other axes."""
 
     axis: int
@@ -30,10 +30,10 @@ class Span(NamedTuple):
             return jax.lax.slice_in_dim(array, self.start, self.stop, axis=self.axis)
         return array[(*[slice(None)] * self.axis, slice(self.start, self.stop))]
 
-    def moved(self, offset: int) -> Span:
-        return Span(self.axis, self.start + offset, self.stop + offset)
+    def moved(self, offset: int) -> AxisRange:
+        return AxisRange(self.axis, self.start + offset, self.stop + offset)
 
-    def contains(self, other: Span) -> bool:
+    def contains(self, other: AxisRange) -> bool:
         return self.axis == other.axis and self.start <= other.start and other.stop <= self.stop
 
 
@@ -44,18 +44,18 @@ class Slicing(NamedTuple):
     bounds: tuple[int, ...]
 
     @property
-    def spans(self) -> list[Span]:
-        return [Span(self.axis, *pair) for pair in itertools.pairwise(self.bounds)]
+    def spans(self) -> list[AxisRange]:
+        return [AxisRange(self.axis, *pair) for pair in itertools.pairwise(self.bounds)]
 
 
 class Region(NamedTuple):
     """A span of one of a graph's values, or all of it."""
 
     value: int
-    span: Span | None = None
+    span: AxisRange | None = None
 
 
-class Step(NamedTuple):
+class SliceStep(NamedTuple):
     """`run(*needs) -> gives`, which is traceable.
 
     Attributes:
@@ -70,8 +70,8 @@ class Step(NamedTuple):
     joins: bool = False
 
 
-class Steps(NamedTuple):
+class SliceSteps(NamedTuple):
     """A way to compute some regions, in order, and the regions of the inputs that it reads."""
 
-    steps: list[Step]
+    steps: list[SliceStep]
     inputs: list[Region]
