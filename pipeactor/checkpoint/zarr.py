@@ -96,7 +96,9 @@ def read(folder: Path, leaf: Record, sealed: Mapping[str, Any], part: LeafRange 
 
 def _lower(array: Any) -> tuple[Record, np.ndarray]:
     """What Zarr has no type for gets one more axis, of words or of bytes."""
-    leaf = arrays.record(array) | ({"weak": True} if getattr(array, "weak_type", False) else {})
+    leaf = arrays.record(array)
+    if getattr(array, "weak_type", False):
+        leaf["weak"] = True
     if trees.is_key(array):
         data = np.asarray(jax.random.key_data(array))
         return leaf | {"prng": str(jax.random.key_impl(array)), "words": data.shape[-1]}, data

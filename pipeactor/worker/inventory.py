@@ -47,7 +47,7 @@ class LayerInventory:
         weights, parts = self._weights, {}
         for index in [*weights.layers, *([None] if 0 in weights.layers else [])]:
             name, about, held = _part_name(index), {}, self._arrays(index)
-            if index in self._codecs:
+            if index is not None and index in self._codecs:
                 codec = self._codecs[index]
                 outline, state = codec.encode(trees.unflatten(weights.states[index]))
                 about = {"state": outline, "initial_state": codec.initial_arrays}
@@ -75,7 +75,7 @@ class LayerInventory:
             stored = arrays.read(path, {k: v for k, v in leaves.items() if "tied_to" not in v})
             for leaf, place in self._places[index].items():
                 changes.append(replace_array(self._weights, *place, stored[leaf]))
-            if index in self._codecs:
+            if index is not None and index in self._codecs:
                 state = self._codecs[index].decode(part["state"], stored)
                 changes.append(replace_state(self._weights, index, state))
         return changes
@@ -105,7 +105,7 @@ class LayerInventory:
         """State is compared as it began, since training may have changed its shapes."""
         theirs = {name: leaf for name, leaf in leaves.items() if not name.startswith("state")}
         ours = self._records(index)
-        if index in self._codecs:
+        if index is not None and index in self._codecs:
             ours |= self._codecs[index].initial_arrays
         where = "" if index is None else f" of {self._weights.layers[index].where}"
         arrays.require_same(folder, {**theirs, **(initial_state or {})}, ours, where)

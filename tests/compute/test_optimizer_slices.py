@@ -12,8 +12,8 @@ from pipeactor.compute.placement import Placement
 from pipeactor.compute.slicing import Slicing
 from tests.compute.optimizer_harness import (
     assert_equals_one_process,
-    random_like,
     random_accumulators,
+    random_like,
 )
 
 SHAPES = {"blocks": {"b": (3, 4), "gain": (3,), "w": (4, 3, 6)}, "head": (4, 2)}

@@ -95,9 +95,7 @@ class ExchangePlan:
     def _earliest_rounds(self) -> dict[int, int]:
         """After how many rounds every part can know each value."""
         ready: dict[int, int] = defaultdict(int)
-        ahead: dict[
-            int, UpdatePart
-        ] = {}  # the one part, if any, that knows a value a round earlier
+        ahead: dict[int, UpdatePart] = {}  # the one part, if any, that knows it a round earlier
         for value in self.graph.inputs:
             if value in self._homes:
                 ready[value], ahead[value] = 1, self._part_of(value)
