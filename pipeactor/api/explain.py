@@ -119,7 +119,7 @@ def _of_layers(layers: Sequence[Layer], example: Any, stages: Any) -> list[Stage
         infos = [info for index in own for info in estimator.leaves(index)]
         held = {info.tie or info: work.nbytes(info) for info in infos}
         sent = sizes[own[-1]] if own.stop < len(layers) else 0
-        made.append(Stage(share, sum(held.values()), sent, [f"[{i.layer}]{i.path}" for i in infos]))
+        made.append(Stage(share, sum(held.values()), sent, [info.path_in_list for info in infos]))
     return made
 
 

@@ -15,7 +15,7 @@ from pipeactor.launch.local import Local
 
 def checked_layers(layers: Any) -> tuple[Layer, ...]:
     if not isinstance(layers, Iterable) or isinstance(layers, (str, dict)):
-        raise TypeError(f"layers must be a list of Layer, not {type(layers).__name__}")
+        raise TypeError(f"layers must be a list of Layer or a Model, not {type(layers).__name__}")
     layers = tuple(layers)
     if not layers:
         raise ValueError("layers is empty: a pipeline needs at least one layer")
@@ -46,15 +46,20 @@ def model_stages(stages: Any) -> int:
     return checks.integer("stages", stages)
 
 
+def room(launcher: Launcher, devices: int, copies: int) -> int:
+    """How many stages of `copies` ranks the launcher has room for, and at least one."""
+    ranks = launcher._default_ranks(devices)
+    if ranks is None:
+        raise ValueError(f"the launcher {type(launcher).__name__} needs stages= to be given")
+    return max(1, ranks // copies)
+
+
 def stage_count(
     stages: Any, layers: int, chunks_per_stage: int, launcher: Launcher, devices: int, copies: int
 ) -> int:
     """`copies` is the number of ranks per stage."""
     if stages is None:
-        room = launcher._default_ranks(devices)
-        if room is None:
-            raise ValueError(f"the launcher {type(launcher).__name__} needs stages= to be given")
-        stages = max(1, min(layers // chunks_per_stage, room // copies))
+        stages = max(1, min(layers // chunks_per_stage, room(launcher, devices, copies)))
     count = checks.integer("stages", stages)
     if count * chunks_per_stage > layers:
         each = f" of {chunks_per_stage} pieces each" if chunks_per_stage > 1 else ""

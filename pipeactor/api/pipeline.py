@@ -25,6 +25,8 @@ from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed, PipelineError
 from pipeactor.launch.base import Launcher
+from pipeactor.model.model import Model
+from pipeactor.model.prepared import CutModel
 from pipeactor.observe.stats import RankStats, Stats
 from pipeactor.plan.cut import even_cut
 from pipeactor.plan.partition import Partition
@@ -34,19 +36,20 @@ from pipeactor.worker.training import TrainConfig
 
 
 class Pipeline:
-    """A list of layers, cut into stages that run in processes of their own.
+    """A list of layers or a `Model`, cut into stages that run in processes of their own.
 
     >>> async with Pipeline(layers, stages=2) as pipe:
     ...     y = await pipe(x)
 
     Args:
         stages: A count, or a list of layer counts. By default one per layer, as far as this
-            machine's accelerators, or else its cores, go.
+            machine's accelerators, or else its cores, go. A `Model` takes only a count.
         replicas: Copies of the whole pipeline, which share the requests.
         shards, devices: One stage replica is `shards` processes with `devices` devices each.
         launcher: Who starts the ranks. By default `Local()`.
         seed: Decides the keys that `init` and the layers get.
-        example: One input, by which the cut is balanced and the stages compile at start.
+        example: One input, by which the cut is balanced and the stages compile at start. A
+            `Model` needs it.
         max_in_flight: How many requests may be inside at once. Further callers wait.
         timeout: Seconds for one call or step, its wait in line included.
         heartbeat_timeout: Seconds of silence after which a stage counts as lost.
@@ -64,7 +67,7 @@ class Pipeline:
 
     def __init__(
         self,
-        layers: Iterable[Layer],
+        layers: Iterable[Layer] | Model,
         *,
         stages: int | list[int] | tuple[int, ...] | None = None,
         replicas: int = 1,
@@ -79,7 +82,9 @@ class Pipeline:
         start_timeout: float = 600.0,
         restarts: int = 0,
     ) -> None:
-        self._layers = options.checked_layers(layers)
+        self._layers = options.checked_layers(
+            [layers.layer] if isinstance(layers, Model) else layers
+        )
         cautions.about_keywords(self._layers)
         self._launcher = options.checked_launcher(launcher)
         self._devices = checks.integer("devices", devices)
@@ -89,8 +94,13 @@ class Pipeline:
         self._heartbeat_timeout = checks.seconds("heartbeat_timeout", heartbeat_timeout)
         self._start_timeout = checks.seconds("start_timeout", start_timeout)
         self._restarts = checks.integer("restarts", restarts, 0)
-        copies = Topology(1, replicas, shards).size
-        chunks, size = len(self._place_chunks(1)), len(self._layers)
+        self._topology = Topology(1, replicas, shards)
+        chunks, copies = len(self._place_chunks(1)), self._topology.size
+        self._model: CutModel | None = None
+        if isinstance(layers, Model):
+            self._model = self._cut(layers, stages, chunks)
+            self._layers, stages = tuple(self._model.chunks(self._seed)), self._model.stages
+        size = len(self._layers)
         self._counts: list[int] | None = None
         if isinstance(stages, (list, tuple)):
             if chunks > 1:
@@ -107,6 +117,21 @@ class Pipeline:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._driver: Driver | None = None
         self._started = self._closed = False
+
+    def _cut(self, model: Model, stages: Any, chunks_per_stage: int) -> CutModel:
+        if (example := self._warmup()) is None:
+            raise ValueError("a Model needs example=, an input to trace it on and cut it by")
+        if or_fewer := stages is None:
+            stages = options.room(self._launcher, self._devices, self._topology.size)
+        return CutModel(
+            model,
+            example.batch().inputs[0],
+            options.model_stages(stages),
+            chunks_per_stage,
+            train=self._train_config() is not None,
+            devices=self._devices * self._topology.shards,
+            or_fewer=or_fewer,
+        )
 
     def _place_chunks(self, stages: int) -> tuple[int, ...]:
         """The stage of each chunk of the model."""
@@ -163,8 +188,9 @@ class Pipeline:
     def _deploy(self, driver: Driver) -> Deployment:
         chunk_stages = self._place_chunks(self._topology.stages)
         counts = self._counts or even_cut(len(self._layers), len(chunk_stages))
-        partition = Partition.of(counts, chunk_stages)
-        return Deployment(driver, self._layers, partition, self._seed, self._train_config())
+        model, config = self._model, self._train_config()
+        partition = Partition.of(counts, chunk_stages, model.cut.edges if model else ())
+        return Deployment(driver, self._layers, partition, self._seed, config, model)
 
     async def _load(self) -> None:
         deployment, example = self._deployment, self._warmup()
@@ -213,7 +239,7 @@ class Pipeline:
 
     @property
     def workers(self) -> list[Worker]:
-        """By rank: `.rank`, `.stage`, `.replica`, `.shard`, `.pid`, `.host` and `.layers`."""
+        """Each `.rank`, `.stage`, `.replica`, `.shard`, `.pid`, `.host`, `.layers`, `.leaves`."""
         if not self._started:
             raise PipelineClosed("the pipeline has not started, so it has no workers")
         return list(self._deployment.workers)
@@ -237,16 +263,13 @@ class Pipeline:
         self._running_driver()
         return Sequence(self._inference)
 
-    async def params(self) -> list[Any]:
-        """Each layer's parameters, as NumPy arrays. A tied leaf appears at each of its places."""
+    async def params(self) -> Any:
+        """The parameters as NumPy arrays: a list by layer, or a `Model`'s own tree.
 
-        async def fetch() -> list[Any]:
-            ranks = [worker.rank for worker in self.workers if worker.replica == 0]
-            shares = await driver.ask(lambda id, _: m.Params(id), ranks)
-            return self._deployment.by_layer(shares.values())
-
-        driver = self._running_driver()
-        return await self._operations.run("params()", fetch)
+        A tied leaf appears at each of its places.
+        """
+        self._running_driver()
+        return await self._operations.run("params()", self._deployment.params)
 
     async def restore(self, folder: str | os.PathLike[str]) -> Any:
         """Load a checkpoint, written under any layout, and give its `extra`.

@@ -15,6 +15,7 @@ from pipeactor.compute.objective import Objective
 from pipeactor.controller import batches, transactions, warmup
 from pipeactor.core import checks
 from pipeactor.core.layer import Layer
+from pipeactor.model.model import Model
 from pipeactor.worker.training import TrainConfig
 
 
@@ -37,7 +38,7 @@ class Trainer(Pipeline):
 
     Args:
         loss: `loss(y, targets)`: the mean over the microbatch's rows, or `(total, weight)`.
-        optimizer: Any Optax transformation. It sees the list that `params()` gives, with None at
+        optimizer: Any Optax transformation. It sees the tree that `params()` gives, with None at
             frozen leaves and at all but the earliest place of a tied leaf.
         schedule: "gpipe", "1f1b", "interleaved", "zb-h1" or "zb-v".
         microbatches: How many chunks each replica cuts its part of the batch into.
@@ -51,7 +52,7 @@ class Trainer(Pipeline):
 
     def __init__(
         self,
-        layers: Iterable[Layer],
+        layers: Iterable[Layer] | Model,
         loss: Callable[..., Any],
         optimizer: Any,
         *,
@@ -127,10 +128,10 @@ class Trainer(Pipeline):
             )
         return stepping.stream(self.step, batches)
 
-    async def value_and_grad(self, x: Any, targets: Any) -> tuple[float, list[Any]]:
+    async def value_and_grad(self, x: Any, targets: Any) -> tuple[float, Any]:
         """The loss and the gradient that `step` would see. Nothing changes."""
         results = await self._run("grad", x, targets)
-        return results[0]["loss"], self._deployment.by_layer(r["grads"] for r in results)
+        return results[0]["loss"], self._deployment.gradients(r["grads"] for r in results)
 
     async def evaluate(self, x: Any, targets: Any) -> float:
         """The loss with `train=False`, without a backward pass."""

@@ -44,6 +44,11 @@ class LeafInfo:
         """Whether its "gradient" is a new fp8 scale of Flax's, of which the largest counts."""
         return "_overwrite_with_gradient" in self.path
 
+    @property
+    def path_in_list(self) -> str:
+        """Its path in the list of all layers' parameters."""
+        return f"[{self.layer}]{self.path}"
+
     def __str__(self) -> str:
         return f"params{self.path} of layer {self.layer}"
 
@@ -71,6 +76,7 @@ class LoadedLayer:
     ) -> None:
         self.index, self.where = index, layer_module.describe(index, layer)
         self.fn, self.jit, self.remat = layer.fn, layer.jit, layer.remat
+        self.key_index = layer_module.key_index(index, layer)
         self.has_state = layer.state is not None
         self.wants_key = layer_module.declares(layer, "key")
         self.wants_train = layer_module.declares(layer, "train")
@@ -95,7 +101,7 @@ class LoadedLayer:
         """`(y, new_state)`. `key` is that of the request or microbatch."""
         options = {"state": state} if self.has_state else {}
         if self.wants_key:
-            options["key"] = keys.for_layer(key, self.index)
+            options["key"] = keys.for_layer(key, self.key_index)
         if self.wants_train:
             options["train"] = train
         params = self.params(arrays)

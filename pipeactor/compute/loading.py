@@ -17,7 +17,7 @@ from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
 from pipeactor.compute.placement import MODEL_AXIS, Placement
 from pipeactor.compute.signature import is_inexact
 from pipeactor.core import trees
-from pipeactor.core.layer import Layer, Shared, refuse_refs
+from pipeactor.core.layer import Layer, ModelLayer, Shared, refuse_refs
 from pipeactor.core.trees import is_numeric
 
 
@@ -88,6 +88,8 @@ def describe(index: int, layer: Layer, made: Draft) -> list[LeafInfo]:
         trainable = per_leaf("trainable", layer.trainable, made)
     else:
         paths, trainable = trees.paths(trees.flatten(tree)), [False] * len(made.leaves)
+    if isinstance(layer, ModelLayer) and layer.paths is not None:
+        paths = list(layer.paths)
     infos = []
     for position, array in made.arrays().items():
         flag, dtype = trainable[position], array.dtype

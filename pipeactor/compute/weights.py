@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -54,8 +55,9 @@ class Weights:
     def _load(self, index: int, layer: Layer) -> None:
         where, placement = layer_module.describe(index, layer), self.placement
         postpone = layer.jit and (placement.size > 1 or self._shapes_only)
+        key = functools.partial(self._keys.for_init, layer_module.key_index(index, layer))
         with blame(f"init of {where}", index):
-            made = loading.draft(layer, lambda: self._keys.for_init(index), postpone=postpone)
+            made = loading.draft(layer, key, postpone=postpone)
             if layer.state is not None:
                 state = layer.state() if loading.is_function(layer.state) else layer.state
                 layer_module.refuse_refs("state", state)
@@ -65,7 +67,7 @@ class Weights:
             shardings = loading.shardings(layer, made, infos, placement)
             if self._compare and layer.init is not None:
                 self.checksums[index] = loading.checksum(made)
-            arrays = self._make(index, made, infos, shardings) if layer.jit else None
+            arrays = self._make(key, made, infos, shardings) if layer.jit else None
         slots = {}
         for i, info in enumerate(infos):
             slot = len(self.arrays)
@@ -83,7 +85,11 @@ class Weights:
         self.layers[index] = LoadedLayer(index, layer, made.leaves, made.rebuild, infos, slots)
 
     def _make(
-        self, index: int, made: loading.Draft, infos: list[LeafInfo], shardings: list[Sharding]
+        self,
+        make_key: Callable[[], jax.Array],
+        made: loading.Draft,
+        infos: list[LeafInfo],
+        shardings: list[Sharding],
     ) -> list[Any]:
         if self._shapes_only:
             return [signature.Abstract(info.shape, info.dtype, False) for info in infos]
@@ -92,7 +98,7 @@ class Weights:
         computed: dict[int, Any] = {}
         if pending and (recipe := made.recipe):
             # Each device computes only its own part, so no leaf is ever whole anywhere.
-            key = self.placement.put(self._keys.for_init(index))
+            key = self.placement.put(make_key())
             run = recipe.function(recipe.inputs, recipe.outputs)
             layouts = [shardings[i] for i in pending]
             program = self.placement.compile(run, [key], out_shardings=layouts)
@@ -124,6 +130,12 @@ class Weights:
 
     def whole(self, slot: int) -> Any:
         return self.placement.local(self.arrays[slot])
+
+    def states_on_host(self) -> dict[int, Any]:
+        return {
+            index: trees.unflatten(Flat(skeleton, list(map(self.placement.on_host, leaves))))
+            for index, (skeleton, leaves) in self.states.items()
+        }
 
     def params(self) -> dict[int, Any]:
         arrays = [self.placement.on_host(array) for array in self.arrays]

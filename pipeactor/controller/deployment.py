@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipeactor.compute.catalog import Catalog, Entry
@@ -13,19 +13,22 @@ from pipeactor.controller import batches, startup
 from pipeactor.controller.driver import Driver
 from pipeactor.core import layer as layer_module
 from pipeactor.core.layer import Layer
+from pipeactor.model.prepared import CutModel
 from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
 from pipeactor.transport.codec.payload import Payload, pack_tree
 from pipeactor.transport.codec.shared_memory import SharedMemoryPool
 from pipeactor.worker.training import TrainConfig
 
-Route = Callable[[Any, bool], Mapping[int, Any]]
-"""From an input, and whether it is for training, to a tree for each edge from the caller."""
-
 
 @dataclass(frozen=True)
 class Worker:
-    """One rank's process. `layers` holds the indices of its layers."""
+    """One rank's process.
+
+    Attributes:
+        layers: The indices of its layers, or of its chunks of a `Model`.
+        leaves: The paths in `params()` of the parameters that it holds, whole or in part.
+    """
 
     rank: int
     stage: int
@@ -34,6 +37,7 @@ class Worker:
     pid: int
     host: str
     layers: list[int]
+    leaves: list[str] = field(default_factory=list, repr=False)
 
 
 class RankBatch(NamedTuple):
@@ -48,6 +52,7 @@ class Deployment:
     """The layers, where they go, and what the ranks have made of them.
 
     Attributes:
+        model: The `Model` whose chunks the layers are, if they are not the user's own.
         compare_inits: Whether a replacement will rely on `init` giving the same parameters again.
         pool: Memory shared with the ranks, or None where ZeroMQ frames have to do.
     """
@@ -61,10 +66,10 @@ class Deployment:
         partition: Partition,
         seed: int,
         train_config: TrainConfig | None,
-        route: Route = lambda x, train: {0: x},
+        model: CutModel | None = None,
     ) -> None:
         self.driver, self.layers, self.partition = driver, layers, partition
-        self.seed, self.train_config, self.route = seed, train_config, route
+        self.seed, self.train_config, self.model = seed, train_config, model
         self.workers: list[Worker] = []
         self.compare_inits = False
         self.pool: SharedMemoryPool | None = None
@@ -137,7 +142,15 @@ class Deployment:
     def _worker(self, hello: m.Hello) -> Worker:
         stage, replica, shard = self.driver.topology.coords(hello.rank)
         layers = self.partition.layers_on(stage)
-        return Worker(hello.rank, stage, replica, shard, hello.pid, hello.host, layers)
+        if self.model is None:
+            leaves = [info.path_in_list for i in layers for info in self._entries[i].infos]
+        else:
+            leaves = self.model.cut.params.paths(layers)
+        return Worker(hello.rank, stage, replica, shard, hello.pid, hello.host, layers, leaves)
+
+    def route(self, x: Any, train: bool) -> Mapping[int, Any]:
+        """The tree to send along each edge from the caller, by its chunk."""
+        return {0: x} if self.model is None else self.model.route(x, train)
 
     def by_stage(self, batch: batches.Batch, train: bool) -> list[tuple[list[Any], Any]]:
         """For each stage: the inputs on each of its edges from the caller, and its targets."""
@@ -158,6 +171,28 @@ class Deployment:
             for stage, data in enumerate(self.by_stage(own, train)):
                 made[stage, replica] = RankBatch(span.start, list(own.shares), pack_tree(data))
         return [made[key] for key in sorted(made) for _ in range(topology.shards)]
+
+    async def params(self) -> Any:
+        """As the user gave them: a list by layer, or a model's own tree."""
+        ranks = [worker.rank for worker in self.workers if worker.replica == 0]
+
+        async def fetch(state: bool) -> list[Any]:
+            shares = await self.driver.ask(lambda id, _: m.Params(id, state), ranks)
+            return self.by_layer(shares.values())
+
+        if self.model is None:
+            return await fetch(False)
+        cut, adapted = self.model.cut, self.model.model.adapted
+        params = cut.params.join_chunks(await fetch(False))
+        if adapted is None or cut.state is None:
+            return params
+        state = cut.state.join_chunks([own["arrays"] for own in await fetch(True)])
+        return adapted.variables(params, state)
+
+    def gradients(self, shares: Iterable[Mapping[int, Any]]) -> Any:
+        """Each stage's gradients by layer, as a tree like the parameters."""
+        found = self.by_layer(shares)
+        return found if self.model is None else self.model.cut.params.join_chunks(found, False)
 
     def by_layer(self, shares: Iterable[Mapping[int, Any]]) -> list[Any]:
         """One list from each stage's dict by layer."""

@@ -173,7 +173,9 @@ def _misfit(deployment: Deployment, failure: Failure) -> PipelineError:
         taker, giver = _name(deployment, index), index - 1
     else:
         return original
-    given = "the example" if giver < 0 else f"what {_name(deployment, giver)} makes of the example"
+    given = "the example"
+    if giver >= 0 and (index == LOSS or deployment.model is None):
+        given = f"what {_name(deployment, giver)} makes of the example"
     message = f"{taker} fails on {given}: {failure.message}"
     error = StageValueError(message, rank=failure.rank, stage=failure.stage, layer=original.layer)
     error.__cause__ = original.__cause__

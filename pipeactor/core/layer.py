@@ -81,6 +81,18 @@ class Layer:
             raise ValueError("specs needs a jitted layer, but this one has jit=False")
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelLayer(Layer):
+    """A whole `Model`, or a chunk of one, whose leaves then go by their `paths` in the model."""
+
+    paths: tuple[str, ...] | None = None
+
+
+def key_index(index: int, layer: Layer) -> int:
+    """The place that a layer's keys are derived from. A model's are the same under any cut."""
+    return 0 if isinstance(layer, ModelLayer) else index
+
+
 def refuse_refs(name: str, tree: Any) -> None:
     """A mutable array would change without a step's knowing, and so could not be rolled back."""
     with contextlib.suppress(ValueError):  # JAX cannot sort a dict's mixed keys
@@ -117,5 +129,7 @@ def _parameters(layer: Layer) -> Mapping[str, inspect.Parameter]:
 
 
 def describe(index: int, layer: Layer) -> str:
+    if isinstance(layer, ModelLayer):
+        return "the model"
     name = layer.name or getattr(layer.fn, "__name__", "<lambda>")
     return f"layer {index}" if name == "<lambda>" else f"layer {index} ({name})"

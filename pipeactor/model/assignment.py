@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from pipeactor.core.topology import CALLER
 from pipeactor.model import following, work
-from pipeactor.model.cut import CALLER, Cut, Edge
+from pipeactor.model.cut import Cut, Edge
 from pipeactor.model.flow import Flow
 from pipeactor.model.program import Node
 from pipeactor.model.tracing import Kind, Trace

@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeactor.compute.keys import Keys
 from pipeactor.core import trees
-from pipeactor.core.layer import Layer, Shared
+from pipeactor.core.layer import ModelLayer, Shared
 from pipeactor.model import outline, program
 from pipeactor.model.assignment import Assignment
 from pipeactor.model.cut import Cut
@@ -27,15 +27,14 @@ _TRACES_KEPT = 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Chunk(Layer):
-    """One chunk of a model. Its `key` is that of the request or microbatch itself.
+class Chunk(ModelLayer):
+    """One chunk of a model.
 
     Its params are a list: its parts of the user's params, and then of the closed-over arrays. Its
     state has its parts of the user's state under "arrays", and the whole state's "types".
     """
 
     cut: Cut
-    index: int
 
     @property
     def params_layout(self) -> Layout:
@@ -78,8 +77,9 @@ def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Chu
         fn = fn if cut.function.wants_key else functools.partial(fn, key=None)
         fn = fn if cut.function.wants_train else functools.partial(fn, train=False)
         trainable = [leaf.trainable for leaf in leaves] + [False] * len(frozen)
+        paths = (*(leaf.path for leaf in leaves), *[""] * len(frozen))
         made.append(
-            Chunk(fn, trainable=trainable, remat=layer.remat, cut=cut, index=index, **options)
+            Chunk(fn, trainable=trainable, remat=layer.remat, paths=paths, cut=cut, **options)
         )
     return made
 

@@ -11,8 +11,6 @@ from pipeactor.model.layout import Layout
 from pipeactor.model.scans import Bounds
 from pipeactor.model.tracing import Function, Kind, Source
 
-CALLER = -1
-
 Edge = tuple[int, int]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -103,6 +103,12 @@ class Layout:
             single = len(arrays) == 1 or arrays[0] is None
             wholes[position] = arrays[0] if single else _concatenate(arrays, parts[0].axis)
         return self.tree(wholes, statics)
+
+    def join_chunks(self, by_chunk: Sequence[Sequence[Any]], statics: bool = True) -> Any:
+        """`join`, of each chunk's list. What follows a chunk's parts in its list is left out."""
+        pairs = zip(self.parts, by_chunk, strict=True)
+        by_part = {p: a for parts, own in pairs for p, a in zip(parts, own, strict=False)}
+        return self.join(by_part, statics)
 
     def read_types(self, text: str) -> dict[int, jax.ShapeDtypeStruct]:
         """What `describe_types` was given, by position."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pipeactor.core.layer import Layer
+from pipeactor.core.layer import ModelLayer
 from pipeactor.model import nnx
 
 
@@ -48,7 +48,7 @@ class Model:
         if adapted is not None:
             fn, params, init = adapted.fn, adapted.params, adapted.init
             state, trainable = adapted.state, adapted.trainable
-        self.layer = Layer(
+        self.layer = ModelLayer(
             fn, params, init=init, state=state, trainable=trainable, remat=remat, specs=specs
         )
         """The whole model as one layer."""

@@ -13,8 +13,9 @@ import numpy as np
 from pipeactor.compute import signature
 from pipeactor.compute.signature import Signature, Static
 from pipeactor.core import pickling, trees
+from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
-from pipeactor.model.cut import CALLER, Cut
+from pipeactor.model.cut import Cut
 
 _SIGNATURES_KEPT = 512
 _MOST_TRIALS = 8

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -110,10 +111,11 @@ class Trace(Graph):
         }
         x = self._x.fill(array for source, array in arrays.items() if source.kind is Kind.INPUT)
         fn = self.model.closure.fill(given[Kind.CLOSED])
+        if self.model.wants_key:  # the stage has already made it the model's own
+            fn = functools.partial(fn, key=arrays[Source(Kind.KEY, Part(0))])
         layer = Layer(fn, state=() if Kind.STATE in layouts else None)
         loaded = LoadedLayer(0, layer, (), lambda _: given[Kind.PARAM], (), {})
-        key = arrays.get(Source(Kind.KEY, Part(0)))
-        y, state = loaded.call((), trees.unflatten(x), given.get(Kind.STATE), key, self._train)
+        y, state = loaded.call((), trees.unflatten(x), given.get(Kind.STATE), None, self._train)
         self.result, results = split_traced(y)
         return results + (_state_arrays(layouts[Kind.STATE], state) if layer.state == () else [])
 

@@ -141,7 +141,10 @@ class Release(NamedTuple):
 
 
 class Params(NamedTuple):
+    """Send the layers' parameters or, with `state`, their state."""
+
     id: int
+    state: bool = False
 
 
 class Remove(NamedTuple):

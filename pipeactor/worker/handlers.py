@@ -135,8 +135,9 @@ class Handlers:
         return done(request)
 
     def _params(self, session: Session, request: m.Params, _: Any) -> Outgoing:
-        params = self._model.weights.params()
-        return done(request, params if session.shard == 0 else {})
+        weights = self._model.weights
+        by_layer = weights.states_on_host() if request.state else weights.params()
+        return done(request, by_layer if session.shard == 0 else {})
 
     def _remove(self, session: Session, request: m.Remove, _: Any) -> Outgoing:
         shutil.rmtree(request.folder, ignore_errors=True)

@@ -44,10 +44,7 @@ class Composed:
         return (y, states) if states else y
 
     def whole_state(self, states):
-        pairs = zip(self.cut.state.parts, states, strict=True)
-        return self.cut.state.join(
-            {part: a for parts, s in pairs for part, a in zip(parts, s["arrays"], strict=True)}
-        )
+        return self.cut.state.join_chunks([state["arrays"] for state in states])
 
     def shapes_sent(self):
         """Between the chunks, in the last call."""

@@ -316,7 +316,7 @@ def test_branches_in_another_order_still_run_where_their_leaves_are():
     assert {shape for sent in composed.shapes_sent().values() for shape in sent} == {(2, 4)}
 
 
-def test_a_model_that_starts_from_noise_draws_what_layer_0_would():
+def test_a_model_that_starts_from_noise():
     def fn(params, rows, *, key):
         h = jax.random.normal(key, rows.shape)
         for i, p in enumerate(params):
@@ -327,7 +327,7 @@ def test_a_model_that_starts_from_noise_draws_what_layer_0_would():
     composed = Composed(pa.Model(fn, params), X, 3)
     assert_same(
         lambda params, x: composed(params, x, key=key),
-        functools.partial(fn, key=jax.random.fold_in(key, 0)),
+        functools.partial(fn, key=key),
         params,
         X,
     )
