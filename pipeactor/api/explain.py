@@ -18,7 +18,7 @@ from pipeactor.core.layer import Layer
 from pipeactor.model import work
 from pipeactor.model.model import Model
 from pipeactor.model.prepared import CutModel
-from pipeactor.model.tracing import Kind
+from pipeactor.model.tracing import Role
 from pipeactor.plan.cut import cheapest_cut
 from pipeactor.worker.warmup.cost_estimator import CostEstimator
 
@@ -89,7 +89,7 @@ def _of_model(model: Model, example: Any, stages: int, train: bool) -> list[Stag
     return [
         Stage(
             share,
-            sum(layouts[k].nbytes(part) for k, part in cut.held(i, Kind.PARAM, Kind.CLOSED)),
+            sum(layouts[k].nbytes(part) for k, part in cut.held(i, Role.PARAM, Role.CLOSED)),
             sent[i],
             cut.params.paths([i]),
         )

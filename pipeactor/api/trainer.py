@@ -121,7 +121,7 @@ class Trainer(Pipeline):
         self, batches: Iterable[Any] | AsyncIterable[Any]
     ) -> AsyncGenerator[StepResult, None]:
         """The result of `step(*batch)` for each batch, while the next step is already running."""
-        self._check_running()
+        self._running_driver()
         if not isinstance(batches, (Iterable, AsyncIterable)):
             raise TypeError(
                 f"batches must be an iterable or an async iterable, not {type(batches).__name__}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,9 @@ from pipeactor.protocol import messages as m
 from pipeactor.transport.codec.payload import Payload, pack_tree
 from pipeactor.transport.codec.shared_memory import SharedMemoryPool
 from pipeactor.worker.training import TrainConfig
+
+Route = Callable[[Any, bool], Mapping[int, Any]]
+"""From an input, and whether it is for training, to a tree for each edge from the caller."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Deployment:
     ) -> None:
         self.driver, self.layers, self.partition = driver, layers, partition
         self.seed, self.train_config, self.model = seed, train_config, model
+        self.route: Route = (lambda x, train: {0: x}) if model is None else model.route
         self.workers: list[Worker] = []
         self.compare_inits = False
         self.pool: SharedMemoryPool | None = None
@@ -147,10 +151,6 @@ class Deployment:
         else:
             leaves = self.model.cut.params.paths(layers)
         return Worker(hello.rank, stage, replica, shard, hello.pid, hello.host, layers, leaves)
-
-    def route(self, x: Any, train: bool) -> Mapping[int, Any]:
-        """The tree to send along each edge from the caller, by its chunk."""
-        return {0: x} if self.model is None else self.model.route(x, train)
 
     def by_stage(self, batch: batches.Batch, train: bool) -> list[tuple[list[Any], Any]]:
         """For each stage: the inputs on each of its edges from the caller, and its targets."""

@@ -9,10 +9,10 @@ from pipeactor.model import following, work
 from pipeactor.model.cut import Cut, Edge
 from pipeactor.model.flow import Flow
 from pipeactor.model.program import Node
-from pipeactor.model.tracing import Kind, Trace
+from pipeactor.model.tracing import ModelTrace, Role
 
 
-class Assignment:
+class ChunkAssignment:
     """Every process makes the same one from the same trace.
 
     `deliveries` has the chunks that the caller sends each array of the input to, by its number.
@@ -25,18 +25,18 @@ class Assignment:
     """
 
     def __init__(
-        self, cut: Cut, trace: Trace, deliveries: Mapping[int, Sequence[int]] | None
+        self, cut: Cut, trace: ModelTrace, deliveries: Mapping[int, Sequence[int]] | None
     ) -> None:
         self._cut, self._is_example = cut, deliveries is None
         self.program = program = following.program_of(cut, trace)
         everywhere = range(cut.chunks)
-        inputs = {v: s.part.leaf for v, s in program.sources.items() if s.kind is Kind.INPUT}
+        inputs = {v: s.part.leaf for v, s in program.sources.items() if s.role is Role.INPUT}
         self._at: dict[int, Sequence[int]] = {}
         for value, source in program.sources.items():
             if value in inputs:
                 self._at[value] = everywhere if deliveries is None else deliveries[inputs[value]]
             else:
-                self._at[value] = everywhere if source.kind is Kind.KEY else cut.holders(source)
+                self._at[value] = everywhere if source.role is Role.KEY else cut.holders(source)
         self.flow = Flow(program, cut.hints.data)
         placed = following.chunks_of(cut, self.flow, self._at)
         self._makers = {value: node for node in program.nodes for value in node.outs}
@@ -98,7 +98,7 @@ class Assignment:
     def _check_write(self, old: int, origins: Iterable[int]) -> None:
         (holder,) = self._at[old]
         if (ready := max((self._at[value][0] for value in origins), default=0)) > holder:
-            layout = self._cut.function.layouts[Kind.STATE]
+            layout = self._cut.function.layouts[Role.STATE]
             raise ValueError(
                 f"state{layout.leaves[self.program.sources[old].part.leaf].path} is kept in chunk "
                 f"{holder} of the model, where the example used it, but with this input its new "

@@ -15,13 +15,13 @@ from pipeactor.compute.keys import Keys
 from pipeactor.core import trees
 from pipeactor.core.layer import ModelLayer, Shared
 from pipeactor.model import outline, program
-from pipeactor.model.assignment import Assignment
+from pipeactor.model.assignment import ChunkAssignment
 from pipeactor.model.cut import Cut
 from pipeactor.model.initialization import make_parts
 from pipeactor.model.layout import Layout, Part, describe_types
 from pipeactor.model.model import Model
 from pipeactor.model.routing import Header
-from pipeactor.model.tracing import Kind, Source, Trace
+from pipeactor.model.tracing import ModelTrace, Role, Source
 
 _TRACES_KEPT = 16
 
@@ -94,11 +94,13 @@ class _Tracer:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Tracer, (self.cut,)
 
-    def _assign(self, text: str, train: bool, key: Any, types: str | None, _: Any) -> Assignment:
+    def _assign(
+        self, text: str, train: bool, key: Any, types: str | None, _: Any
+    ) -> ChunkAssignment:
         header, state = Header.decode(text), self.cut.state
         state_types = None if state is None or types is None else state.read_types(types)
-        trace = Trace(self.cut.function, header.x, train, key, state_types)
-        return Assignment(self.cut, trace, header.deliveries)
+        trace = ModelTrace(self.cut.function, header.x, train, key, state_types)
+        return ChunkAssignment(self.cut, trace, header.deliveries)
 
 
 def _run(
@@ -116,14 +118,14 @@ def _run(
     assignment = tracer.assignment(header, train, key_type, state and state["types"], thread)
     traced = assignment.program
     values = {source: value for value, source in traced.sources.items()}
-    kept = [values[source] for source in cut.held(index, Kind.STATE)]
+    kept = [values[source] for source in cut.held(index, Role.STATE)]
 
     arrays = dict(traced.constants)
-    weights = cut.held(index, Kind.PARAM, Kind.CLOSED)
+    weights = cut.held(index, Role.PARAM, Role.CLOSED)
     arrays.update(zip(map(values.__getitem__, weights), params, strict=True))
     arrays.update(zip(kept, state["arrays"] if state else (), strict=True))
     if key is not None:
-        arrays[values[Source(Kind.KEY, Part(0))]] = key
+        arrays[values[Source(Role.KEY, Part(0))]] = key
     for edge, message in zip(incoming, messages, strict=True):
         arrays.update(zip(assignment.sent[edge], message, strict=True))
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pipeactor.model.flow import Data
+from pipeactor.model.flow import DataRule
 from pipeactor.model.layout import Layout
 from pipeactor.model.scans import Bounds
-from pipeactor.model.tracing import Function, Kind, Source
+from pipeactor.model.tracing import Function, Role, Source
 
 Edge = tuple[int, int]
 
@@ -23,7 +23,7 @@ class Hints(NamedTuple):
         readers: For a part that several chunks hold, the chunk of each of its readers in turn.
     """
 
-    data: Data
+    data: DataRule
     train: bool
     shares: tuple[float, ...]
     splits: Mapping[int, Bounds]
@@ -51,21 +51,21 @@ class Cut:
 
     @property
     def params(self) -> Layout:
-        return self.function.layouts[Kind.PARAM]
+        return self.function.layouts[Role.PARAM]
 
     @property
     def closed(self) -> Layout:
         """The arrays that the function closes over."""
-        return self.function.layouts[Kind.CLOSED]
+        return self.function.layouts[Role.CLOSED]
 
     @property
     def state(self) -> Layout | None:
-        return self.function.layouts.get(Kind.STATE)
+        return self.function.layouts.get(Role.STATE)
 
     def holders(self, source: Source) -> list[int]:
-        return self.function.layouts[source.kind].holders(source.part)
+        return self.function.layouts[source.role].holders(source.part)
 
-    def held(self, chunk: int, *kinds: Kind) -> list[Source]:
-        """What a chunk holds of these kinds, in the order in which it keeps them."""
+    def held(self, chunk: int, *roles: Role) -> list[Source]:
+        """What a chunk holds in these roles, in the order in which it keeps them."""
         layouts = self.function.layouts
-        return [Source(k, part) for k in kinds if k in layouts for part in layouts[k].parts[chunk]]
+        return [Source(k, part) for k in roles if k in layouts for part in layouts[k].parts[chunk]]

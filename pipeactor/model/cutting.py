@@ -10,15 +10,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pipeactor.model import obstacles, work
-from pipeactor.model.assignment import Assignment
+from pipeactor.model.assignment import ChunkAssignment
 from pipeactor.model.boundary import has_boundary
 from pipeactor.model.cut import Cut, Hints
 from pipeactor.model.flow import Flow, flow_of
 from pipeactor.model.layout import Part
 from pipeactor.model.places import Candidates
-from pipeactor.model.program import Program
+from pipeactor.model.program import SplitTrace
 from pipeactor.model.scans import Bounds, Range, Scans, even_bounds
-from pipeactor.model.tracing import Kind, Source, Trace
+from pipeactor.model.tracing import ModelTrace, Role, Source
 
 _MOST_RANGES = 256
 _RANGES_PER_CHUNK = 8
@@ -28,7 +28,7 @@ class Survey(NamedTuple):
     """A trace, split as finely as a cut might need. `scanned` holds the leaves of its loops."""
 
     candidates: Candidates
-    scanned: set[tuple[Kind, int]]
+    scanned: set[tuple[Role, int]]
     splits: Mapping[int, Bounds]
     train: bool
 
@@ -37,7 +37,7 @@ class Survey(NamedTuple):
         return len(self.candidates.positions) + 1
 
 
-def survey(trace: Trace, chunks: int, train: bool) -> Survey:
+def survey(trace: ModelTrace, chunks: int, train: bool) -> Survey:
     scans = Scans(trace)
     total = sum(work.flops(op.eqn) for op in trace.ops) if scans.ops else 0
     finest, needed = {}, {}
@@ -50,8 +50,8 @@ def survey(trace: Trace, chunks: int, train: bool) -> Survey:
             needed[number] = even_bounds(length, _RANGES_PER_CHUNK * chunks)
     for splits in (needed, finest):
         sliced, scanned = scans.slicings(splits)
-        candidates = Candidates(flow_of(Program(scans, sliced, splits)), train)
-        leaves = {(trace.sources[v].kind, trace.sources[v].part.leaf) for v in scanned}
+        candidates = Candidates(flow_of(SplitTrace(scans, sliced, splits)), train)
+        leaves = {(trace.sources[v].role, trace.sources[v].part.leaf) for v in scanned}
         found = Survey(candidates, leaves, splits, train)
         if found.most_chunks >= chunks or needed == finest:
             break
@@ -59,8 +59,8 @@ def survey(trace: Trace, chunks: int, train: bool) -> Survey:
 
 
 def find_cut(
-    trace: Trace, found: Survey, chunks: int, per_stage: int, paths: Sequence[str]
-) -> tuple[Cut, Assignment]:
+    trace: ModelTrace, found: Survey, chunks: int, per_stage: int, paths: Sequence[str]
+) -> tuple[Cut, ChunkAssignment]:
     """The cut, and the example under it. `paths` are those of the example's arrays."""
     candidates, flow = found.candidates, found.candidates.flow
     if chunks > found.most_chunks:
@@ -69,14 +69,14 @@ def find_cut(
     chunk_of = [bisect.bisect(positions, i) for i in range(len(candidates.reads))]
     holders, merged = _merge(_holders(flow, candidates.reads, chunk_of), found.scanned)
     layouts = {
-        kind: dataclasses.replace(
+        role: dataclasses.replace(
             layout,
             parts=tuple(
-                tuple(sorted(s.part for s, at in holders.items() if s.kind is kind and chunk in at))
+                tuple(sorted(s.part for s, at in holders.items() if s.role is role and chunk in at))
                 for chunk in range(chunks)
             ),
         )
-        for kind, layout in trace.model.layouts.items()
+        for role, layout in trace.model.layouts.items()
     }
     total = candidates.work[-1] or 1
     hints = Hints(
@@ -87,7 +87,7 @@ def find_cut(
         _readers(flow, chunk_of, {s: m for s, m in merged.items() if len(holders[m]) > 1}),
     )
     cut = Cut(dataclasses.replace(trace.model, layouts=layouts), hints)
-    example = Assignment(cut, trace, None)
+    example = ChunkAssignment(cut, trace, None)
     routes = {paths[array]: chunks for array, chunks in example.deliveries.items()}
     return dataclasses.replace(cut, edges=tuple(sorted(example.sent)), routes=routes), example
 
@@ -114,21 +114,21 @@ def _holders(
             needed[value].add(chunk)
         needed.update({value: {chunk} for value in node.outs})
     return {
-        source: frozenset([min(needed[value])] if source.kind is Kind.STATE else needed[value])
+        source: frozenset([min(needed[value])] if source.role is Role.STATE else needed[value])
         for value, source in flow.program.sources.items()
-        if source.kind not in (Kind.INPUT, Kind.KEY)
+        if source.role not in (Role.INPUT, Role.KEY)
     }
 
 
 def _merge(
-    holders: Mapping[Source, frozenset[int]], scanned: set[tuple[Kind, int]]
+    holders: Mapping[Source, frozenset[int]], scanned: set[tuple[Role, int]]
 ) -> tuple[dict[Source, frozenset[int]], dict[Source, Source]]:
     """Join neighbouring slices that have the same holders. Also gives what each has become."""
     joined, merged = {}, {}
-    for (kind, leaf), group in itertools.groupby(holders, lambda s: (s.kind, s.part.leaf)):
+    for (role, leaf), group in itertools.groupby(holders, lambda s: (s.role, s.part.leaf)):
         slices = list(group)
         held = [holders[source] for source in slices]
-        if (kind, leaf) not in scanned and kind is not Kind.STATE and max(map(len, held)) > 1:
+        if (role, leaf) not in scanned and role is not Role.STATE and max(map(len, held)) > 1:
             held = [frozenset().union(*held)] * len(held)
         # What nothing reads stays with its neighbour, or on chunk 0, from where any can have it.
         first = next(filter(None, held), frozenset([0]))
@@ -136,7 +136,7 @@ def _merge(
         for chunks, pairs in itertools.groupby(zip(slices, held, strict=True), lambda p: p[1]):
             run = [source for source, _ in pairs]
             part = run[0].part._replace(stop=run[-1].part.stop)
-            whole = Source(kind, Part(leaf) if len(run) == len(slices) else part)
+            whole = Source(role, Part(leaf) if len(run) == len(slices) else part)
             joined[whole] = chunks
             merged.update(dict.fromkeys(run, whole))
     return joined, merged

@@ -18,8 +18,8 @@ import numpy as np
 
 from pipeactor.compute.signature import is_inexact
 from pipeactor.model import order, work
-from pipeactor.model.program import Node, Program
-from pipeactor.model.tracing import Kind
+from pipeactor.model.program import Node, SplitTrace
+from pipeactor.model.tracing import Role
 
 _LARGE_BYTES = 4 << 20
 """From this size on, any leaf is a weight. A smaller frozen one may be a mask or a table."""
@@ -28,7 +28,7 @@ _FLOPS_WORTH_SENDING = 64
 _NOTHING: frozenset[int] = frozenset()
 
 
-class Data(enum.IntEnum):
+class DataRule(enum.IntEnum):
     """What counts as a model's data."""
 
     ARRAYS = enum.auto()
@@ -48,7 +48,7 @@ class Flow:
         active: The values that depend on a trainable leaf.
     """
 
-    def __init__(self, program: Program, data: Data) -> None:
+    def __init__(self, program: SplitTrace, data: DataRule) -> None:
         self.program, self.data = program, data
         self.trunk: list[Node] = []
         self.summaries: list[Node] = []
@@ -63,7 +63,7 @@ class Flow:
             self._add_source(value)
         for node in program.nodes:
             self._add_node(node)
-        held = {v for v, s in program.sources.items() if s.kind in (Kind.PARAM, Kind.CLOSED)}
+        held = {v for v, s in program.sources.items() if s.role in (Role.PARAM, Role.CLOSED)}
         reads = [self.origins(node.ins) & held for node in self.trunk]
         self.trunk = order.with_early_writes(order.by_weights(self.trunk, reads), program.results)
 
@@ -76,16 +76,16 @@ class Flow:
         return found
 
     def _add_source(self, value: int) -> None:
-        (kind, part), aval = self.program.sources[value], self.program.avals[value]
-        if kind is not Kind.KEY:  # every chunk has that
+        (role, part), aval = self.program.sources[value], self.program.avals[value]
+        if role is not Role.KEY:  # every chunk has that
             self._origins[value] = frozenset([value])
-        if kind in (Kind.PARAM, Kind.CLOSED):
-            leaf = self.program.trace.model.layouts[kind].leaves[part.leaf]
-            if (kind is Kind.PARAM and is_inexact(leaf)) or work.nbytes(leaf) >= _LARGE_BYTES:
+        if role in (Role.PARAM, Role.CLOSED):
+            leaf = self.program.trace.model.layouts[role].leaves[part.leaf]
+            if (role is Role.PARAM and is_inexact(leaf)) or work.nbytes(leaf) >= _LARGE_BYTES:
                 self.weights.add(value)
             if leaf.trainable:
                 self.active.add(value)
-        elif self.data > Data.ARRAYS or (kind is Kind.INPUT and aval.ndim):
+        elif self.data > DataRule.ARRAYS or (role is Role.INPUT and aval.ndim):
             self._of_data[value] = 0, work.size(aval)
 
     def _add_node(self, node: Node) -> None:
@@ -101,7 +101,7 @@ class Flow:
             not self._of_trunk.isdisjoint(node.ins)
             or node.has_effects
             or (paths and (of_weights or _is_costly(node, *paths[0])))
-            or (self.data is Data.ALL and (origins or paths))
+            or (self.data is DataRule.ALL and (origins or paths))
         ):
             self.trunk.append(node)
             self._of_trunk.update(node.outs)
@@ -122,7 +122,7 @@ class Flow:
         if not origins or any(self._size(value) != 1 for value in node.outs):
             return False
         sources = self.program.sources
-        if any(sources[v].kind in (Kind.STATE, Kind.INPUT) for v in origins if v in sources):
+        if any(sources[v].role in (Role.STATE, Role.INPUT) for v in origins if v in sources):
             return False
         reduces = node.flops > 0 and any(self._size(value) > 1 for value in node.ins)
         return reduces or not self._of_summaries.isdisjoint(origins)
@@ -152,7 +152,7 @@ class Flow:
         spans = {value: [i, i] for i, node in enumerate(nodes) for value in node.outs}
         for i, origins in enumerate(self.reads(nodes)):
             for value in origins:
-                if value in spans or (value in sources and sources[value].kind is Kind.STATE):
+                if value in spans or (value in sources and sources[value].role is Role.STATE):
                     spans.setdefault(value, [i, i])[1] = i
         changes = np.zeros((2, len(nodes) + 2))
         for value, (first, last) in spans.items():
@@ -164,15 +164,15 @@ class Flow:
         return np.where(stuck, math.inf, nbytes)
 
 
-def flow_of(program: Program) -> Flow:
+def flow_of(program: SplitTrace) -> Flow:
     """The flow with the narrowest kind of data under which the trunk is the bulk of the model."""
-    narrow = Flow(program, Data.ARRAYS)
+    narrow = Flow(program, DataRule.ARRAYS)
     if 2 * _flops(narrow.trunk) > _flops(program.nodes):
         return narrow
-    wide = Flow(program, Data.VARYING)
+    wide = Flow(program, DataRule.VARYING)
     if _flops(wide.trunk) > 2 * _flops(narrow.trunk):
         return wide
-    return narrow if _flops(narrow.trunk) else Flow(program, Data.ALL)
+    return narrow if _flops(narrow.trunk) else Flow(program, DataRule.ALL)
 
 
 def _flops(nodes: Iterable[Node]) -> float:

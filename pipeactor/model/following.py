@@ -14,19 +14,19 @@ from pipeactor.compute.slicing import Slicing, propagate
 from pipeactor.model import places
 from pipeactor.model.cut import Cut
 from pipeactor.model.flow import Flow
-from pipeactor.model.program import Node, Program
+from pipeactor.model.program import Node, SplitTrace
 from pipeactor.model.scans import Scans, scanned
-from pipeactor.model.tracing import Kind, Trace
+from pipeactor.model.tracing import ModelTrace, Role
 
 _LEEWAY = 0.05
 """How far a cut may move from the example's to send less, as a share of a chunk's work."""
 
 
-def program_of(cut: Cut, trace: Trace) -> Program:
+def program_of(cut: Cut, trace: ModelTrace) -> SplitTrace:
     """The trace with the cut's slices, and with its loops split to match."""
     sliced = {}
-    for value, (kind, part) in trace.sources.items():
-        layout = cut.function.layouts.get(kind)
+    for value, (role, part) in trace.sources.items():
+        layout = cut.function.layouts.get(role)
         parts = layout.parts_of(part.leaf) if layout else []
         if parts and (axis := parts[0].axis) is not None:
             sliced[value] = Slicing(axis, (0, *(each.stop for each in parts)))
@@ -39,7 +39,7 @@ def program_of(cut: Cut, trace: Trace) -> Program:
             bounds |= {bound * length // hint[-1] for bound in hint}
         if len(bounds) > 2:
             splits[number] = tuple(sorted(bounds))
-    return Program(scans, sliced, splits)
+    return SplitTrace(scans, sliced, splits)
 
 
 def chunks_of(cut: Cut, flow: Flow, at: Mapping[int, Sequence[int]]) -> dict[int, int]:
@@ -68,7 +68,7 @@ def _limits(
 ) -> dict[int, tuple[int, int]]:
     """For each node, the first chunk that can run it, and the last that should."""
     sources = flow.program.sources
-    weights = {v for v, source in sources.items() if source.kind in (Kind.PARAM, Kind.CLOSED)}
+    weights = {v for v, source in sources.items() if source.role in (Role.PARAM, Role.CLOSED)}
     readers = defaultdict(list)
     for node in flow.trunk:
         for value in flow.origins(node.ins) & weights:

@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 
 from pipeactor.model import work
 from pipeactor.model.places import Candidates
-from pipeactor.model.tracing import Kind
+from pipeactor.model.tracing import Role
 
 _OURS = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1]), "<")
 _LIBRARIES = (*_OURS, *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")))
@@ -67,7 +67,7 @@ def _reasons(candidates: Candidates, parts: int) -> list[str]:
         reasons.append(f"the {_NAMES.get(name, name)} at {line} cannot be cut{advice}")
     if candidates.pinned:
         value = max(candidates.pinned, key=lambda value: len(candidates.pinned[value]))
-        leaf = program.trace.model.layouts[Kind.STATE].leaves[program.sources[value].part.leaf]
+        leaf = program.trace.model.layouts[Role.STATE].leaves[program.sources[value].part.leaf]
         reasons.append(
             f"everything between the reading of state{leaf.path} and its new value must be on "
             "one stage"

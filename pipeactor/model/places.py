@@ -16,7 +16,7 @@ from pipeactor.model import search, work
 from pipeactor.model.boundary import has_boundary, is_boundary
 from pipeactor.model.flow import Flow
 from pipeactor.model.program import Node
-from pipeactor.model.tracing import Kind
+from pipeactor.model.tracing import Role
 
 _TIED_SHARE = 1 / 4
 """A tied leaf travels twice in a step, where a value travels with each of some 8 microbatches."""
@@ -62,7 +62,7 @@ class Candidates:
         self._readers = defaultdict(list)
         for i, origins in enumerate(self.reads):
             for value in origins:
-                if value in program.sources and program.sources[value].kind is not Kind.INPUT:
+                if value in program.sources and program.sources[value].role is not Role.INPUT:
                     self._readers[value].append(i)
         changes = np.zeros(len(trunk) + 2)
         for value, readers in self._readers.items():
@@ -120,8 +120,8 @@ class Candidates:
         program, count = self.flow.program, len(edges)
         gap_of = np.searchsorted(edges[1:-1], np.arange(len(self.reads)), side="right").tolist()
         added = np.zeros((count, count))
-        for value, (kind, _) in program.sources.items():
-            if kind in (Kind.INPUT, Kind.KEY):
+        for value, (role, _) in program.sources.items():
+            if role in (Role.INPUT, Role.KEY):
                 continue
             gaps = sorted({gap_of[i] for i in self._readers.get(value, [0])})
             # A leaf counts for a chunk at the first of its gaps that reads it.

@@ -16,7 +16,7 @@ from pipeactor.model import chunks, closure, cutting, obstacles, outline
 from pipeactor.model.closure import Closure
 from pipeactor.model.model import Model
 from pipeactor.model.routing import Router, Signatures, array_paths
-from pipeactor.model.tracing import Function, Kind, Trace
+from pipeactor.model.tracing import Function, ModelTrace, Role
 
 
 class CutModel:
@@ -46,9 +46,9 @@ class CutModel:
         or_fewer: bool = False,
     ) -> None:
         self.model, self._devices = model, devices
-        self._layouts = {Kind.PARAM: outline.of_params(model.layer)}
+        self._layouts = {Role.PARAM: outline.of_params(model.layer)}
         if (state := outline.of_state(model)) is not None:
-            self._layouts[Kind.STATE] = state
+            self._layouts[Role.STATE] = state
         flat = trees.flatten(example)
         with self._mesh():
             try:
@@ -67,28 +67,28 @@ class CutModel:
     def chunks(self, seed: int) -> list[chunks.Chunk]:
         return chunks.chunks(self.model, self.cut, self._closed, seed)
 
-    def _trace(self, example: trees.Flat, train: bool) -> tuple[Signature, Trace]:
+    def _trace(self, example: trees.Flat, train: bool) -> tuple[Signature, ModelTrace]:
         whole = self._function(Closure(None, [self.model.layer.fn]), [])
 
         def check_numbers(x: Signature, train: bool) -> None:
             with self._mesh():
-                Trace(whole, x, train)
+                ModelTrace(whole, x, train)
 
         self._signatures = Signatures(check_numbers)
         x, _ = self._signatures.split(example, train)
         traces = {}
 
         def check_closure(fn: Closure, weights: list[Any]) -> None:
-            trace = Trace(self._function(fn, weights), x, train)
+            trace = ModelTrace(self._function(fn, weights), x, train)
             if train and weights:
                 _differentiate(trace)
             traces[len(weights)] = trace
 
         _, self._closed = closure.separate(self.model.layer.fn, check_closure)
-        return x, traces.get(len(self._closed)) or Trace(whole, x, train)
+        return x, traces.get(len(self._closed)) or ModelTrace(whole, x, train)
 
     def _function(self, fn: Closure, weights: list[Any]) -> Function:
-        layouts = self._layouts | {Kind.CLOSED: outline.of_arrays(*jax.tree.flatten(weights))}
+        layouts = self._layouts | {Role.CLOSED: outline.of_arrays(*jax.tree.flatten(weights))}
         layer = self.model.layer
         return Function(fn, layouts, declares(layer, "key"), declares(layer, "train"))
 
@@ -104,14 +104,14 @@ class CutModel:
             yield
 
 
-def _differentiate(trace: Trace) -> None:
+def _differentiate(trace: ModelTrace) -> None:
     """A custom gradient is traced late, and raises then if it closes over a traced weight."""
     run = trace.function(trace.inputs, trace.outputs)
-    leaves = trace.model.layouts[Kind.PARAM].leaves
+    leaves = trace.model.layouts[Role.PARAM].leaves
     trained = [
         i
-        for i, (kind, part) in enumerate(trace.sources.values())
-        if kind is Kind.PARAM and leaves[part.leaf].trainable
+        for i, (role, part) in enumerate(trace.sources.values())
+        if role is Role.PARAM and leaves[part.leaf].trainable
     ]
 
     def gradient(*args: Any) -> Any:

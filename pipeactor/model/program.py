@@ -15,7 +15,7 @@ from pipeactor.compute.slicing.regions import Step
 from pipeactor.model import work
 from pipeactor.model.layout import Part
 from pipeactor.model.scans import Bounds, Range, Scans
-from pipeactor.model.tracing import Kind, Remat, Source
+from pipeactor.model.tracing import Remat, Role, Source
 
 
 class Node(NamedTuple):
@@ -34,7 +34,7 @@ class Node(NamedTuple):
         return self.eqn is not None and bool(self.eqn.effects)
 
 
-class Program:
+class SplitTrace:
     """The trace, with the leaves in `sliced` given in slices and the loops in `splits` split.
 
     Attributes:
@@ -55,11 +55,11 @@ class Program:
         self.constants = {self._value(Region(v)): array for v, array in trace.constants.items()}
         self.sources: dict[int, Source] = {}
         written: dict[int, Region] = {}
-        for whole, (kind, part) in trace.sources.items():
+        for whole, (role, part) in trace.sources.items():
             for span in sliced[whole].spans if whole in sliced else [None]:
                 value = self._value(Region(whole, span))
-                self.sources[value] = Source(kind, Part(part.leaf, *span) if span else part)
-                if kind is Kind.STATE:
+                self.sources[value] = Source(role, Part(part.leaf, *span) if span else part)
+                if role is Role.STATE:
                     written[value] = Region(trace.new_state[part.leaf], span)
                     self._check_rows(whole, written[value])
         results = [Region(value) for value in trace.outputs[: trace.result.array_count]]
@@ -78,7 +78,7 @@ class Program:
         if new.span is not None:
             before, after = (self.trace.avals[value].shape for value in (old, new.value))
             if after[new.span.axis :][:1] != (before[new.span.axis],):
-                leaves = self.trace.model.layouts[Kind.STATE].leaves
+                leaves = self.trace.model.layouts[Role.STATE].leaves
                 raise ValueError(
                     f"state{leaves[self.trace.sources[old].part.leaf].path} is divided among the "
                     f"stages along axis {new.span.axis}, which cannot change its length, but "

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from pipeactor.compute import slicing
 from pipeactor.compute.graph import Op, bind
 from pipeactor.compute.slicing import Region, Slicing, Span, scan_counts
-from pipeactor.model.tracing import Kind, Trace
+from pipeactor.model.tracing import ModelTrace, Role
 
 Bounds = tuple[int, ...]
 
@@ -29,17 +29,17 @@ class Range(NamedTuple):
 class Scans:
     """The loops of a trace that can be cut between their iterations, in order."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: ModelTrace) -> None:
         self._trace = trace
 
-        def following(*kinds: Kind) -> set[int]:
-            return trace.dependents(v for v, s in trace.sources.items() if s.kind in kinds)
+        def following(*roles: Role) -> set[int]:
+            return trace.dependents(v for v, s in trace.sources.items() if s.role in roles)
 
-        inputs = [v for v, s in trace.sources.items() if s.kind is Kind.INPUT]
+        inputs = [v for v, s in trace.sources.items() if s.role is Role.INPUT]
         data = [value for value in inputs if trace.avals[value].ndim]
         self._data = trace.dependents([*data, *trace.effect_results()])
-        self._weights = following(Kind.PARAM, Kind.CLOSED, Kind.STATE) - self._data
-        varying = following(Kind.INPUT, Kind.KEY, Kind.STATE)
+        self._weights = following(Role.PARAM, Role.CLOSED, Role.STATE) - self._data
+        varying = following(Role.INPUT, Role.KEY, Role.STATE)
         self.ops = [
             op
             for op in trace.ops
@@ -105,13 +105,13 @@ class Scans:
         return found
 
     def _is_sharded(self, value: int, axis: int) -> bool:
-        kind, part = self._trace.sources[value]
-        spec = self._trace.model.layouts[kind].leaves[part.leaf].spec
+        role, part = self._trace.sources[value]
+        spec = self._trace.model.layouts[role].leaves[part.leaf].spec
         return isinstance(spec, jax.P) and axis < len(spec) and spec[axis] is not None
 
     def split(
         self, splits: Mapping[int, Bounds]
-    ) -> tuple[Trace, dict[int, Range], dict[int, Slicing]]:
+    ) -> tuple[ModelTrace, dict[int, Range], dict[int, Slicing]]:
         """The trace with a loop for each range; the ranges by the ids of these operations; and the
         slicing of each stacked operand that is computed, so that it never has to exist whole.
         """

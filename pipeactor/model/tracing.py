@@ -23,7 +23,7 @@ from pipeactor.model.layout import Layout, Part
 _INLINED = frozenset({"jit", "closed_call"})
 
 
-class Kind(enum.Enum):
+class Role(enum.Enum):
     """What an argument of the traced function is."""
 
     PARAM = enum.auto()
@@ -36,7 +36,7 @@ class Kind(enum.Enum):
 
 
 class Source(NamedTuple):
-    kind: Kind
+    role: Role
     part: Part
 
 
@@ -45,7 +45,7 @@ class Function:
     """All that a process needs to trace a model. It holds none of the model's weights."""
 
     closure: Closure
-    layouts: Mapping[Kind, Layout]
+    layouts: Mapping[Role, Layout]
     """Of the parameters, the closed-over arrays and, if there is one, the state."""
     wants_key: bool
     wants_train: bool
@@ -59,7 +59,7 @@ class Remat(NamedTuple):
     prevent_cse: bool
 
 
-class Trace(Graph):
+class ModelTrace(Graph):
     """The model for one signature, with the bodies of `jit` and `checkpoint` inlined.
 
     Its outputs are the arrays of `result`, and then those of the new state.
@@ -80,16 +80,16 @@ class Trace(Graph):
     ) -> None:
         self.model, self._x, self._train = function, x, train
         shapes: dict[Source, Any] = {
-            Source(kind, Part(position)): leaf.abstract
-            for kind, layout in function.layouts.items()
+            Source(role, Part(position)): leaf.abstract
+            for role, layout in function.layouts.items()
             for position, leaf in layout.leaves.items()
             if leaf.original == position
         }
-        shapes |= {Source(Kind.STATE, Part(i)): shape for i, shape in (state_types or {}).items()}
-        shapes |= {Source(Kind.INPUT, Part(i)): shape for i, shape in enumerate(x.shapes())}
+        shapes |= {Source(Role.STATE, Part(i)): shape for i, shape in (state_types or {}).items()}
+        shapes |= {Source(Role.INPUT, Part(i)): shape for i, shape in enumerate(x.shapes())}
         if function.wants_key:
             key = jax.eval_shape(jax.random.key, 0) if key is None else key
-            shapes[Source(Kind.KEY, Part(0))] = jax.ShapeDtypeStruct(key.shape, key.dtype)
+            shapes[Source(Role.KEY, Part(0))] = jax.ShapeDtypeStruct(key.shape, key.dtype)
         self.remats: dict[int, tuple[Remat, ...]] = {}
         self._open: tuple[Remat, ...] = ()
 
@@ -98,26 +98,26 @@ class Trace(Graph):
 
         super().__init__(model, list(shapes.values()), _INLINED)
         self.sources = dict(zip(self.inputs, shapes, strict=True))
-        positions = function.layouts[Kind.STATE].leaves if Kind.STATE in function.layouts else ()
+        positions = function.layouts[Role.STATE].leaves if Role.STATE in function.layouts else ()
         self.new_state = dict(zip(positions, self.outputs[self.result.array_count :], strict=True))
 
     def _call(self, arrays: Mapping[Source, Any]) -> list[Any]:
         layouts = self.model.layouts
         given = {
-            kind: layout.tree(
-                {i: arrays[Source(kind, Part(leaf.original))] for i, leaf in layout.leaves.items()}
+            role: layout.tree(
+                {i: arrays[Source(role, Part(leaf.original))] for i, leaf in layout.leaves.items()}
             )
-            for kind, layout in layouts.items()
+            for role, layout in layouts.items()
         }
-        x = self._x.fill(array for source, array in arrays.items() if source.kind is Kind.INPUT)
-        fn = self.model.closure.fill(given[Kind.CLOSED])
+        x = self._x.fill(array for source, array in arrays.items() if source.role is Role.INPUT)
+        fn = self.model.closure.fill(given[Role.CLOSED])
         if self.model.wants_key:  # the stage has already made it the model's own
-            fn = functools.partial(fn, key=arrays[Source(Kind.KEY, Part(0))])
-        layer = Layer(fn, state=() if Kind.STATE in layouts else None)
-        loaded = LoadedLayer(0, layer, (), lambda _: given[Kind.PARAM], (), {})
-        y, state = loaded.call((), trees.unflatten(x), given.get(Kind.STATE), None, self._train)
+            fn = functools.partial(fn, key=arrays[Source(Role.KEY, Part(0))])
+        layer = Layer(fn, state=() if Role.STATE in layouts else None)
+        loaded = LoadedLayer(0, layer, (), lambda _: given[Role.PARAM], (), {})
+        y, state = loaded.call((), trees.unflatten(x), given.get(Role.STATE), None, self._train)
         self.result, results = split_traced(y)
-        return results + (_state_arrays(layouts[Kind.STATE], state) if layer.state == () else [])
+        return results + (_state_arrays(layouts[Role.STATE], state) if layer.state == () else [])
 
     def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
         if eqn.primitive.name in REMAT and not eqn.params["differentiated"]:
