@@ -18,7 +18,7 @@ from pipeactor.core.layer import Layer
 from pipeactor.model import work
 from pipeactor.model.model import Model
 from pipeactor.model.prepared import CutModel
-from pipeactor.model.tracing import Kind
+from pipeactor.model.tracing import Role
 from pipeactor.plan.cut import cheapest_cut
 from pipeactor.worker.warmup.cost_estimator import CostEstimator
 
@@ -89,7 +89,7 @@ def _of_model(model: Model, example: Any, stages: int, train: bool) -> list[Stag
     return [
         Stage(
             share,
-            sum(layouts[k].nbytes(part) for k, part in cut.held(i, Kind.PARAM, Kind.CLOSED)),
+            sum(layouts[k].nbytes(part) for k, part in cut.held(i, Role.PARAM, Role.CLOSED)),
             sent[i],
             cut.params.paths([i]),
         )
@@ -119,7 +119,7 @@ def _of_layers(layers: Sequence[Layer], example: Any, stages: Any) -> list[Stage
         infos = [info for index in own for info in estimator.leaves(index)]
         held = {info.tie or info: work.nbytes(info) for info in infos}
         sent = sizes[own[-1]] if own.stop < len(layers) else 0
-        made.append(Stage(share, sum(held.values()), sent, [f"[{i.layer}]{i.path}" for i in infos]))
+        made.append(Stage(share, sum(held.values()), sent, [info.path_in_list for info in infos]))
     return made
 
 
