@@ -55,7 +55,7 @@ async def test_training_from_init_equals_one_process():
             params, state, grads = step(params, state)
             assert_close((await trainer.value_and_grad(X, X))[1], grads, rtol=1e-3, atol=1e-3)
             result = await trainer.step(X, X)
-            assert result.grad_norm == pytest.approx(optax.tree.norm(grads), rel=1e-4)
+            assert result.grad_norm == pytest.approx(float(optax.tree.norm(grads)), rel=1e-4)
         assert_close(await trainer.params(), params, atol=1e-4)
 
 
