@@ -20,7 +20,7 @@ from pipeactor.worker.training import TrainConfig
 
 @dataclass(frozen=True)
 class StepResult:
-    """`step` is `step_count` afterwards. `aux` holds the loss's metrics, with `has_aux`."""
+    """What a step gives. `step` is `step_count` afterwards, and `aux` the loss's metrics."""
 
     loss: float
     grad_norm: float

@@ -23,7 +23,9 @@ class NewerFormatError(CheckpointError):
 
 
 class Manifest(NamedTuple):
-    """Each of `parts` is one Orbax checkpoint in the folder `revision`, described by:
+    """What a checkpoint holds.
+
+    Each of `parts` is one Orbax checkpoint in the folder `revision`, described by:
 
     leaves: The record of each array, by name.
     files: The size and checksum of each file, by its path within the part.

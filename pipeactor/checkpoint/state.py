@@ -27,7 +27,7 @@ _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
 class StateCodec:
-    """For the state of the layer `where`, which began as `initial`. It holds no array."""
+    """Encodes the state of the layer `where`, which began as `initial`. It holds no array."""
 
     def __init__(self, initial: trees.Flat, where: str) -> None:
         self._where = where

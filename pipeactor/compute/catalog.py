@@ -19,7 +19,10 @@ class Entry(NamedTuple):
 
 
 class Catalog:
-    """Raises ValueError if tied leaves disagree. `ties` lists each one's places in model order."""
+    """The shapes, ties and stages of all the model's parameters.
+
+    Raises ValueError if tied leaves disagree. `ties` lists each one's places in model order.
+    """
 
     def __init__(self, entries: Sequence[Entry], layer_stages: Sequence[int]) -> None:
         self.entries, self.layer_stages = entries, layer_stages

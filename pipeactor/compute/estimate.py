@@ -15,7 +15,7 @@ _FLOPS_PER_TRANSCENDENTAL = 10
 
 
 class Speed(NamedTuple):
-    """Per second. Bytes are counted before fusion, so they go faster than any memory does."""
+    """A device's rates per second. Bytes are counted before fusion, so theirs is high."""
 
     flops: float
     bytes: float

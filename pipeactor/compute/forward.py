@@ -18,7 +18,9 @@ from pipeactor.compute.signature import Signature
 
 
 class Forward:
-    """Its arguments are `run.parameters()` and then the arrays of `layouts`.
+    """The program of a forward pass in training.
+
+    Its arguments are `group.parameters()` and then the arrays of `layouts`.
 
     `trained` and `active` are the positions, among the parameters and among the arrays of x, to
     differentiate by. With an `objective`, y is `(total, weight, metrics)`.

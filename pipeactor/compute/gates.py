@@ -14,7 +14,9 @@ from jax.custom_derivatives import SymbolicZero
 
 
 class Gate:
-    """Pass arrays through it inside `jax.vjp`.
+    """An identity that records which derivatives pass it.
+
+    Pass arrays through it inside `jax.vjp`.
 
     Attributes:
         active: After the forward trace, the positions that depend on what is differentiated.

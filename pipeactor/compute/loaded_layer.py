@@ -58,7 +58,10 @@ def flatten_params(layer: Layer, params: Any) -> tuple[list[Any], Callable[[list
 
 
 class LoadedLayer:
-    """`slots` maps each array's position among the leaves to its slot in the rank's weights."""
+    """A layer whose parameters have been made.
+
+    `slots` maps each array's position among the leaves to its slot in the rank's weights.
+    """
 
     def __init__(
         self,

@@ -20,7 +20,10 @@ _FRUGAL_ON_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED
 
 
 class Placement:
-    """`devices` are those of a whole stage replica, in the same order in each of its processes."""
+    """The devices and the mesh on which a rank places arrays and compiles programs.
+
+    `devices` are those of a whole stage replica, in the same order in each of its processes.
+    """
 
     def __init__(self, devices: Sequence[Any], *, use_mesh: bool = False) -> None:
         self.mesh = Mesh(np.array(devices), (MODEL_AXIS,), axis_types=(AxisType.Auto,))

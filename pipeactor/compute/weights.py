@@ -22,7 +22,9 @@ from pipeactor.core.trees import Flat
 
 
 class Weights:
-    """Each array has a slot; the places of a tied leaf on this rank share one.
+    """The parameters and layer state of one rank.
+
+    Each array has a slot; the places of a tied leaf on this rank share one.
 
     Attributes:
         arrays, infos, shardings: By slot. A plain layer's arrays stay as given, with no sharding.

@@ -37,7 +37,7 @@ class InProcess(Launcher):
         return _InProcessFleet()
 
     def _default_ranks(self, devices: int) -> int:
-        return resources.survey(os.environ, None).room(devices)
+        return resources.detect(os.environ, None).room(devices)
 
 
 class _ActorThread(threading.Thread):

@@ -49,7 +49,7 @@ class Local(Launcher):
         return self._hardware().room(devices)
 
     def _hardware(self) -> resources.Hardware:
-        return resources.survey({**os.environ, **(self.env or {})}, self.platform)
+        return resources.detect({**os.environ, **(self.env or {})}, self.platform)
 
 
 class _LocalFleet(Fleet):

@@ -23,7 +23,9 @@ _PROGRAM = "import gc; gc.disable(); from pipeactor.worker.process.main import m
 
 
 class StageProcess:
-    """`on_line(stream, line)` and `on_exit()` are called from a thread of its own.
+    """A child process that serves one rank.
+
+    `on_line(stream, line)` and `on_exit()` are called from a thread of its own.
 
     If `tied`, the kernel kills the process when the thread that started it ends.
     """

@@ -20,7 +20,10 @@ _LISTING_SECONDS = 20.0
 
 
 class Hardware(NamedTuple):
-    """`platform` is what ranks will compute on. A quota can keep `threads` below `len(cores)`."""
+    """A machine's cores and accelerators.
+
+    `platform` is what ranks will compute on. A quota can keep `threads` below `len(cores)`.
+    """
 
     platform: str
     cores: list[int]
@@ -34,7 +37,7 @@ class Hardware(NamedTuple):
         return max(1, len(accelerators or range(self.threads)) // devices)
 
 
-def survey(env: Mapping[str, str], platform: str | None) -> Hardware:
+def detect(env: Mapping[str, str], platform: str | None) -> Hardware:
     """The hardware, as ranks with this environment would find it."""
     chosen = environment.chosen_platform(env, platform)
     found_gpus, found_chips = [], []

@@ -27,7 +27,10 @@ class Event(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """`span` is on the receiver's rank, from the send until all of the message has arrived."""
+    """A message between two ranks.
+
+    `span` is on the receiver's rank, from the send until all of the message has arrived.
+    """
 
     sender: int
     span: Event
@@ -37,7 +40,10 @@ class Transfer(NamedTuple):
 
 @dataclass
 class Recording:
-    """Times are seconds since the first span. `schedule` is a name and its chunks, in training."""
+    """The spans and transfers of all ranks, on one clock.
+
+    Times are seconds since the first span. `schedule` is a name and its chunks, in training.
+    """
 
     topology: Topology
     chunk_stages: Sequence[int]

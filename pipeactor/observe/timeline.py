@@ -32,7 +32,7 @@ _LEGEND_PITCH = 20
 
 
 class Bar(NamedTuple):
-    """`kind` is a key of `COLOURS`. A `shaded` span is darker, to tell neighbours apart."""
+    """A stretch of time, drawn in the colour of its `kind`, and darker if `shaded`."""
 
     start: float
     end: float
@@ -81,7 +81,7 @@ class _Axis:
 
 
 def simulated_panel(title: str, schedule: Schedule, simulation: Simulation) -> Panel:
-    """One row per stage, labelled by microbatch. Every second piece of a stage is shaded."""
+    """One row per stage, labelled by microbatch. Every second chunk of a stage is shaded."""
     rows = []
     for stage, timed in enumerate(simulation.spans):
         shaded = [piece for piece, at in enumerate(schedule.piece_stages) if at == stage][1::2]

@@ -159,7 +159,7 @@ class Inspect(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """`action` is "start", "clock" or "stop"."""
+    """Control tracing. `action` is "start", "clock" or "stop"."""
 
     id: int
     action: str
@@ -175,7 +175,7 @@ class Flush(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`mode` is "step", "grad" or "evaluate". `shares` is each microbatch's part of the rows."""
+    """Run a batch, as a "step", for its "grad", or to "evaluate". `shares` divide its rows."""
 
     id: int
     mode: str
@@ -206,7 +206,7 @@ class Abort(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """It comes only after every rank has voted."""
+    """The end of a transaction. It comes only after every rank has voted."""
 
     id: int
     commit: bool
@@ -246,7 +246,7 @@ class Failed(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """`rank` cannot be reached, or, if it is the sender, cannot go on."""
+    """A report that `rank` cannot be reached or, if it is the sender, cannot go on."""
 
     rank: int
     reason: str

@@ -31,7 +31,9 @@ Handler = Callable[[Session, Any, Any], Outgoing | None]
 
 
 class Handlers:
-    """`by_type` has a handler for each request that the rank can serve so far.
+    """A rank's model, and its handlers of requests.
+
+    `by_type` has a handler for each request that the rank can serve so far.
 
     `shelf` holds the objects that a caller in the same process hands over unpickled.
     """

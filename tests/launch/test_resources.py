@@ -52,11 +52,11 @@ def test_without_it_the_driver_is_asked(tmp_path, listing, expected):
 def test_gpus_count_unasked_only_if_jax_has_the_plugin_for_them(tmp_path, monkeypatch):
     env = {"CUDA_VISIBLE_DEVICES": "0,1", "TPU_VISIBLE_CHIPS": ""}
     monkeypatch.setattr("sys.path", [str(tmp_path)])
-    assert resources.survey(env, None).platform == "cpu"
+    assert resources.detect(env, None).platform == "cpu"
     (tmp_path / "jax_cuda13_pjrt-0.12.1.dist-info").mkdir()
-    assert resources.survey(env, None).platform == "gpu"
-    assert resources.survey(env | {"JAX_PLATFORMS": "cpu"}, None).gpus == []
-    assert resources.survey(env, "cpu").gpus == []
+    assert resources.detect(env, None).platform == "gpu"
+    assert resources.detect(env | {"JAX_PLATFORMS": "cpu"}, None).gpus == []
+    assert resources.detect(env, "cpu").gpus == []
 
 
 @pytest.mark.parametrize(("text", "cores"), [("max 100000\n", None), ("150000 100000\n", 2)])

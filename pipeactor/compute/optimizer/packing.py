@@ -26,11 +26,11 @@ class Packing:
         self._avals = avals
         self.values = [value for values in self.sends.values() for value in values]
         self._vectors = self._by_dtype(self.values)
-        self._pieces: dict[np.dtype, list[tuple[int, int]]] = {d: [] for d in self._vectors}
+        self._places: dict[np.dtype, list[tuple[int, int]]] = {d: [] for d in self._vectors}
         counts: Counter[int] = Counter()
         for part, values in self.sends.items():
             for dtype in self._by_dtype(values):
-                self._pieces[dtype].append((part.stage, counts[part.stage]))
+                self._places[dtype].append((part.stage, counts[part.stage]))
                 counts[part.stage] += 1
         self.shapes = [
             jax.ShapeDtypeStruct((sum(math.prod(avals[v].shape) for v in values),), dtype)
@@ -58,8 +58,8 @@ class Packing:
     def join(self, gathered: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
         """All stages' vectors as one per type, of the shapes `self.shapes`."""
         return [
-            np.concatenate([gathered[stage][index] for stage, index in pieces])
-            for pieces in self._pieces.values()
+            np.concatenate([gathered[stage][index] for stage, index in places])
+            for places in self._places.values()
         ]
 
     def unpack(self, vectors: Sequence[jax.Array]) -> dict[int, jax.Array]:
@@ -70,7 +70,7 @@ class Packing:
             for value in values:
                 aval = self._avals[value]
                 stop = start + math.prod(aval.shape)
-                piece = jax.lax.slice(vector, (start,), (stop,))
-                arrays[value] = piece.reshape(aval.shape).astype(aval.dtype)
+                span = jax.lax.slice(vector, (start,), (stop,))
+                arrays[value] = span.reshape(aval.shape).astype(aval.dtype)
                 start = stop
         return arrays

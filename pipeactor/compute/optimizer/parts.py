@@ -18,7 +18,7 @@ PARTS_PER_STAGE = 16
 
 
 class Part(NamedTuple):
-    """Only scalars pass between parts, within a stage as between stages."""
+    """Some of a stage's leaves. Only scalars pass between parts, as between stages."""
 
     stage: int
     number: int = 0

@@ -21,7 +21,7 @@ Exchange = Callable[[list[np.ndarray]], list[list[np.ndarray]]]
 
 
 class BoundProgram(NamedTuple):
-    """Called with a stage's inputs, followed by the vectors that it has received so far."""
+    """A program that picks its arguments from a stage's inputs and the vectors received."""
 
     compiled: jax.stages.Compiled
     positions: list[int]

@@ -48,7 +48,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class StateLayout:
-    """For each leaf a `Slot`, or the leaf itself if it is a Python value that never changes."""
+    """The structure of a state: for each leaf a `Slot`, or a Python value that never changes."""
 
     treedef: Any
     names: list[str]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Kind(enum.Enum):
-    """A pass over a piece. `INPUT_GRAD` and `WEIGHT_GRAD` are the two halves of `BACKWARD`."""
+    """A pass over a chunk. `INPUT_GRAD` and `WEIGHT_GRAD` are the two halves of `BACKWARD`."""
 
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -15,7 +15,7 @@ class Kind(enum.Enum):
 
 
 class Action(NamedTuple):
-    """One pass of one microbatch over one piece. Pieces are numbered in model order."""
+    """One pass of one microbatch over one chunk, whose number in model order is `piece`."""
 
     kind: Kind
     piece: int

@@ -1,4 +1,4 @@
-"""The five schedules by name, and where each puts the model's pieces."""
+"""The five schedules by name, and where each puts the model's chunks."""
 
 import functools
 
@@ -18,7 +18,7 @@ NAMES = tuple(_ORDERS)
 
 
 def piece_stages(name: str, stages: int, chunks: int | None = None) -> tuple[int, ...]:
-    """Return the stage that holds each piece of the model, in model order."""
+    """Return the stage that holds each chunk of the model, in model order."""
     chunks = _chunks(name, chunks)
     down = tuple(range(checks.integer("stages", stages)))
     return down + down[::-1] if name == "zb-v" else down * chunks
@@ -42,7 +42,7 @@ def _build(name: str, stages: int, microbatches: int, chunks: int) -> Schedule:
 
 
 def _chunks(name: str, chunks: int | None) -> int:
-    """Check the schedule's name, and return its number of pieces per stage."""
+    """Check the schedule's name, and return its number of chunks per stage."""
     if not isinstance(name, str) or name not in NAMES:
         error = ValueError if isinstance(name, str) else TypeError
         raise error(f"schedule must be one of {', '.join(map(repr, NAMES))}, not {name!r}")

@@ -25,16 +25,16 @@ def one_forward_one_backward(
 
 
 def interleaved(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
-    """1F1B over several pieces: a round of microbatches passes one piece, then the next."""
+    """1F1B over several chunks: a round of microbatches passes one chunk, then the next."""
     if chunks == 1:
         return one_forward_one_backward(stage, stages, microbatches, chunks)
-    pieces = range(stage, stages * chunks, stages)
+    own = range(stage, stages * chunks, stages)
     forwards: list[Action] = []
     backwards: list[Action] = []
     leads: list[int] = []
     for members in _rounds(microbatches, stages):
-        forwards += [Action(Kind.FORWARD, p, index) for p in pieces for index in members]
-        backwards += [Action(Kind.BACKWARD, p, index) for p in pieces[::-1] for index in members]
+        forwards += [Action(Kind.FORWARD, p, index) for p in own for index in members]
+        backwards += [Action(Kind.BACKWARD, p, index) for p in own[::-1] for index in members]
         lead = (chunks - 1) * len(members) + 2 * (stages - 1 - stage)
         leads += [lead] * (chunks * len(members))
     return _alternate(forwards, backwards, leads)
@@ -81,8 +81,8 @@ def zero_bubble_v(stage: int, stages: int, microbatches: int, chunks: int) -> li
     return [action for action in actions if action.microbatch < microbatches]
 
 
-def _split_passes(piece: int) -> list[tuple[Kind, int]]:
-    return [(kind, piece) for kind in (Kind.FORWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD)]
+def _split_passes(chunk: int) -> list[tuple[Kind, int]]:
+    return [(kind, chunk) for kind in (Kind.FORWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD)]
 
 
 def _rounds(microbatches: int, stages: int) -> list[range]:

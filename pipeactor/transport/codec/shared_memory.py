@@ -21,7 +21,10 @@ _SIZE = 2 * _BLOCKS_OF_EACH_KIND * BLOCK_BYTES
 
 
 class Block:
-    """`used` bytes of `memory` are taken. The block is vacated when nothing refers to it."""
+    """A part of the pool that is lent for one input or result.
+
+    `used` bytes of `memory` are taken. The block is vacated when nothing refers to it.
+    """
 
     __slots__ = ("_vacate", "memory", "number", "used")
 
@@ -36,7 +39,10 @@ class Block:
 
 
 class SharedMemoryPool:
-    """Without a `path`, a new one. Raises OSError where the system has no such memory."""
+    """Shared memory in blocks of one size.
+
+    Without a `path`, a new one. Raises OSError where the system has no such memory.
+    """
 
     def __init__(self, path: str | None = None) -> None:
         if not hasattr(os, "memfd_create"):

@@ -20,7 +20,9 @@ _PROBE_INTERVAL = 0.05
 
 
 class Credits:
-    """Lives on the rank program's loop.
+    """The flow control of one rank's sends.
+
+    Lives on the rank program's loop.
 
     Ranks that all send before they receive would wait for each other's credit for ever. A blocked
     sender therefore sends a probe along the chain of waits, and widens its window if it comes back.

@@ -43,6 +43,7 @@ class SocketAuth:
             secret = hashlib.scrypt(secret, salt=b"pipeactor", n=1 << 14, r=8, p=1)
             self._secret_key = z85.encode(hashlib.sha256(b"curve" + secret).digest())
             self._public_key = zmq.curve_public(self._secret_key)
+        # The salt stays as released, so that another version is told why it is refused.
         self.auth_tag = hashlib.sha256(b"badge" + secret).digest()[:_AUTH_TAG_BYTES]
 
     def listen(self, socket: zmq.Socket, port: int = 0) -> str:

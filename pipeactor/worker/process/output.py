@@ -52,7 +52,7 @@ class _Relay:
 
 
 class Echo:
-    """For a stage whose output nobody captures: shows each line here, and in the caller too."""
+    """Shows each line here and in the caller, for a stage whose output nobody captures."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank

@@ -68,7 +68,7 @@ class Tracer:
             self._notes.append((_span, span, end, self._jobs.current))
 
     def _on_shapes(self) -> bool:
-        """Whether the rank only rehearses a step, in order to compile it."""
+        """Whether the rank only passes shapes through a step, in order to compile it."""
         job = self._jobs.current
         return job is not None and type(job[0]) is m.WarmUp
 
