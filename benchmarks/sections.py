@@ -92,7 +92,11 @@ MEMORY = [
     Contender("jax-all-cores", "memory_jax"),
     Contender("pipeactor", "memory_pipeactor", {"stages": 4}),
 ]
-MEMORY_FORMS = {"layers": "a list of layers", "unrolled": "a Model", "scanned": "a scanned Model"}
+MEMORY_FORMS = [
+    ("memory", "layers", "a list of layers"),
+    ("memory-model", "unrolled", "a Model"),
+    ("memory-scanned", "scanned", "a scanned Model"),
+]
 GROWTH = [Contender("pipeactor", "growth_pipeactor", PLAIN)]
 GPT2 = [
     Contender("pipeactor-1-stage", "gpt2_pipeactor", {"stages": 1}, needs="tokenizers"),
@@ -165,7 +169,7 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
         ),
         *(
             Comparison(
-                "memory",
+                section,
                 f"Peak resident memory under AdamW, in one process and on four stages: {title}",
                 # 1 GiB of parameters
                 model(1024, 8, blocks=32, microbatches=4) | {"steps": 2, "form": form},
@@ -175,7 +179,7 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
                 once=True,
                 cpu_only=True,
             )
-            for form, title in MEMORY_FORMS.items()
+            for section, form, title in MEMORY_FORMS
         ),
         Comparison(
             "growth",
