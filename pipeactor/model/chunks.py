@@ -20,7 +20,7 @@ from pipeactor.model.cut import Cut
 from pipeactor.model.initialization import make_parts
 from pipeactor.model.layout import Layout, Part, describe_types
 from pipeactor.model.model import Model
-from pipeactor.model.routing import Header
+from pipeactor.model.routing import Header, message, read_message
 from pipeactor.model.tracing import ModelTrace, Role, Source
 
 _TRACES_KEPT = 16
@@ -95,9 +95,10 @@ class _Tracer:
         return _Tracer, (self.cut,)
 
     def _assign(
-        self, text: str, train: bool, key: Any, types: str | None, _: Any
+        self, text: str | None, train: bool, key: Any, types: str | None, _: Any
     ) -> ChunkAssignment:
-        header, state = Header.decode(text), self.cut.state
+        header = Header.of(self.cut, self.cut.example) if text is None else Header.decode(text)
+        state = self.cut.state
         state_types = None if state is None or types is None else state.read_types(types)
         trace = ModelTrace(self.cut.function, header.x, train, key, state_types)
         return ChunkAssignment(self.cut, trace, header.deliveries)
@@ -106,12 +107,12 @@ class _Tracer:
 def _run(
     tracer: _Tracer, index: int, params: Any, x: Any, *, key: Any, train: bool, state: Any = None
 ) -> Any:
-    """A chunk's function. Each edge has a list of arrays, and the chain has the header too."""
+    """A chunk's function. The header comes from the chunk before it, and goes to the next."""
     cut = tracer.cut
     incoming = [edge for edge in cut.edges if edge[1] == index]
     outgoing = [edge for edge in cut.edges if edge[0] == index]
-    messages = list(x) if len(incoming) > 1 else [x]
-    *messages[-1], header = messages[-1]
+    received = list(map(read_message, x if len(incoming) > 1 else [x]))
+    header = received[-1][1]
     key_type = None if key is None else jax.ShapeDtypeStruct(key.shape, key.dtype)
     # Stages that are threads share a tracer, but a trace may name the devices of one.
     thread = threading.get_ident()
@@ -126,16 +127,16 @@ def _run(
     arrays.update(zip(kept, state["arrays"] if state else (), strict=True))
     if key is not None:
         arrays[values[Source(Role.KEY, Part(0))]] = key
-    for edge, message in zip(incoming, messages, strict=True):
-        arrays.update(zip(assignment.sent[edge], message, strict=True))
+    for edge, (given, _) in zip(incoming, received, strict=True):
+        arrays.update(zip(assignment.sent[edge], given, strict=True))
 
     sent = [assignment.sent[edge] for edge in outgoing] or [traced.results]
     written = [traced.writes[value] for value in kept]
     program.evaluate(assignment.nodes[index], arrays, {*written}.union(*sent))
     results = [[_typed(arrays[value], traced.avals[value]) for value in each] for each in sent]
     if outgoing:
-        results[0].append(header)
-        y = tuple(results) if len(outgoing) > 1 else results[0]
+        messages = [message(each, None if i else header) for i, each in enumerate(results)]
+        y = tuple(messages) if len(outgoing) > 1 else messages[0]
     else:
         y = trees.unflatten(traced.trace.result.fill(results[0]))
     if state is None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pipeactor.compute.signature import Signature
 from pipeactor.model.flow import DataRule
 from pipeactor.model.layout import Layout
 from pipeactor.model.scans import Bounds
@@ -42,6 +43,7 @@ class Cut:
 
     function: Function
     hints: Hints
+    example: Signature
     edges: tuple[Edge, ...] = ()
     routes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 

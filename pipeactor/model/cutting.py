@@ -17,6 +17,7 @@ from pipeactor.model.flow import Flow, flow_of
 from pipeactor.model.layout import Part
 from pipeactor.model.places import Candidates
 from pipeactor.model.program import SplitTrace
+from pipeactor.model.routing import array_paths
 from pipeactor.model.scans import Bounds, Range, Scans, even_bounds
 from pipeactor.model.tracing import ModelTrace, Role, Source
 
@@ -59,9 +60,9 @@ def survey(trace: ModelTrace, chunks: int, train: bool) -> Survey:
 
 
 def find_cut(
-    trace: ModelTrace, found: Survey, chunks: int, per_stage: int, paths: Sequence[str]
+    trace: ModelTrace, found: Survey, chunks: int, per_stage: int
 ) -> tuple[Cut, ChunkAssignment]:
-    """The cut, and the example under it. `paths` are those of the example's arrays."""
+    """The cut, and the example under it."""
     candidates, flow = found.candidates, found.candidates.flow
     if chunks > found.most_chunks:
         raise obstacles.too_few_parts(candidates, chunks // per_stage, per_stage)
@@ -86,8 +87,9 @@ def find_cut(
         _splits(flow, found.splits, chunk_of),
         _readers(flow, chunk_of, {s: m for s, m in merged.items() if len(holders[m]) > 1}),
     )
-    cut = Cut(dataclasses.replace(trace.model, layouts=layouts), hints)
+    cut = Cut(dataclasses.replace(trace.model, layouts=layouts), hints, trace.x)
     example = ChunkAssignment(cut, trace, None)
+    paths = array_paths(trace.x)
     routes = {paths[array]: chunks for array, chunks in example.deliveries.items()}
     return dataclasses.replace(cut, edges=tuple(sorted(example.sent)), routes=routes), example
 

@@ -15,7 +15,7 @@ from pipeactor.core.layer import declares
 from pipeactor.model import chunks, closure, cutting, obstacles, outline
 from pipeactor.model.closure import Closure
 from pipeactor.model.model import Model
-from pipeactor.model.routing import Router, Signatures, array_paths
+from pipeactor.model.routing import Router, Signatures
 from pipeactor.model.tracing import Function, ModelTrace, Role
 
 
@@ -52,22 +52,20 @@ class CutModel:
         flat = trees.flatten(example)
         with self._mesh():
             try:
-                x, trace = self._trace(flat, train)
+                trace = self._trace(flat, train)
             except Exception as error:
                 raise obstacles.untraceable(error, trees.describe(flat)) from error
             survey = cutting.survey(trace, stages * per_stage, train)
             if or_fewer:
                 stages = max(1, min(stages, survey.most_chunks // per_stage))
             self.stages, count = stages, stages * per_stage
-            self.cut, self.example = cutting.find_cut(
-                trace, survey, count, per_stage, array_paths(x)
-            )
-        self.route = Router(self.cut, self._signatures, x).route
+            self.cut, self.example = cutting.find_cut(trace, survey, count, per_stage)
+        self.route = Router(self.cut, self._signatures).route
 
     def chunks(self, seed: int) -> list[chunks.Chunk]:
         return chunks.chunks(self.model, self.cut, self._closed, seed)
 
-    def _trace(self, example: trees.Flat, train: bool) -> tuple[Signature, ModelTrace]:
+    def _trace(self, example: trees.Flat, train: bool) -> ModelTrace:
         whole = self._function(Closure(None, [self.model.layer.fn]), [])
 
         def check_numbers(x: Signature, train: bool) -> None:
@@ -85,7 +83,7 @@ class CutModel:
             traces[len(weights)] = trace
 
         _, self._closed = closure.separate(self.model.layer.fn, check_closure)
-        return x, traces.get(len(self._closed)) or ModelTrace(whole, x, train)
+        return traces.get(len(self._closed)) or ModelTrace(whole, x, train)
 
     def _function(self, fn: Closure, weights: list[Any]) -> Function:
         layouts = self._layouts | {Role.CLOSED: outline.of_arrays(*jax.tree.flatten(weights))}

@@ -22,13 +22,21 @@ _MOST_TRIALS = 8
 
 
 class Header(NamedTuple):
-    """What a stage must know of an input to trace the model. It goes from chunk to chunk.
+    """What a stage must know of an input to trace the model.
 
-    `deliveries` has the chunks that the caller sends each array to, by the array's number.
+    It goes from chunk to chunk, unless it is the example's. `deliveries` has the chunks that the
+    caller sends each array to, by the array's number.
     """
 
     x: Signature
     deliveries: Mapping[int, tuple[int, ...]]
+
+    @staticmethod
+    def of(cut: Cut, x: Signature) -> Header:
+        # Unless only the shapes differ, the model may read any array earlier than it did.
+        first = () if _form(x) == _form(cut.example) else (0,)
+        routes = (cut.routes.get(path, (0,)) for path in array_paths(x))
+        return Header(x, {i: tuple(sorted({*first, *route})) for i, route in enumerate(routes)})
 
     def encode(self) -> str:
         """As text, which is a static leaf that is cheap to send and to compare."""
@@ -52,6 +60,8 @@ class Signatures:
 
     def split(self, flat: Flat, train: bool) -> tuple[Signature, list[Any]]:
         numbers = {i for i, leaf in enumerate(flat.leaves) if _is_number(leaf)}
+        if not numbers:
+            return signature.split(flat)
         static = {i for i in numbers if type(flat.leaves[i]) is bool}
         while True:  # a branch may need a number that another branch does not
             x, arrays = _split(flat, static)
@@ -91,29 +101,41 @@ class Signatures:
 
 
 class Router:
-    """`route(x, train)` gives the tree to send to each chunk that the caller has an edge to."""
+    """`route(x, train)` gives the message for each chunk that the caller has an edge to."""
 
-    def __init__(self, cut: Cut, signatures: Signatures, example: Signature) -> None:
-        self._cut, self._signatures, self._example = cut, signatures, example
+    def __init__(self, cut: Cut, signatures: Signatures) -> None:
+        self._cut, self._signatures = cut, signatures
         self._fed = [target for source, target in cut.edges if source == CALLER]
         self._plan = functools.lru_cache(_SIGNATURES_KEPT)(self._make_plan)
 
-    def route(self, x: Any, train: bool) -> dict[int, list[Any]]:
+    def route(self, x: Any, train: bool) -> dict[int, Any]:
         layout, arrays = self._signatures.split(trees.flatten(x), train)
-        header, numbers = self._plan(layout)
-        sent = {chunk: [arrays[i] for i in numbers[chunk]] for chunk in self._fed}
-        sent[0].append(header)
-        return sent
-
-    def _make_plan(self, x: Signature) -> tuple[str, dict[int, list[int]]]:
-        # Unless only the shapes differ, the model may read any array earlier than it did.
-        first = () if _form(x) == _form(self._example) else (0,)
-        deliveries = {
-            i: tuple(sorted({*first, *self._cut.routes.get(path, (0,))}))
-            for i, path in enumerate(array_paths(x))
+        return {
+            chunk: message([arrays[i] for i in numbers], header)
+            for chunk, numbers, header in self._plan(layout)
         }
-        numbers = {c: [i for i, chunks in deliveries.items() if c in chunks] for c in self._fed}
-        return Header(x, deliveries).encode(), numbers
+
+    def _make_plan(self, x: Signature) -> list[tuple[int, list[int], str | None]]:
+        header = Header.of(self._cut, x)
+        text = None if x == self._cut.example else header.encode()
+        return [
+            (c, [i for i, chunks in header.deliveries.items() if c in chunks], None if c else text)
+            for c in self._fed
+        ]
+
+
+def message(arrays: list[Any], header: str | None) -> Any:
+    """What goes along an edge. For an input like the example, it is no more than a layer sends."""
+    if header is not None:
+        return [*arrays, header]
+    return arrays[0] if len(arrays) == 1 else arrays
+
+
+def read_message(tree: Any) -> tuple[list[Any], str | None]:
+    """The arguments of `message`."""
+    if type(tree) is not list:
+        return [tree], None
+    return (tree[:-1], tree[-1]) if tree and type(tree[-1]) is str else (tree, None)
 
 
 def array_paths(x: Signature) -> list[str]:
@@ -131,8 +153,6 @@ def _form(x: Signature) -> dict[str, Any]:
 
 
 def _split(flat: Flat, static: Collection[int]) -> tuple[Signature, list[Any]]:
-    if not static:
-        return signature.split(flat)
     leaves = ["" if i in static else leaf for i, leaf in enumerate(flat.leaves)]
     x, arrays = signature.split(Flat(flat.skeleton, leaves))
     entries = list(x.entries)

@@ -78,7 +78,7 @@ class ModelTrace(Graph):
         key: Any = None,
         state_types: Mapping[int, Any] | None = None,
     ) -> None:
-        self.model, self._x, self._train = function, x, train
+        self.model, self.x, self._train = function, x, train
         shapes: dict[Source, Any] = {
             Source(role, Part(position)): leaf.abstract
             for role, layout in function.layouts.items()
@@ -109,7 +109,7 @@ class ModelTrace(Graph):
             )
             for role, layout in layouts.items()
         }
-        x = self._x.fill(array for source, array in arrays.items() if source.role is Role.INPUT)
+        x = self.x.fill(array for source, array in arrays.items() if source.role is Role.INPUT)
         fn = self.model.closure.fill(given[Role.CLOSED])
         if self.model.wants_key:  # the stage has already made it the model's own
             fn = functools.partial(fn, key=arrays[Source(Role.KEY, Part(0))])

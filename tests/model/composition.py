@@ -49,7 +49,7 @@ class Composed:
     def shapes_sent(self):
         """Between the chunks, in the last call."""
         return {
-            edge: [array.shape for array in tree if not isinstance(array, str)]
+            edge: [array.shape for array in jax.tree.leaves(tree) if not isinstance(array, str)]
             for edge, tree in self.sent.items()
             if edge[0] >= 0
         }

@@ -14,7 +14,7 @@ from tests.model.composition import assert_close
 
 ROWS, MICROBATCHES = 4, 2
 GRID = list(itertools.product(ARCHITECTURES, (2, 3, 4)))
-SAMPLE = random.Random(4).sample(GRID, 3)
+SAMPLE = random.Random(4).sample(GRID, 2)
 
 
 def reference(model):

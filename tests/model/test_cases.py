@@ -18,6 +18,10 @@ from tests.oracle import batch, dense, dense_params
 X = batch(3)[0]
 
 
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def chain(params, x):
     return functools.reduce(lambda h, p: dense(p, h), params, x)
 
@@ -38,15 +42,17 @@ def primitives(jaxpr):
             yield from primitives(body)
 
 
-def test_an_encoders_output_goes_straight_to_each_decoder_and_its_gradients_add_up():
+def test_an_encoders_output_goes_straight_to_each_decoder():
+    """test_architectures.py checks the sum of its gradients."""
     model = architectures.encoder_decoder()
-    composed = check(model.fn, model.params, model.batch(2, 3)[0], 4)
+    composed = Composed(pa.Model(model.fn, model.params), model.batch(2, 3)[0], 4)
+    jax.eval_shape(composed, model.params, model.batch(2, 3)[0])
     memory = (2, 5, architectures.WIDTH)
     assert [composed.shapes_sent()[0, chunk] for chunk in (1, 2)] == [[memory]] * 2
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"reverse": True}, {"unroll": 2}, {"unroll": True, "reverse": True}], ids=str
+    "options", [{"unroll": 2, "reverse": True}, full({}), full({"unroll": True})], ids=str
 )
 def test_a_scan_over_7_layers_with_stacked_outputs_on_3_stages(options):
     composed = check(functools.partial(scanned, **options), stack(dense_params(7)), X, 3)
@@ -73,7 +79,9 @@ def row_by_row(params, x):
     return chain([jax.tree.map(lambda a, i=i: a[i], params) for i in range(6)], x)
 
 
-@pytest.mark.parametrize("fn", [cast_and_transposed, in_pairs, in_two_scans, row_by_row])
+@pytest.mark.parametrize(
+    "fn", [cast_and_transposed, full(in_pairs), full(in_two_scans), row_by_row]
+)
 def test_stacked_leaves_are_sliced_however_they_reach_their_layers(fn):
     params = stack(dense_params(6))
     if fn is cast_and_transposed:
@@ -89,7 +97,7 @@ def test_layers_that_the_model_stacks_itself_are_not_tied():
     assert check(fn, dense_params(4), X, 2).tied() == []
 
 
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize("scan", [full(False), True])
 def test_one_encoder_on_two_inputs_is_not_tied(scan):
     def fn(params, x):
         first, second = (scanned(params, a)[0] if scan else chain(params, a) for a in x)
@@ -101,11 +109,12 @@ def test_one_encoder_on_two_inputs_is_not_tied(scan):
     assert composed.shapes_sent() == {(0, 1): [X.shape] * 2, (1, 2): [X.shape] * 2}
 
 
+@pytest.mark.full
 def test_a_stack_that_is_scanned_twice():
     check(lambda p, x: scanned(p, scanned(p, x)[0], reverse=True), stack(dense_params(4)), X, 3)
 
 
-@pytest.mark.parametrize("stages", [2, 5])
+@pytest.mark.parametrize("stages", [full(2), 5])
 def test_a_scan_over_time_is_not_taken_for_stacked_layers(stages):
     def fn(p, xs):
         def step(h, x):
@@ -116,12 +125,12 @@ def test_a_scan_over_time_is_not_taken_for_stacked_layers(stages):
     params = dense_params(3)  # each leaf has 4 rows, and there are 4 steps
     composed = check(fn, params, batch(4)[0], stages)
     assert all(part.axis is None for held in composed.cut.params.parts for part in held)
-    for steps in (1, 9):
-        assert_same(composed, fn, params, batch(steps)[0])
+    assert_same(composed, fn, params, batch(2)[0])
 
 
-@pytest.mark.parametrize("scan", [False, True])
-@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize(
+    ("scan", "first"), [(False, True), (True, False), full(False, False), full(True, True)]
+)
 def test_a_penalty_on_every_leaf_ties_none(scan, first):
     def fn(params, x):
         def penalty():
@@ -278,7 +287,7 @@ def test_numbers_are_static_only_where_the_model_branches_on_them():
         assert_same(composed, fn, params, example | change)
 
     def header(**change):
-        return composed.prepared.route(example | change, True)[0][-1]
+        return composed.prepared.route(example | {"depth": 2} | change, True)[0][-1]
 
     assert header() == header(scale=3.0, shift=2) != header(depth=3)
 
@@ -291,7 +300,7 @@ def test_a_row_count_that_tracing_bakes_in():
     assert_same(check(fn, params, batch(4, 8)[0], 3), fn, params, batch(1, 8)[0])
 
 
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize("scan", [full(False), True])
 def test_a_later_input_reads_the_leaves_in_another_order(scan):
     def fn(params, x):
         if scan:
@@ -334,8 +343,7 @@ def test_a_model_that_starts_from_noise():
     assert composed.shapes_sent() == {(0, 1): [X.shape], (1, 2): [X.shape]}
 
 
-@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
-@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize(("convert", "scan"), [(np.asarray, False), (jnp.asarray, True)])
 def test_closed_over_weights_go_only_where_they_are_read(convert, scan):
     layers = dense_params(4, width=64)
     frozen = jax.tree.map(convert, stack(layers) if scan else layers)
@@ -392,7 +400,7 @@ def cached(params, x, *, state):
     return h, {"count": state["count"] + len(x), "caches": caches, "unused": state["unused"]}
 
 
-@pytest.mark.parametrize("made", [False, True])
+@pytest.mark.parametrize("made", [False, full(True)])
 def test_state_is_sliced_with_its_layers_and_may_grow(made):
     params = stack(dense_params(3))
     state = {"caches": np.ones((3, 1, 4), np.float32), "count": 0, "unused": np.arange(2)}

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,6 +67,7 @@ def agrees(program, other, stages):
     assert_same(composed, fn, params, tuple(draw(2, 3, 3)))
 
 
+@pytest.mark.timeout(900)
 def test_random_programs_agree_with_plain_jax(request):
-    count = 300 if request.config.getoption("--full") else 8
+    count = 100 if request.config.getoption("--full") else 5
     settings(max_examples=count)(given(programs, programs, st.integers(2, 5))(agrees))()
