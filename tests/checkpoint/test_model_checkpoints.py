@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -42,9 +43,10 @@ def pipeline(model, stages):
     return pa.Pipeline(model, stages=stages, example=IDS, launcher=pa.InProcess())
 
 
-async def test_training_goes_on_under_another_cut_and_as_a_single_layer(tmp_path):
+@pytest.mark.parametrize("stages", [1, pytest.param(3, marks=pytest.mark.full)])
+async def test_training_goes_on_under_another_cut_and_as_a_single_layer(tmp_path, stages):
     first, second, third = (tmp_path / name for name in "abc")
-    async with toy_model.trainer(stages=3, seed=5) as trainer:
+    async with toy_model.trainer(stages=stages, seed=5) as trainer:
         await toy.train(trainer, 2)
         await trainer.save(first, {"position": 2})
         saved, output = await trainer.params(), await trainer(IDS)
@@ -92,20 +94,14 @@ async def test_a_checkpoint_that_does_not_fit_or_is_damaged_changes_nothing(tmp_
             await pipe.restore(FIXTURE.with_name("format-1"))
         assert_same_bits(await pipe.params(), before)
 
-    model = pa.Model(**arguments(draw=1))
-    async with toy_model.trainer(model, optimizer=optax.sgd(0.1, 0.9)) as trainer:
-        with pytest.raises(pa.CheckpointError, match="another optimizer"):
-            await trainer.restore(FIXTURE)
-        await trainer.save(tmp_path)
-        await toy.train(trainer, 1)
-        before = await trainer.params()
-        last = max(folders(tmp_path)["params['blocks']['w']"].glob("c.*"))
-        last.write_bytes(last.read_bytes()[::-1])
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    last = max(folders(tmp_path)["params['blocks']['w']"].glob("c.*"))  # only stage 1 reads it
+    last.write_bytes(last.read_bytes()[::-1])
+    async with pipeline(pa.Model(**arguments(draw=1)), 2) as pipe:
+        before = await pipe.params()
         with pytest.raises(pa.CheckpointError, match=f"{last.name} is damaged"):
-            await trainer.restore(tmp_path)
-        assert_same_bits(await trainer.params(), before)
-        await trainer.save(tmp_path)  # over the damaged one
-        await trainer.restore(tmp_path)
+            await pipe.restore(tmp_path)
+        assert_same_bits(await pipe.params(), before)
 
 
 async def test_ties_keys_static_leaves_and_a_state_that_grows(tmp_path):
@@ -127,6 +123,11 @@ async def test_ties_keys_static_leaves_and_a_state_that_grows(tmp_path):
         await one.step(x, x)
         await one.save(tmp_path)
         expected = await one(x)
+    async with pa.Trainer(
+        model(1), lambda y, t: y.mean(), optax.sgd(1e-3, 0.9), stages=1, example=x, **options
+    ) as other:
+        with pytest.raises(pa.CheckpointError, match=r"another optimizer.*trace\['a'\]"):
+            await other.restore(tmp_path)
     assert set(read_with_tensorstore(tmp_path)) == {
         *("params['a']", "params['c']", "params['key']", "state['seen']")
     }

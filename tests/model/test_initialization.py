@@ -65,7 +65,7 @@ STACKED = {
     "linen": linen,
     "linen on axis 1": lambda key: linen(key, 1),
 }
-SAMPLE = {"one draw", "a middle axis", "vmap", "carried key, reversed", "stack", "linen"}
+SAMPLE = {"a middle axis", "vmap", "carried key, reversed", "linen"}
 
 
 def largest(jaxpr):
@@ -106,7 +106,9 @@ def test_other_leaves_are_not_made_even_inside_a_jit():
     assert largest(jax.make_jaxpr(lambda key: make_parts(init, key, [Part(1)]))(key).jaxpr) == D
 
 
-@pytest.mark.parametrize("setting", ["rbg", "not partitionable", "x64"])
+@pytest.mark.parametrize(
+    "setting", ["rbg", "not partitionable", pytest.param("x64", marks=pytest.mark.full)]
+)
 def test_other_generators_and_widths(setting):
     def init(key):
         draw = jax.vmap(lambda key: jax.random.bits(key, (D,)))

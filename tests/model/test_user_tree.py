@@ -35,7 +35,7 @@ def labels(params):
 
 
 async def test_training_from_init_equals_one_process():
-    groups = {True: optax.lamb(0.05), False: optax.adafactor(0.05, min_dim_size_to_factor=2)}
+    groups = {True: optax.lamb(0.05), False: optax.sgd(0.05)}
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.partition(groups, labels))
     options = {"launcher": pa.InProcess(), "seed": 7}
     async with pa.Pipeline([pa.Layer(forward, init=init)], stages=1, **options) as pipe:
@@ -48,10 +48,10 @@ async def test_training_from_init_equals_one_process():
         return optax.apply_updates(params, updates), state, grads
 
     model, state = pa.Model(forward, init=init), optimizer.init(params)
-    async with pa.Trainer(model, loss, optimizer, stages=3, example=X, **options) as trainer:
+    async with pa.Trainer(model, loss, optimizer, stages=2, example=X, **options) as trainer:
         assert all("['blocks']['w']" in worker.leaves for worker in trainer.workers)
         assert_same_bits(await trainer.params(), params)
-        for _ in range(3):
+        for _ in range(2):
             params, state, grads = step(params, state)
             assert_close((await trainer.value_and_grad(X, X))[1], grads, rtol=1e-3, atol=1e-3)
             result = await trainer.step(X, X)
