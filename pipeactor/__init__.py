@@ -3,6 +3,7 @@
 Each export is imported on first use, so that `pipeactor doctor` runs where JAX does not.
 """
 
+import gc
 import importlib
 import importlib.util
 from typing import TYPE_CHECKING
@@ -87,12 +88,22 @@ if TYPE_CHECKING:
     from pipeactor.transport.collectives.group import Group
 else:  # hidden from type checkers, which would accept any name
 
+    def _import(module: str) -> object:
+        """An import makes no garbage, and searching all of JAX for some would take as long."""
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return importlib.import_module(module)
+        finally:
+            if collecting:
+                gc.enable()
+
     def __getattr__(name: str) -> object:
         if name in _MODULES:
-            globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+            globals()[name] = getattr(_import(_MODULES[name]), name)
             return globals()[name]
         if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
-            return importlib.import_module(f"{__name__}.{name}")
+            return _import(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

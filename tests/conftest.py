@@ -44,6 +44,8 @@ def _share_compiled_programs(config):
         folder = tempfile.TemporaryDirectory(prefix="pipeactor-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["PIPEACTOR_TESTS_CACHE"] = folder.name
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_compilation_cache_dir", os.environ["PIPEACTOR_TESTS_CACHE"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # JAX may read an entry that is still being written, and then compiles for itself.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
 _INIT, _TRAINING, _INFERENCE = range(3)
+_THREEFRY = "threefry2x32"
 
 
 class Keys:
@@ -15,7 +17,11 @@ class Keys:
         self.seed = seed
 
     def for_init(self, layer: int) -> jax.Array:
-        return self._derive(_INIT, 0, layer)
+        """Computed on the host if it can be, since many models need no other key."""
+        if jax.default_prng_impl.value != _THREEFRY or jax.config.values["jax_random_seed_offset"]:
+            return self._derive(_INIT, 0, layer)
+        data = functools.reduce(_threefry_fold_in, self._words(_INIT, 0, layer), (0, 0))
+        return jax.random.wrap_key_data(jax.device_put(np.array(data, np.uint32)))
 
     def for_microbatch(self, step: int, microbatch: int) -> jax.Array:
         return self._derive(_TRAINING, step, microbatch)
@@ -24,7 +30,22 @@ class Keys:
         return self._derive(_INFERENCE, *divmod(call, 2**32))
 
     def _derive(self, *place: int) -> jax.Array:
-        return _fold(np.array([*divmod(self.seed % 2**64, 2**32), *place], np.uint32))
+        return _fold(np.array(self._words(*place), np.uint32))
+
+    def _words(self, *place: int) -> list[int]:
+        return [*divmod(self.seed % 2**64, 2**32), *place]
+
+
+def _threefry_fold_in(key: tuple[int, int], word: int) -> tuple[int, int]:
+    """`jax.random.fold_in` on a key's data. Compiling JAX's own takes over a tenth of a second."""
+    keys = (*key, key[0] ^ key[1] ^ 0x1BD11BDA)
+    x, y = keys[0], (word + keys[1]) % 2**32
+    for number in range(1, 6):
+        for bits in (13, 15, 26, 6) if number % 2 else (17, 29, 16, 24):
+            x = (x + y) % 2**32
+            y = (y << bits | y >> 32 - bits) % 2**32 ^ x
+        x, y = (x + keys[number % 3]) % 2**32, (y + keys[(number + 1) % 3] + number) % 2**32
+    return x, y
 
 
 @jax.jit

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from pipeactor.compute.compiler import Compilation, Compiler, usable_cores
 from pipeactor.core import trees
 
 MODEL_AXIS = "model"
@@ -28,6 +29,8 @@ class Placement:
         self.device = next(d for d in devices if d.process_index == jax.process_index())
         self.uses_mesh = use_mesh or self.size > 1
         self.replicated = self.sharding(None)
+        # Processes may tune a program together, so they must come to their programs in one order.
+        self.compiler = Compiler(usable_cores() if self.replicated.is_fully_addressable else 1)
         self.before_launch: Callable[[], Any] = lambda: None
         """Called before a program that the replica's other processes must launch, too."""
 
@@ -89,6 +92,12 @@ class Placement:
         return whole
 
     def compile(
+        self, fn: Callable[..., Sequence[Any]], args: Sequence[Any], **options: Any
+    ) -> jax.stages.Compiled:
+        """`begin_compiling`, and wait."""
+        return self.begin_compiling(fn, args, **options).result()
+
+    def begin_compiling(
         self,
         fn: Callable[..., Sequence[Any]],
         args: Sequence[Any],
@@ -96,7 +105,7 @@ class Placement:
         out_shardings: Sequence[Sharding | None] | None = None,
         donate: Sequence[int] = (),
         frugal: bool = False,
-    ) -> jax.stages.Compiled:
+    ) -> Compilation:
         """Compile `fn(*arrays) -> list of arrays` for `args`: arrays, or shapes with shardings.
 
         Arguments without a sharding are replicated. XLA lays out outputs whose sharding is None.
@@ -106,13 +115,10 @@ class Placement:
         options: dict[str, Any] = {"donate_argnums": tuple(donate), "keep_unused": True}
         if out_shardings is not None and self.uses_mesh:
             options["out_shardings"] = list(out_shardings)
+        wishes = _FRUGAL_ON_CPU if frugal and self.device.platform == "cpu" else {}
         with self.tracing():
-            lowered = jax.jit(lambda *arrays: list(fn(*arrays)), **options).lower(*shapes)
-            if frugal and self.device.platform == "cpu":
-                # Another XLA may lack the option. Any other error comes again below.
-                with contextlib.suppress(jax.errors.JaxRuntimeError):
-                    return lowered.compile(dict(_FRUGAL_ON_CPU))
-            return lowered.compile()
+            traced = jax.jit(lambda *arrays: list(fn(*arrays)), **options).trace(*shapes)
+            return self.compiler.begin(traced, wishes)
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
         if not hasattr(array, "shape"):  # a Python number

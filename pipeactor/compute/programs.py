@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
+from pipeactor.compute.compiler import Compilation, has_failed
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.signature import Abstract, abstract
 from pipeactor.core.trees import Flat
@@ -53,11 +54,16 @@ class DryRun:
         return results
 
     def compile(self) -> None:
-        """Compile the programs in order, so that each one's layouts pass on to the next."""
-        for program, args, results in self.launches:
-            shardings = program.compile(args).output_shardings
-            for result, sharding in zip(results, shardings, strict=True):
-                result.sharding = sharding
+        """Compile all the programs at once, but for those that need another's layouts."""
+        if not self.launches:
+            return
+        context = self.launches[0].program.context
+        with context.compiling(), context.placement.compiler.at_once():
+            for program, args, results in self.launches:
+                for result, sharding in zip(results, program.begin_compiling(args), strict=True):
+                    result.sharding = sharding
+        for program, args, _ in self.launches:
+            program.compile(args)
 
 
 class Program:
@@ -74,6 +80,7 @@ class Program:
     ) -> None:
         self.context, self.fn = context, fn
         self._out_shardings, self._donate, self._frugal = out_shardings, donate, frugal
+        self._compilation: Compilation | None = None
         self._compiled: Any = None
         self._awaited: int | None = None
 
@@ -86,16 +93,28 @@ class Program:
             result.block_until_ready()
         return results
 
+    def begin_compiling(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Gives the results' layouts. It waits only if XLA is to choose among several."""
+        placement, compilation = self.context.placement, self._begin(args)
+        if placement.uses_mesh and None in self._out_shardings:
+            return compilation.result().output_shardings
+        return [sharding or placement.replicated for sharding in self._out_shardings]
+
+    def _begin(self, args: Sequence[Any]) -> Compilation:
+        if self._compilation is None or has_failed(self._compilation):
+            self._compilation = self.context.placement.begin_compiling(
+                self.fn,
+                args,
+                out_shardings=self._out_shardings,
+                donate=self._donate,
+                frugal=self._frugal,
+            )
+        return self._compilation
+
     def compile(self, args: Sequence[Any]) -> jax.stages.Compiled:
         if self._compiled is None:
             with self.context.compiling():
-                self._compiled = self.context.placement.compile(
-                    self.fn,
-                    args,
-                    out_shardings=self._out_shardings,
-                    donate=self._donate,
-                    frugal=self._frugal,
-                )
+                self._compiled = self._begin(args).result()
             # Those that hold data are all ready, or have all failed, together.
             filled = (i + 1 for i, info in enumerate(self._compiled.out_info) if info.size)
             self._awaited = next(filled, None)

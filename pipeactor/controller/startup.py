@@ -28,6 +28,7 @@ class RankSetup:
     devices: int
     use_mesh: bool = False
     tracing: bool = False
+    cache: dict[str, Any] = field(default_factory=settings.current_cache)
     settings: dict[str, Any] = field(default_factory=settings.current)
 
 
@@ -86,7 +87,14 @@ async def connect(driver: Driver, newcomers: Sequence[int], setup: RankSetup) ->
     def record(id: int, rank: int) -> m.Setup:
         world = worlds.get(rank - rank % topology.shards)
         return m.Setup(
-            id, setup.settings, setup.devices, setup.use_mesh, world, *here, setup.tracing
+            id,
+            setup.settings,
+            setup.devices,
+            setup.use_mesh,
+            world,
+            *here,
+            setup.cache,
+            setup.tracing,
         )
 
     await driver.ask(record, newcomers)

@@ -64,6 +64,7 @@ class Setup(NamedTuple):
     script_folder: str
     log_level: int
     output_files: list[str]
+    cache: dict[str, Any]
     tracing: bool = False
 
 

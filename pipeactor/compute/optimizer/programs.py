@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from pipeactor.compute.compiler import Compilation
 from pipeactor.compute.optimizer.packing import Packing
 from pipeactor.compute.optimizer.parts import UpdatePart
 from pipeactor.compute.optimizer.plan import ExchangePlan
@@ -23,13 +24,13 @@ Exchange = Callable[[list[np.ndarray]], list[list[np.ndarray]]]
 class BoundProgram(NamedTuple):
     """Called with a stage's inputs, followed by the vectors that it has received so far."""
 
-    compiled: jax.stages.Compiled
+    compilation: Compilation
     positions: list[int]
     placement: Placement
 
     def __call__(self, arrays: Sequence[Any]) -> list[jax.Array]:
         self.placement.before_launch()
-        return self.compiled(*[arrays[position] for position in self.positions])
+        return self.compilation.result()(*[arrays[position] for position in self.positions])
 
     def finish(self, arrays: Sequence[Any]) -> list[jax.Array]:
         """Run and wait, so that no two programs hold temporaries at once."""
@@ -149,8 +150,10 @@ class StagePrograms:
         donated = [index for index, value in enumerate(taken) if value in donate]
         # A program without arguments would otherwise run on the process's first device.
         with jax.default_device(self._placement.device):
-            compiled = self._placement.compile(run, args, out_shardings=shardings, donate=donated)
-        return BoundProgram(compiled, positions, self._placement)
+            compilation = self._placement.begin_compiling(
+                run, args, out_shardings=shardings, donate=donated
+            )
+        return BoundProgram(compilation, positions, self._placement)
 
     def fetch(self, program: BoundProgram, arrays: Sequence[Any]) -> list[np.ndarray]:
         return [np.asarray(self._placement.local(vector)) for vector in program(arrays)]

@@ -87,6 +87,7 @@ class SplitOptimizer:
             if value in homes and aval.shape == traced.params[homes[value]].shape:
                 sharding = sharding_of[homes[value]]
             self._shapes[value] = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
+        self._compiler = placement.compiler
         self._update = StagePrograms(plan, stage, placement, self._shapes)
         init_shapes = {init.inputs[homes[value]]: self._shapes[value] for value in self._params}
         self._init = StagePrograms(init_plan, stage, placement, init_shapes)
@@ -111,6 +112,10 @@ class SplitOptimizer:
 
     def compile(self) -> None:
         """Compile every program that `prepare` and `apply` run."""
+        with self._compiler.at_once():
+            self._begin_compiling()
+
+    def _begin_compiling(self) -> None:
         programs = self._update
         self._first_round = [self._compile_first(part) for part in programs.parts if self._params]
         self._later_rounds = {n: programs.compile_round(n) for n in range(1, programs.rounds)}

@@ -69,6 +69,7 @@ class World:
         if setup.log_level < logging.WARNING:
             logging.basicConfig(level=setup.log_level)
         settings.apply_to_process(setup.settings)
+        settings.apply_cache_to_process(setup.cache)
         # The compute thread waits for each program anyway; another hand-off only adds latency.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         if setup.devices > 1 or setup.world is not None:
