@@ -44,6 +44,8 @@ class Trainer(Pipeline):
         microbatches: How many chunks each replica cuts its part of the batch into.
         chunks: Chunks of the model per stage under "interleaved"; 2 by default.
         has_aux: `loss` returns `(that, metrics)`.
+        stack: The most microbatches to run in one program, whatever that costs; 1 runs each alone.
+            By default it is chosen from the model's shapes, within a memory budget.
         snapshot_every: With `restarts`, the most steps that a recovery has to replay.
         snapshot_dir: Where snapshots go. Every rank must see it. On one host it is optional.
         example_targets: The targets that go with `example`, which is a whole batch.
@@ -60,6 +62,7 @@ class Trainer(Pipeline):
         microbatches: int = 8,
         chunks: int | None = None,
         has_aux: bool = False,
+        stack: int | None = None,
         snapshot_every: int = 100,
         snapshot_dir: str | os.PathLike[str] | None = None,
         example_targets: Any = None,
@@ -72,7 +75,8 @@ class Trainer(Pipeline):
                 f"optimizer must be an Optax transformation like optax.sgd(0.1), not {optimizer!r}"
             )
         objective = Objective(loss, checks.flag("has_aux", has_aux))
-        self._training = TrainConfig(objective, optimizer, schedule, chunks)
+        stack = None if stack is None else checks.integer("stack", stack)
+        self._training = TrainConfig(objective, optimizer, schedule, chunks, stack)
         self._microbatches = checks.integer("microbatches", microbatches)
         self._snapshot_every = checks.integer("snapshot_every", snapshot_every)
         if snapshot_dir is not None:
@@ -172,10 +176,13 @@ class Trainer(Pipeline):
         async def attempt() -> list[Any]:
             if mode == "step":  # if it failed after the last step, the log must not grow
                 await self._snapshots.take_if_due()
+            stack = await self._deployment.stacks.choose(by_rank)
             if self._compile_ahead and mode != "evaluate":
                 self._compile_ahead = False
-                await warmup.compile_step(driver, by_rank)
-            results = await transactions.step(driver, mode, self._step_count, by_rank, on_commit)
+                if stack == 1:  # else choosing has compiled it
+                    await warmup.compile_step(self._deployment, by_rank)
+            number = self._step_count
+            results = await transactions.step(driver, mode, number, by_rank, stack, on_commit)
             results[0]["step"] = self._step_count
             return results
 

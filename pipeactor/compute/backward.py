@@ -13,13 +13,21 @@ from pipeactor.compute.graph import CALLS, REMAT, Graph
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.programs import Program
 
+WEIGHT = -1
+"""Among gradients by position, the place of a flag that says whether the loss had any weight.
+
+A microbatch of weight zero adds nothing to any accumulator, not even NaN. The flag goes back with
+the gradients, so that the host never has to wait for the weight.
+"""
+_FLAG = jax.ShapeDtypeStruct((), bool)
+
 
 class Backward:
     """The programs of a backward pass, for gradients at the positions `given` among y's arrays.
 
-    `program` takes the parameters, the saved values, the gradients and, unless `split`, the
+    `program` takes the fixed values, the saved values, the gradients and, unless `split`, the
     accumulators. It gives the gradients of x at the positions `reached`, and then the new
-    accumulators or, if `split`, the intermediates. `deferred` then takes the parameters, the values
+    accumulators or, if `split`, the intermediates. `deferred` then takes the fixed values, those
     at `deferred_places` and the accumulators. `fused` is the forward program and `program` in one,
     for the chunk with the loss.
     """
@@ -29,16 +37,16 @@ class Backward:
     ) -> None:
         self._forward, self._given, self._split = forward, given, split
         self.reached: tuple[int, ...] = ()
-        context, count = forward.group.context, len(forward.group.slots)
+        context, count = forward.group.context, len(forward.fixed)
         placement = context.placement
-        sources = [*forward.graph.inputs[:count], *forward.saved]
-        sources += [forward.results[i] for i in given]
-        shapes = [_shape(forward.graph.avals[value]) for value in sources]
+        avals = forward.graph.avals
+        shapes = [_shape(avals[value]) for value in (*forward.fixed, *forward.saved)]
+        shapes += [_FLAG if i == WEIGHT else _shape(avals[forward.results[i]]) for i in given]
         args = [placement.abstract(array) for array in (*shapes, *accumulators)]
         self.graph = graph = Graph(self._trace, args, CALLS | REMAT if split else CALLS)
 
-        parameters, known = graph.inputs[:count], graph.inputs[: len(sources)]
-        old_accumulators = graph.inputs[len(sources) :]
+        parameters, known = graph.inputs[:count], graph.inputs[: len(shapes)]
+        old_accumulators = graph.inputs[len(shapes) :]
         of_inputs, new_accumulators = (
             graph.outputs[: len(self.reached)],
             graph.outputs[len(self.reached) :],
@@ -64,19 +72,23 @@ class Backward:
         self.program = Program(context, self._function, shardings, _after(known, accumulators))
         if split:
             shardings = shardings[: len(of_inputs)] + [None] * len(self.deferred_places)
-        donate = _after(forward.graph.inputs, accumulators)
+        donate = _after(forward.inputs, accumulators)
         self.fused = Program(context, self._fused, forward.result_shardings + shardings, donate)
 
     def _trace(self, *args: Any) -> list[Any]:
         forward, source = self._forward, iter(args)
-        parameters = [next(source) for _ in forward.group.slots]
+        fixed = [next(source) for _ in forward.fixed]
         saved = [next(source) for _ in forward.saved]
         gradients = {position: next(source) for position in self._given}
+        counts = saved[-1] != 0 if forward.masks else gradients.pop(WEIGHT, None)
         if forward.objective is not None:
-            gradients = {0: jnp.ones((), forward.graph.avals[forward.results[0]].dtype)}
-        of_parameters, of_inputs = forward.pull_back(parameters, saved, gradients)
-        if forward.objective is not None:  # a microbatch of weight zero adds nothing, not even NaN
-            of_parameters = [jnp.where(saved[-1] != 0, g, jnp.zeros_like(g)) for g in of_parameters]
+            total = forward.graph.avals[forward.results[0]]
+            gradients = {0: jnp.ones(total.shape, total.dtype)}
+        of_parameters, of_inputs = forward.pull_back(fixed, saved, gradients)
+        if counts is not None:
+            of_parameters = [jnp.where(counts, g, jnp.zeros_like(g)) for g in of_parameters]
+            if of_inputs:
+                of_inputs[WEIGHT] = counts
         self.reached = tuple(of_inputs)
         infos = [forward.group.weights.infos[forward.group.slots[i]] for i in forward.trained]
         return [*of_inputs.values(), *map(_accumulate, infos, source, of_parameters)]
@@ -94,10 +106,10 @@ class Backward:
 
     def _fused(self, *args: Any) -> list[Any]:
         forward = self._forward
-        inputs, accumulators = args[: len(forward.graph.inputs)], args[len(forward.graph.inputs) :]
+        inputs, accumulators = args[: len(forward.inputs)], args[len(forward.inputs) :]
         results = forward.function(*inputs)
         values = [*inputs, *results]
-        known = [*inputs[: len(forward.group.slots)], *(values[i] for i in forward.saved_places)]
+        known = [*inputs[: len(forward.fixed)], *(values[i] for i in forward.saved_places)]
         rest = self._function(*known, *accumulators)
         if self._split:
             values = [*known, *rest]

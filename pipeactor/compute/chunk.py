@@ -1,4 +1,4 @@
-"""One chunk of the model in training: its passes, on one microbatch each."""
+"""One chunk of the model in training: its passes, on one microbatch or one stack of them each."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from pipeactor.compute.backward import Backward
 from pipeactor.compute.forward import Forward
 from pipeactor.compute.loaded_layer import LoadedLayer
 from pipeactor.compute.objective import Objective
-from pipeactor.compute.programs import CompileContext, SignatureCache
+from pipeactor.compute.primal import Primal
+from pipeactor.compute.programs import CompileContext, Program, SignatureCache
 from pipeactor.compute.segments import Call, LayerGroup, segments
+from pipeactor.compute.signature import Signature, abstract
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
 from pipeactor.core.failure import blame
@@ -62,7 +64,10 @@ class TrainingChunk:
         self._objective, self._accumulators, self._context = objective, accumulators, context
         self._trained = [i for i, slot in enumerate(group.slots) if weights.infos[slot].trainable]
         self._accumulator_slots = [group.slots[i] for i in self._trained]
+        self._primals: SignatureCache[Primal] = SignatureCache(context, group.where)
         self._variants: SignatureCache[_Variant] = SignatureCache(context, group.where)
+        self._hoisted: tuple[Program | None, list[Any]] = None, []
+        """Of one variant at a time, so that more shapes take no more memory."""
         self.wants_key = any(loaded.wants_key for loaded in layers)
         self._where, self._layer = group.where, group.layer
         if objective is not None and group.layers:
@@ -87,24 +92,38 @@ class TrainingChunk:
         group = self._group
         if not group.layers and targets is None:
             return x, None
-        with blame(self._where, self._layer):
-            more = (targets[0], trees.flatten(targets[1])) if targets else ()
-            layouts, arrays = group.inputs(x, call, *more)
-            key = (layouts, active, call.train)
+        with (culprit := blame(self._where, self._layer)):
+            layouts, arrays = self._inputs(x, call, targets)
+            key = (layouts, active, call.train, call.stack)
             variant = self._variants.get(key, lambda: self._trace(*key))
-            forward, args = variant.forward, group.parameters() + arrays
+            forward = variant.forward
+            args = self._fixed(forward, call, culprit) + arrays
             microbatch = Microbatch(variant, call, []) if forward.active_out else None
             if microbatch is None or fuse is None:
-                results = call.launch(forward.program, args)
+                results = _launch(call, forward.program, args, culprit)
                 if microbatch is not None:
                     values = args + results
                     microbatch.kept = [values[i] for i in forward.saved_places]
             else:
                 backward = self._backward(variant, (), fuse)
-                results = call.launch(backward.fused, args if fuse else args + self._totals())
+                totals = [] if fuse else self._totals()
+                results = _launch(call, backward.fused, args + totals, culprit)
                 microbatch.of_inputs, rest = self._take(backward, results[len(forward.results) :])
                 self._finish(microbatch, backward if fuse else None, rest)
-            return group.outputs(forward.out_layouts, iter(results), call), microbatch
+            return group.outputs(forward.primal.out_layouts, iter(results), call), microbatch
+
+    def probe(
+        self, x: Flat, call: Call, targets: tuple[Flat, float | None] | None = None
+    ) -> tuple[Flat, Primal]:
+        """Only trace a forward pass. Gives the shapes of y."""
+        with blame(self._where, self._layer):
+            primal = self._primal(self._inputs(x, call, targets)[0], call.train)
+        layout = primal.out_layouts[0]
+        return layout.fill(map(abstract, layout.shapes())), primal
+
+    def end_step(self) -> None:
+        """Forget what has been made from the weights."""
+        self._hoisted = None, []
 
     def backward(self, microbatch: Microbatch, of_outputs: Gradients, split: bool) -> Gradients:
         """Add to the accumulators or, if `split`, leave that to `weight_gradient`."""
@@ -112,12 +131,13 @@ class TrainingChunk:
             return microbatch.of_inputs
         if not of_outputs and self._objective is None:
             return {}
-        with blame(f"the backward pass of {self._where}", self._layer):
+        with (culprit := blame(f"the backward pass of {self._where}", self._layer)):
+            call, forward = microbatch.call, microbatch.variant.forward
             backward = self._backward(microbatch.variant, tuple(of_outputs), split)
             gradients = self._context.placement.adopt(list(of_outputs.values()))
-            args = self._group.parameters() + microbatch.kept + gradients
+            args = self._fixed(forward, call, culprit) + microbatch.kept + gradients
             totals = [] if split else self._totals()
-            results = microbatch.call.launch(backward.program, args + totals)
+            results = _launch(call, backward.program, args + totals, culprit)
             of_inputs, rest = self._take(backward, results)
             if split:
                 values = args + results
@@ -127,14 +147,37 @@ class TrainingChunk:
 
     def weight_gradient(self, microbatch: Microbatch) -> None:
         if microbatch.deferred is not None and self._accumulator_slots:
-            with blame(f"the backward pass of {self._where}", self._layer):
-                args = self._group.parameters() + microbatch.kept + self._totals()
-                totals = microbatch.call.launch(microbatch.deferred.deferred, args)
+            with (culprit := blame(f"the backward pass of {self._where}", self._layer)):
+                call, forward = microbatch.call, microbatch.variant.forward
+                args = self._fixed(forward, call, culprit) + microbatch.kept + self._totals()
+                totals = _launch(call, microbatch.deferred.deferred, args, culprit)
                 self._finish(microbatch, None, totals)
 
-    def _trace(self, layouts: Any, active: tuple[int, ...], train: bool) -> _Variant:
-        trained = self._trained if train else ()
-        return _Variant(Forward(self._group, self._objective, layouts, trained, active, train))
+    def _inputs(
+        self, x: Flat, call: Call, targets: tuple[Flat, float | None] | None
+    ) -> tuple[tuple[Signature, ...], list[Any]]:
+        more = (targets[0], trees.flatten(targets[1])) if targets else ()
+        return self._group.inputs(x, call, *more)
+
+    def _primal(self, layouts: tuple[Signature, ...], train: bool) -> Primal:
+        key = layouts, train
+        return self._primals.get(key, lambda: Primal(self._group, self._objective, *key))
+
+    def _trace(
+        self, layouts: tuple[Signature, ...], active: tuple[int, ...], train: bool, stack: int
+    ) -> _Variant:
+        single = layouts if stack == 1 else tuple(layout.unstacked() for layout in layouts)
+        primal, trained = self._primal(single, train), self._trained if train else ()
+        return _Variant(Forward(primal, self._group.shapes(layouts), stack, trained, active))
+
+    def _fixed(self, forward: Forward, call: Call, culprit: blame) -> list[Any]:
+        parameters = self._group.parameters()
+        if forward.hoisted is None:
+            return parameters
+        if self._hoisted[0] is not forward.hoisted:
+            self.end_step()
+            self._hoisted = forward.hoisted, _launch(call, forward.hoisted, parameters, culprit)
+        return parameters + self._hoisted[1]
 
     def _backward(self, variant: _Variant, given: tuple[int, ...], split: bool) -> Backward:
         if (given, split) not in variant.backwards:
@@ -154,3 +197,12 @@ class TrainingChunk:
         microbatch.deferred, microbatch.kept = deferred, rest if deferred else []
         if deferred is None and microbatch.call.dry_run is None:
             self._accumulators.update(zip(self._accumulator_slots, rest, strict=True))
+
+
+def _launch(call: Call, program: Program, args: Sequence[Any], culprit: blame) -> list[Any]:
+    if call.in_flight is None:
+        return call.launch(program, args)
+    results = program.launch(args)
+    if (first := next((result for result in results if result.size), None)) is not None:
+        call.in_flight.add(first, culprit)
+    return results

@@ -24,6 +24,10 @@ class Speed(NamedTuple):
 _CPU_CORE, _ACCELERATOR = Speed(5e10, 5e10), Speed(5e13, 2e12)
 
 
+def nominal_speed(platform: str) -> Speed:
+    return _CPU_CORE if platform == "cpu" else _ACCELERATOR
+
+
 def seconds(fn: Callable[..., Sequence[Any]], shapes: Sequence[Any], platform: str) -> float:
     """The time of `fn(*arrays)` on a nominal device. It serves to compare, not to predict.
 
@@ -58,7 +62,7 @@ def _straight(fn: Callable[..., Sequence[Any]], shapes: Sequence[Any], platform:
         max(counts.get(name, 0.0), 0.0)  # a custom call counts as -1
         for name in ("flops", "transcendentals", "bytes accessed")
     )
-    speed = _CPU_CORE if platform == "cpu" else _ACCELERATOR
+    speed = nominal_speed(platform)
     return (flops + _FLOPS_PER_TRANSCENDENTAL * transcendentals) / speed.flops + moved / speed.bytes
 
 

@@ -26,6 +26,11 @@ class Keys:
     def for_microbatch(self, step: int, microbatch: int) -> jax.Array:
         return self._derive(_TRAINING, step, microbatch)
 
+    def for_stack(self, step: int, first: int, size: int) -> jax.Array:
+        """The keys of consecutive microbatches."""
+        words = [self._words(_TRAINING, step, first + i) for i in range(size)]
+        return _fold_each(np.array(words, np.uint32))
+
     def for_call(self, call: int) -> jax.Array:
         return self._derive(_INFERENCE, *divmod(call, 2**32))
 
@@ -52,6 +57,9 @@ def _threefry_fold_in(key: tuple[int, int], word: int) -> tuple[int, int]:
 def _fold(words: Any) -> jax.Array:
     # A loop, since each copy of the hash adds to the time that compiling takes.
     return jax.lax.scan(lambda k, w: (jax.random.fold_in(k, w), None), jax.random.key(0), words)[0]
+
+
+_fold_each = jax.jit(jax.vmap(_fold))
 
 
 def for_layer(key: jax.Array, layer: int) -> jax.Array:

@@ -67,29 +67,35 @@ class LossAccumulator:
     total: float = 0.0
     weight: float = 0.0
     metrics: Flat | None = None
+    weightless: int = 0
+    """How many microbatches had the weight zero."""
 
-    def count(self, result: Flat) -> bool:
-        """Add a microbatch's `(total, weight, metrics)`, and tell whether it has any weight."""
-        weight = float(np.asarray(result.leaves[1]))
-        if weight == 0:  # its total and its metrics may well be NaN
-            return False
-        total = float(np.asarray(result.leaves[0]))
-        if result.skeleton == _WITHOUT_METRICS and self.metrics == _NO_METRICS:
-            self.total += total
-            self.weight += weight
-            return True
-        metrics = trees.flatten(trees.unflatten(result)[2])
-        leaves = [
-            np.asarray(leaf, np.float64) * weight if is_numeric(leaf) else leaf
-            for leaf in metrics.leaves
-        ]
-        self.add(LossAccumulator(total, weight, Flat(metrics.skeleton, leaves)))
-        return True
+    def count(self, result: Flat) -> None:
+        """Add `(total, weight, metrics)` of a microbatch, or of each one in a stack."""
+        totals, weights = (np.ravel(leaf).tolist() for leaf in result.leaves[:2])
+        stacked, metrics = np.ndim(result.leaves[1]), _NO_METRICS
+        if result.skeleton != _WITHOUT_METRICS:
+            metrics = trees.flatten(trees.unflatten(result)[2])
+        for i, (total, weight) in enumerate(zip(totals, weights, strict=True)):
+            if weight == 0:  # its total and its metrics may well be NaN
+                self.weightless += 1
+                continue
+            leaves = [
+                np.asarray(a[i] if stacked else a, np.float64) * weight if is_numeric(a) else a
+                for a in metrics.leaves
+            ]
+            own = Flat(metrics.skeleton, leaves) if leaves else metrics
+            self.add(LossAccumulator(total, weight, own))
 
     def add(self, other: LossAccumulator) -> None:
         self.total += other.total
         self.weight += other.weight
-        if self.metrics is None or other.metrics is None:
+        self.weightless += other.weightless
+        if (
+            self.metrics is None
+            or other.metrics is None
+            or self.metrics is other.metrics is _NO_METRICS
+        ):
             self.metrics = self.metrics or other.metrics
             return
         ours, theirs = self.metrics, other.metrics

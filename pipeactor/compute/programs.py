@@ -29,6 +29,8 @@ class CompileContext:
     on_new_signature: Callable[[str, int], None] = lambda where, count: None
     unify: Callable[[Flat], Flat] = lambda flat: flat
     """Gives every process of the stage replica the same result of a plain layer."""
+    spare_bytes: int = 0
+    """The room for activations, and for whatever else trades memory for speed."""
 
 
 class Launch(NamedTuple):
@@ -86,12 +88,15 @@ class Program:
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """Run to completion, so that an error belongs to this call and a span covers the work."""
-        compiled = self._compiled or self.compile(args)
-        self.context.placement.before_launch()
-        results = compiled(*args)
+        results = self.launch(args)
         for result in results[: self._awaited]:
             result.block_until_ready()
         return results
+
+    def launch(self, args: Sequence[Any]) -> list[Any]:
+        compiled = self._compiled or self.compile(args)
+        self.context.placement.before_launch()
+        return compiled(*args)
 
     def begin_compiling(self, args: Sequence[Any]) -> Sequence[Any]:
         """Gives the results' layouts. It waits only if XLA is to choose among several."""

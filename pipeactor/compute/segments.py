@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from pipeactor.compute import signature
+from pipeactor.compute.dispatch import InFlight
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LoadedLayer
 from pipeactor.compute.programs import CompileContext, DryRun, Program, SignatureCache
@@ -40,6 +41,10 @@ class Call(NamedTuple):
     train: bool
     update: Update
     dry_run: DryRun | None = None
+    stack: int = 1
+    """How many microbatches the input holds."""
+    in_flight: InFlight | None = None
+    """If given, a training chunk's programs are not awaited one by one."""
 
     def launch(self, program: Program, args: Sequence[Any]) -> list[Any]:
         return program(args) if self.dry_run is None else self.dry_run.launch(program, args)

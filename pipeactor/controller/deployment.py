@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipeactor.compute.catalog import Catalog, Entry
-from pipeactor.controller import batches, startup
+from pipeactor.controller import batches, stacking, startup
 from pipeactor.controller.driver import Driver
 from pipeactor.core import layer as layer_module
 from pipeactor.core.layer import Layer
@@ -49,6 +49,8 @@ class RankBatch(NamedTuple):
     first_microbatch: int
     shares: list[float | None]
     payload: Payload
+    signature: Hashable | None
+    """What its microbatches have in common, if they may be stacked."""
 
 
 class Deployment:
@@ -79,6 +81,13 @@ class Deployment:
         self.pool: SharedMemoryPool | None = None
         self._entries: dict[int, Entry] = {}
         self._checksums: dict[int, int] = {}
+        self.stacks = stacking.StackSizes(self)
+        self._may_stack = (
+            train_config is not None
+            and train_config.stack != 1
+            and driver.topology.shards == 1
+            and all(layer.jit and layer.state is None for layer in layers)
+        )
 
     def ranks_with(self, chunk: int, replica: int) -> list[int]:
         topology = self.driver.topology
@@ -152,14 +161,12 @@ class Deployment:
             leaves = self.model.cut.params.paths(layers)
         return Worker(hello.rank, stage, replica, shard, hello.pid, hello.host, layers, leaves)
 
-    def by_stage(self, batch: batches.Batch, train: bool) -> list[tuple[list[Any], Any]]:
-        """For each stage: the inputs on each of its edges from the caller, and its targets."""
+    def by_stage(self, batch: batches.Batch, train: bool) -> list[list[list[Any]]]:
+        """For each stage: the microbatches on each edge from the caller, and then any targets."""
         partition, routed = self.partition, [self.route(x, train) for x in batch.inputs]
         return [
-            (
-                [[trees[edge.target] for trees in routed] for edge in partition.inputs_on(stage)],
-                list(batch.targets) if stage == partition.chunk_stages[-1] else None,
-            )
+            [[trees[edge.target] for trees in routed] for edge in partition.inputs_on(stage)]
+            + [list(batch.targets)] * (stage == partition.chunk_stages[-1])
             for stage in range(self.driver.topology.stages)
         ]
 
@@ -168,9 +175,26 @@ class Deployment:
         topology, made = self.driver.topology, {}
         for replica, span in enumerate(batches.even_spans(len(batch.shares), topology.replicas)):
             own = batches.Batch(*(column[span] for column in batch))
+            shares = list(own.shares)
+            alike = train and self._may_stack and len(shares) > 1 and len(set(shares)) == 1
             for stage, data in enumerate(self.by_stage(own, train)):
-                made[stage, replica] = RankBatch(span.start, list(own.shares), pack_tree(data))
+                joined = [stacking.join(column) for column in data] if alike else [None]
+                if None in joined:
+                    made[stage, replica] = RankBatch(span.start, shares, pack_tree([0, data]), None)
+                else:
+                    payload = pack_tree([len(shares), [each[0] for each in joined if each]])
+                    layouts = (shares[0] is None, *(each[1] for each in joined if each))
+                    made[stage, replica] = RankBatch(span.start, shares, payload, layouts)
         return [made[key] for key in sorted(made) for _ in range(topology.shards)]
+
+    async def rehearse(self, by_rank: Sequence[RankBatch], request: m.WarmUp) -> dict[int, Any]:
+        """Send each rank `request`, filled in for its batch."""
+
+        def record(id: int, rank: int) -> m.WarmUp:
+            first, shares, *_ = by_rank[rank]
+            return request._replace(id=id, first_microbatch=first, shares=shares)
+
+        return await self.driver.ask(record, payload=lambda rank: by_rank[rank].payload)
 
     async def params(self) -> Any:
         """As the user gave them: a list by layer, or a model's own tree."""

@@ -115,7 +115,8 @@ class Snapshots:
         by_rank = self._deployment.by_rank(batch, train=True)
         for attempts_left in reversed(range(_REPLAY_ATTEMPTS)):
             try:
-                (result,) = await transactions.step(self._driver, "step", step, by_rank)
+                stack = await self._deployment.stacks.choose(by_rank)
+                (result,) = await transactions.step(self._driver, "step", step, by_rank, stack)
             except StageError:  # it worked once, so the cause may pass
                 if not attempts_left:
                     raise

@@ -23,12 +23,14 @@ async def step(
     mode: str,
     number: int,
     batches: Sequence[RankBatch],
+    stack: int,
     on_commit: Callable[[], None] = lambda: None,
 ) -> list[dict[str, Any]]:
     """The results of the ranks that report one. Rank 0's comes first."""
 
     def record(id: int, rank: int) -> m.Step:
-        return m.Step(id, mode, number, batches[rank].first_microbatch, batches[rank].shares)
+        batch = batches[rank]
+        return m.Step(id, mode, number, batch.first_microbatch, batch.shares, stack)
 
     answers = await driver.transaction(record, lambda r: batches[r].payload, lambda _: on_commit())
     return [answer for answer in answers.values() if answer is not None]

@@ -7,9 +7,8 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeactor.controller import batches
+from pipeactor.controller import batches, stacking
 from pipeactor.controller.deployment import Deployment, RankBatch
-from pipeactor.controller.driver import Driver
 from pipeactor.core import layer as layer_module
 from pipeactor.core import trees
 from pipeactor.core.failure import LOSS, Failure
@@ -87,19 +86,10 @@ async def warm_up(deployment: Deployment, example: Example) -> None:
         raise _misfit(deployment, failure)
 
 
-async def compile_step(driver: Driver, by_rank: Sequence[RankBatch]) -> None:
+async def compile_step(deployment: Deployment, by_rank: Sequence[RankBatch]) -> None:
     """Have all stages compile a step at the same time, instead of each when its data arrives."""
-    if failure := _first_failure(await _ask(driver, by_rank, "step", first_step=True)):
+    if failure := _first_failure(await deployment.rehearse(by_rank, stacking.FOR_A_STEP)):
         raise failure.error()
-
-
-async def _ask(
-    driver: Driver, by_rank: Sequence[RankBatch], mode: str, *, first_step: bool = False
-) -> dict[int, Any]:
-    def record(id: int, rank: int) -> m.WarmUp:
-        return m.WarmUp(id, mode, by_rank[rank].first_microbatch, by_rank[rank].shares, first_step)
-
-    return await driver.ask(record, payload=lambda rank: by_rank[rank].payload)
 
 
 async def _warm_up_call(deployment: Deployment, x: Any, mode: str) -> Failure | None:
@@ -108,7 +98,7 @@ async def _warm_up_call(deployment: Deployment, x: Any, mode: str) -> Failure | 
         by_rank = deployment.by_rank(
             batches.Batch([x] * count, [None] * count, [1.0] * count), False
         )
-    return _first_failure(await _ask(deployment.driver, by_rank, mode))
+    return _first_failure(await deployment.rehearse(by_rank, m.WarmUp(0, mode, 0, [])))
 
 
 async def _warm_up_step(
@@ -116,7 +106,10 @@ async def _warm_up_step(
 ) -> Failure | None:
     with _sending_the_example():
         by_rank = deployment.by_rank(batch, train=True)
-    answers = await _ask(deployment.driver, by_rank, "guess" if guess else "step")
+    request = m.WarmUp(0, "step", 0, [], guess=guess)
+    if await deployment.stacks.choose(by_rank, request) > 1:
+        return None
+    answers = await deployment.rehearse(by_rank, request)
     if not all(complete for _, complete in answers.values()):
         logger.warning(
             "the loss takes none of the usual targets, so it is left out of the cut, and the "

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from pipeactor import schedules
 from pipeactor.observe.recording import PASSES, Event, Recording
+from pipeactor.plan.instructions import Plan
+from pipeactor.plan.partition import Partition
+from pipeactor.plan.steps import plan_step
 from pipeactor.schedules import Action, Kind, Schedule, Simulation
 
 
@@ -43,7 +46,8 @@ def compare(recording: Recording) -> list[Comparison]:
             seconds = max(span.end for span in spans) - start
             busy = sum(span.end - span.start for span in spans)
             times = [_running_time(span, compilations[span.rank]) for span in spans]
-            ideal = schedules.simulate(schedule, _mean_costs(spans, times))
+            plan = _plan(schedule, spans[0].detail.get("stack", 1))
+            ideal = schedules.simulate(plan, _mean_costs(spans, times))
             bubble = max(1 - busy / (len(ranks) * seconds), 0.0)
             apart = {
                 s.detail["piece"] for s in spans if s.kind == "forward" and "fused" not in s.detail
@@ -67,6 +71,13 @@ def _schedule(recording: Recording, spans: Sequence[Event]) -> Schedule | None:
     name, chunks = recording.schedule
     schedule = schedules.build(name, stages, detail["microbatches"], chunks)
     return schedule if len(spans) == sum(map(len, schedule.actions)) else None
+
+
+def _plan(schedule: Schedule, stack: int) -> Schedule | Plan:
+    if stack == 1:
+        return schedule
+    chain = Partition.of([1] * schedule.pieces, schedule.piece_stages)
+    return plan_step(chain, schedule.name, schedule.microbatches, stack)
 
 
 def _running_time(span: Event, compilations: Sequence[Event]) -> float:

@@ -10,11 +10,17 @@ from pipeactor.plan.validate import validate_plan
 
 
 @functools.lru_cache(maxsize=128)
-def plan_step(partition: Partition, schedule: str, microbatches: int) -> Plan:
-    """The validated plan. It depends on the arguments alone, so every rank makes the same one."""
+def plan_step(partition: Partition, schedule: str, microbatches: int, stack: int = 1) -> Plan:
+    """The validated plan. It depends on the arguments alone, so every rank makes the same one.
+
+    Each instruction takes `stack` microbatches, which must divide their number.
+    """
     stages = max(partition.chunk_stages) + 1
     if not microbatches:  # a replica may get no rows
         return Plan(schedule, partition, ((),) * stages)
-    plan = lower(build(schedule, stages, microbatches, partition.chunks // stages), partition)
+    groups = [tuple(range(first, first + stack)) for first in range(0, microbatches, stack)]
+    plan = lower(
+        build(schedule, stages, len(groups), partition.chunks // stages), partition, groups
+    )
     validate_plan(plan)
     return plan

@@ -111,7 +111,8 @@ class OpenPool(NamedTuple):
 class WarmUp(NamedTuple):
     """Compile for the example or, with `first_step`, for the batch that is about to run.
 
-    `mode` is "call", "step", "guess" (a step without targets), or "run" (a call that really runs).
+    `mode` is "call", "run" (a call that really runs), "step", or "probe" (a step's forward pass,
+    traced to see how to stack it). With `guess`, a step has no targets.
     """
 
     id: int
@@ -119,6 +120,8 @@ class WarmUp(NamedTuple):
     first_microbatch: int
     shares: list[float | None]
     first_step: bool = False
+    guess: bool = False
+    stack: int = 1
 
 
 class Infer(NamedTuple):
@@ -179,13 +182,17 @@ class Flush(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Run a batch, as a "step", for its "grad", or to "evaluate". `shares` divide its rows."""
+    """Run a batch, as a "step", for its "grad", or to "evaluate".
+
+    `shares` divide its rows among the microbatches, of which each program takes `stack`.
+    """
 
     id: int
     mode: str
     step: int
     first_microbatch: int
     shares: list[float | None]
+    stack: int = 1
 
 
 class Save(NamedTuple):

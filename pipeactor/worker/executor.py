@@ -8,8 +8,10 @@ goes back even when it has no gradient in it: it also keeps an earlier stage fro
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from pipeactor.compute.dispatch import InFlight
 from pipeactor.core import trees
 from pipeactor.core.failure import Failure
 from pipeactor.core.trees import Flat
@@ -21,8 +23,8 @@ from pipeactor.worker.session import Session
 
 _EMPTY = Payload(b"", [])
 
-RunPass = Callable[[Run, int, list[Flat]], Sequence[Flat]]
-"""From the trees that a pass over one microbatch reads to those that it writes."""
+RunPass = Callable[[Run, list[Flat]], Sequence[Flat]]
+"""From the trees that a pass reads to those that it writes. Each holds all its microbatches."""
 
 
 class Executor:
@@ -31,58 +33,98 @@ class Executor:
     Args:
         plain: The chunks that begin with a plain layer, which must get arrays as they were sent.
         borrow: Whether the trees that passes write stay unchanged until they have been pulled.
+        in_flight: The programs that passes have not awaited. Another thread then does the sending,
+            since that waits for the device.
 
     Attributes:
-        targets: By microbatch, if the caller has sent any here.
+        targets: By an instruction's first microbatch, if the caller has sent any here.
         draining: Whether this rank or another has failed. If this one has, `failure` says how.
     """
 
     def __init__(
-        self, session: Session, plan: Plan, plain: Collection[int], *, borrow: bool = True
+        self,
+        session: Session,
+        plan: Plan,
+        plain: Collection[int],
+        *,
+        borrow: bool = True,
+        in_flight: InFlight | None = None,
     ) -> None:
         self._session, self._plan, self._plain, self._borrow = session, plan, plain, borrow
+        self.in_flight = in_flight
         self._trees: dict[tuple[Edge, int], Flat] = {}
-        self.targets: Sequence[Any] = ()
+        self.targets: dict[int, Flat] = {}
         self.failure: Failure | None = None
         self.draining = False
 
-    def load(self, batch: Payload) -> None:
-        """Take the caller's trees: those of each edge to this stage, and the targets."""
+    def load(self, batch: Payload, stack: int = 1) -> None:
+        """Take the caller's trees: those of each edge to this stage, and then any targets.
+
+        Each is a list by microbatch or, if the batch gives their count, one tree that has them all.
+        """
         session = self._session
         edges = self._plan.partition.inputs_on(session.stage)
         try:
             for_jit = not any(edge.target in self._plain for edge in edges)
-            inputs, self.targets = trees.unflatten(session.comm.unpack(batch, for_jit=for_jit))
-            for edge, microbatches in zip(edges, inputs, strict=True):
-                self._trees |= {(edge, i): trees.flatten(x) for i, x in enumerate(microbatches)}
+            count, columns = trees.unflatten(session.comm.unpack(batch, for_jit=for_jit))
+            for number, column in enumerate(columns):
+                flats = (
+                    _stacks(column, count, stack)
+                    if count
+                    else dict(enumerate(map(trees.flatten, column)))
+                )
+                if number == len(edges):
+                    self.targets = flats
+                else:
+                    self._trees |= {(edges[number], first): x for first, x in flats.items()}
         except Exception as error:
             self.fail(error)
 
     def run(self, run_pass: RunPass) -> None:
-        for instruction in self._plan.instructions[self._session.stage]:
-            if isinstance(instruction, Recv):
-                self._receive(instruction)
-            elif isinstance(instruction, Send):
-                self._send(instruction)
-            elif not self.draining:
-                self._run(instruction, run_pass)
+        if self.in_flight is None:
+            self._interpret(run_pass, lambda *job: self.attempt(self._send, *job))
+            return
+        sends: list[Future[None]] = []
+        with ThreadPoolExecutor(1, "pipeactor-sender") as sender:
+            self._interpret(run_pass, lambda *job: sends.append(sender.submit(self._send, *job)))
+        for finish in (self.in_flight.wait, *(send.result for send in sends)):
+            self.attempt(finish)
+
+    def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Its result, or None once its error has become this rank's failure."""
+        try:
+            return function(*args)
+        except BaseException as error:
+            self.fail(error)
 
     def fail(self, error: BaseException) -> None:
+        if self.in_flight is not None:
+            try:
+                self.in_flight.wait()
+            except BaseException as earlier:
+                error = earlier
         failure = self._session.fail(error)
         self.failure, self.draining = self.failure or failure, True
         self._trees.clear()
 
+    def _interpret(self, run_pass: RunPass, send: Callable[[Send, Flat | None], Any]) -> None:
+        for each in self._plan.instructions[self._session.stage]:
+            if isinstance(each, Recv):
+                self._receive(each)
+            elif isinstance(each, Send):
+                send(each, self._trees.pop((each.edge, each.microbatches[0]), None))
+            elif not self.draining:
+                self.attempt(self._run, each, run_pass)
+
     def _run(self, run: Run, run_pass: RunPass) -> None:
-        session, held = self._session, self._trees
-        try:
-            for index in run.microbatches:
-                with session.recorder.span(run.kind.value, piece=run.chunk, microbatch=index):
-                    session.check_aborted()
-                    written = run_pass(run, index, [held.pop((edge, index)) for edge in run.reads])
-                for edge, tree in zip(run.writes, written, strict=True):
-                    held[edge, index] = tree
-        except BaseException as error:
-            self.fail(error)
+        session, held, first = self._session, self._trees, run.microbatches[0]
+        with session.recorder.span(run.kind.value, piece=run.chunk, microbatch=first) as span:
+            if len(run.microbatches) > 1:
+                span.detail["stack"] = len(run.microbatches)
+            session.check_aborted()
+            written = run_pass(run, [held.pop((edge, first)) for edge in run.reads])
+        for edge, tree in zip(run.writes, written, strict=True):
+            held[edge, first] = tree
 
     def _receive(self, recv: Recv) -> None:
         session, edge, indices = self._session, recv.edge, recv.microbatches
@@ -97,19 +139,25 @@ class Executor:
             return
         try:
             for_jit = edge.is_gradient or edge.target not in self._plain
-            flats = trees.separate(session.comm.unpack(payload, for_jit=for_jit), len(indices))
-            for index, flat in zip(indices, flats, strict=True):
-                self._trees[edge, index] = flat
+            self._trees[edge, indices[0]] = session.comm.unpack(payload, for_jit=for_jit)
         except Exception as error:
             self.fail(error)
 
-    def _send(self, send: Send) -> None:
-        session, edge, indices, payload = self._session, send.edge, send.microbatches, _EMPTY
+    def _send(self, send: Send, flat: Flat | None) -> None:
+        session, payload = self._session, _EMPTY
         try:
-            if not self.draining:
-                flat = trees.join([self._trees.pop((edge, index)) for index in indices])
+            if flat is not None:
                 payload = session.comm.pack(flat, borrow=self._borrow)
-        except Exception as error:
-            self.fail(error)
-        rank = session.stage_ranks[send.peer]
-        session.comm.send(rank, session.scope, (*edge, indices[0]), payload, alone=True)
+        finally:
+            rank, tag = session.stage_ranks[send.peer], (*send.edge, send.microbatches[0])
+            session.comm.send(rank, session.scope, tag, payload, alone=True)
+
+
+def _stacks(joined: Any, count: int, size: int) -> dict[int, Flat]:
+    """By first microbatch. Only a stack of several keeps the axis of microbatches."""
+    skeleton, leaves = trees.flatten(joined)
+    parts = {i: i if size == 1 else slice(i, i + size) for i in range(0, count, size)}
+    return {
+        first: Flat(skeleton, [a[part] if getattr(a, "ndim", 0) else a for a in leaves])
+        for first, part in parts.items()
+    }

@@ -1,7 +1,7 @@
 """The forward and backward passes of one training step, as the executor asks for them.
 
 Every tree between two chunks ends in one more leaf, whose bits say which of the arrays want a
-gradient or, on the way back, have one.
+gradient or, on the way back, have one. On the way back, the flag `WEIGHT` may come before it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from pipeactor.compute import signature
+from pipeactor.compute.backward import WEIGHT
 from pipeactor.compute.chunk import Gradients, Microbatch, TrainingChunk
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.objective import LossAccumulator
@@ -24,6 +28,8 @@ from pipeactor.plan.schedules.actions import Kind
 from pipeactor.protocol.messages import Step
 from pipeactor.worker.profiling.recorder import Recorder
 
+_UNREAD_BYTES = 16 << 20
+
 
 class _Saved(NamedTuple):
     """What a forward pass leaves. The starts say where each edge's arrays begin, in x and in y."""
@@ -34,7 +40,7 @@ class _Saved(NamedTuple):
 
 
 class Passes:
-    """A `RunPass` for the executor. It adds up `losses`, and threads the states of `call`."""
+    """A `RunPass` for the executor. It collects the losses, and threads the states of `call`."""
 
     def __init__(
         self,
@@ -42,23 +48,33 @@ class Passes:
         keys: Keys,
         call: Call,
         step: Step,
-        targets: Sequence[Any],
+        targets: Mapping[int, Flat],
         recorder: Recorder,
     ) -> None:
         self._chunks, self._keys, self._call, self._step = chunks, keys, call, step
         self._targets, self._recorder = targets, recorder
         self._saved: dict[tuple[int, int], _Saved] = {}
-        self._weightless: set[int] = set()
-        self.losses, self.states = LossAccumulator(), call.states
+        self._losses, self._unread, self._unread_bytes = LossAccumulator(), list[Flat](), 0
 
-    def __call__(self, run: Run, index: int, inputs: list[Flat]) -> list[Flat]:
-        chunk = self._chunks[run.chunk]
+    def read_losses(self) -> LossAccumulator:
+        """It waits for the device, so it is left to the end of the step unless metrics pile up."""
+        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        arrays = [leaf for y in unread for leaf in y.leaves if isinstance(leaf, jax.Array)]
+        if self._call.in_flight is not None:
+            jax.copy_to_host_async(arrays)
+        for y in unread:
+            on_host = (np.asarray(a) if isinstance(a, jax.Array) else a for a in y.leaves)
+            self._losses.count(Flat(y.skeleton, list(on_host)))
+        return self._losses
+
+    def __call__(self, run: Run, inputs: list[Flat]) -> list[Flat]:
+        chunk, index = self._chunks[run.chunk], run.microbatches[0]
         if run.kind is Kind.FORWARD:
             return self._forward(run, index, chunk, inputs)
         split = run.kind is Kind.INPUT_GRAD
         saved = self._saved[run.chunk, index] if split else self._saved.pop((run.chunk, index))
         if run.kind is not Kind.WEIGHT_GRAD:
-            return self._backward(run, index, chunk, inputs, saved)
+            return self._backward(run, chunk, inputs, saved)
         if saved.microbatch is not None:
             chunk.weight_gradient(saved.microbatch)
         return []
@@ -75,7 +91,13 @@ class Passes:
         x, active = trees.join(inputs), _positions(sum(map(int.__lshift__, bits, starts)))
         starts = starts[run.reads[0].source == CALLER :]  # the caller takes no gradient
         if chunk.wants_key:
-            key = self._keys.for_microbatch(step.step, step.first_microbatch + index)
+            place = step.step, step.first_microbatch + index
+            single = call.stack == 1
+            key = (
+                self._keys.for_microbatch(*place)
+                if single
+                else self._keys.for_stack(*place, call.stack)
+            )
             call = call._replace(key=key)
         if run.writes:
             y, microbatch = chunk.forward(x, active, call)
@@ -84,31 +106,37 @@ class Passes:
             wanted = _by_edge(microbatch.active if microbatch else (), saved.output_starts)
             pairs = zip(outputs, wanted, strict=True)
             return [Flat(y.skeleton, [*y.leaves, bits]) for y, bits in pairs]
-        targets = trees.flatten(self._targets[index]), step.shares[index]
+        targets = self._targets[index], step.shares[index]
         y, microbatch = chunk.forward(
             x, active, call, targets, run.fused and run.fused is Kind.INPUT_GRAD
         )
         self._saved[run.chunk, index] = _Saved(microbatch, starts, [])
         if run.fused is not None and microbatch is not None:
             self._recorder.open[-1].detail["fused"] = True
-        if call.dry_run is None and not self.losses.count(y):
-            self._weightless.add(index)
+        if call.dry_run is None:
+            self._unread.append(y)
+            self._unread_bytes += sum(getattr(leaf, "nbytes", 0) for leaf in y.leaves[2:])
+            if self._unread_bytes > _UNREAD_BYTES:
+                self.read_losses()
         return []
 
     def _backward(
-        self, run: Run, index: int, chunk: TrainingChunk, inputs: list[Flat], saved: _Saved
+        self, run: Run, chunk: TrainingChunk, inputs: list[Flat], saved: _Saved
     ) -> list[Flat]:
         gradients: Gradients = {}
         for start, (_, leaves) in zip(saved.output_starts, inputs, strict=True):
             gradients.update(zip(_positions(leaves[-1] << start), leaves, strict=False))
+            if len(leaves) - 1 > leaves[-1].bit_count():
+                gradients[WEIGHT] = leaves[-2]
         if saved.microbatch is not None:
             gradients = chunk.backward(saved.microbatch, gradients, run.kind is Kind.INPUT_GRAD)
-        if saved.microbatch is None or index in self._weightless:
+        else:
             gradients = {}
-        starts = saved.input_starts
+        flag = [gradients[WEIGHT]] if WEIGHT in gradients else []
+        starts, positions = saved.input_starts, tuple(i for i in gradients if i != WEIGHT)
         return [
-            _listed([*map(gradients.__getitem__, _positions(bits << start)), bits])
-            for start, bits in zip(starts, _by_edge(tuple(gradients), starts), strict=True)
+            _listed([*map(gradients.__getitem__, _positions(bits << start)), *flag[:bits], bits])
+            for start, bits in zip(starts, _by_edge(positions, starts), strict=True)
         ]
 
 

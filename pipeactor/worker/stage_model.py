@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 
-from pipeactor.compute import segments
+from pipeactor.compute import memory, segments
 from pipeactor.compute.catalog import Catalog, Entry
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.placement import Placement
@@ -48,6 +48,8 @@ class StageModel:
         copies = session.topology.replicas * session.topology.shards
         compare = copies > 1 or load.compare_inits
         self.weights = Weights(layers, self.keys, placement, compare=compare)
+        held = sum(getattr(array, "nbytes", 0) for array in self.weights.arrays) // placement.size
+        self.context.spare_bytes = memory.spare_bytes(placement.device, session.topology.size, held)
         self.layers = {
             chunk: [self.weights.layers[index] for index in partition.layers(chunk)]
             for chunk in partition.chunks_on(session.stage)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from pipeactor.compute import dispatch
 from pipeactor.compute.chunk import TrainingChunk
-from pipeactor.compute.objective import Objective
+from pipeactor.compute.objective import LossAccumulator, Objective
 from pipeactor.compute.programs import DryRun, Program
 from pipeactor.compute.segments import Call, Update
-from pipeactor.core.failure import blame
+from pipeactor.core.failure import Failure, blame
 from pipeactor.core.trees import Flat
 from pipeactor.model.trained import trained_leaves
 from pipeactor.plan.steps import plan_step
@@ -33,6 +34,15 @@ class TrainConfig(NamedTuple):
     optimizer: Any
     schedule: str
     chunks: int | None
+    stack: int | None = None
+
+
+class Outcome(NamedTuple):
+    """Of a rank's passes. There are no `losses` if it, or a rank that it heard from, has failed."""
+
+    losses: LossAccumulator | None
+    failure: Failure | None
+    states: dict[int, Flat]
 
 
 class PendingStep(NamedTuple):
@@ -66,6 +76,12 @@ class Training:
             )
             for chunk, layers in model.layers.items()
         }
+        # Shards launch in lockstep, and a plain layer reads its input at once.
+        self._dispatch_ahead = (
+            dispatch.is_ahead(weights.placement)
+            and session.topology.shards == 1
+            and all(loaded.jit for loaded in weights.layers.values())
+        )
         self._zeros: dict[tuple[int, ...], Program] = {}
         if model.cut is None:
             (self.trained, shapes), slicings = catalog.trained(), None
@@ -105,32 +121,36 @@ class Training:
     def drop_gradients(self) -> None:
         self._grad_accumulators.clear()
 
-    def executor(self, session: Session, step: Step, batch: Payload) -> Executor:
-        """The executor of a step. It must run even if it has failed, since others count on it."""
-        plan = plan_step(self._model.partition, self.config.schedule, len(step.shares))
-        executor = Executor(session, plan, self._model.plain_chunks)
-        executor.load(batch)
-        try:
-            if step.mode != "evaluate":
-                self._zero_missing_accumulators()
-        except Exception as error:
-            executor.fail(error)
-        return executor
-
-    def passes(
+    def run_passes(
         self,
         session: Session,
         step: Step,
-        executor: Executor,
+        batch: Payload,
         chunks: Mapping[int, Any] | None = None,
         dry_run: DryRun | None = None,
-    ) -> Passes:
+    ) -> Outcome:
+        """Follow the step's plan to its end, even after a failure, since others count on it."""
         model, train = self._model, step.mode != "evaluate"
+        plan = plan_step(model.partition, self.config.schedule, len(step.shares), step.stack)
+        # A trace's spans have to cover the device's work.
+        ahead = self._dispatch_ahead and dry_run is None and session.recorder.on_span is None
+        in_flight = dispatch.InFlight() if ahead else None
+        executor = Executor(session, plan, model.plain_chunks, in_flight=in_flight)
+        executor.load(batch, step.stack)
+        if train:
+            executor.attempt(self._zero_missing_accumulators)
         update = Update.REPLACE if train else Update.DROP
-        call = Call(dict(model.weights.states), None, train, update, dry_run)
-        return Passes(
+        call = Call(dict(model.weights.states), None, train, update, dry_run, step.stack, in_flight)
+        passes = Passes(
             chunks or self.chunks, model.keys, call, step, executor.targets, session.recorder
         )
+        try:
+            executor.run(passes)
+        finally:
+            for chunk in self.chunks.values():
+                chunk.end_step()
+        losses = None if executor.draining else executor.attempt(passes.read_losses)
+        return Outcome(losses, executor.failure, call.states)
 
     def reduce_gradients(self, session: Session, weight: float) -> None:
         """Give each leaf's owner the total of all its places and replicas."""

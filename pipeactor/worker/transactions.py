@@ -19,7 +19,6 @@ from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.transport.collectives.team import complete
 from pipeactor.transport.mailbox import AbortedError
 from pipeactor.worker.checkpoints import Checkpoints
-from pipeactor.worker.executor import Executor
 from pipeactor.worker.session import Session
 from pipeactor.worker.training import PendingStep, Training
 
@@ -36,17 +35,17 @@ class StepTransaction:
 
     def prepare(self) -> Prepared:
         session, step, training = self.session, self.request, self.training
-        executor = training.executor(session, step, self.batch)
-        passes = training.passes(session, step, executor)
-        executor.run(passes)
-        losses = self._agree(executor, passes.losses)
+        losses, states = self._run_passes(step)
+        if losses.weightless and step.stack > 1:  # a stack's sum cannot leave one out
+            training.drop_gradients()
+            losses, states = self._run_passes(step._replace(stack=1))
         result: dict[str, Any] = {"loss": losses.loss, "aux": losses.mean_metrics()}
         if step.mode != "evaluate":
             training.reduce_gradients(session, losses.weight)
         if step.mode == "grad":
             result["grads"] = training.gradients(session, losses.weight)
         elif step.mode == "step":
-            pending = training.prepare_update(session, passes.states, losses.weight)
+            pending = training.prepare_update(session, states, losses.weight)
             self._pending = pending if pending.finite and math.isfinite(losses.loss) else None
             result["grad_norm"] = pending.grad_norm if losses.weight else 0.0
             result["skipped"] = self._pending is None
@@ -55,19 +54,20 @@ class StepTransaction:
         )
         return Prepared(result if speaks else None, self._pending is not None)
 
-    def _agree(self, executor: Executor, ours: LossAccumulator) -> LossAccumulator:
+    def _run_passes(self, step: m.Step) -> tuple[LossAccumulator, dict[int, Flat]]:
         """Raises the same StageError on every rank, or gives them all the same totals."""
         session, value = self.session, None
-        if session.shard == 0 and ours.metrics is not None:
-            value = (ours.total, ours.weight, *ours.metrics)
+        ours, failure, states = self.training.run_passes(session, step, self.batch)
+        if session.shard == 0 and ours and (ours.metrics or ours.weightless):
+            value = (ours.total, ours.weight, ours.metrics and tuple(ours.metrics), ours.weightless)
         with session.recorder.span("reduce"):
-            values = session.agree("all", Vote(["step"], value, executor.failure))
-        if executor.draining:  # without a failure, so the caller has given the step up
+            values = session.agree("all", Vote(["step"], value, failure))
+        if ours is None:  # without a failure, so the caller has given the step up
             raise AbortedError
         losses = LossAccumulator()
-        for total, weight, skeleton, leaves in filter(None, values):
-            losses.add(LossAccumulator(total, weight, Flat(skeleton, leaves)))
-        return losses
+        for total, weight, metrics, weightless in filter(None, values):
+            losses.add(LossAccumulator(total, weight, metrics and Flat(*metrics), weightless))
+        return losses, states
 
     def commit(self) -> None:
         assert self._pending is not None

@@ -28,7 +28,7 @@ from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.transport.collectives.team import complete
 from pipeactor.worker.executor import Executor
 from pipeactor.worker.session import Session
-from pipeactor.worker.training import PendingStep, TrainConfig
+from pipeactor.worker.training import Outcome, PendingStep, TrainConfig
 
 if TYPE_CHECKING:
     from scripts.simulation.ranks import Rank
@@ -83,36 +83,34 @@ class Learner:
 
     # A step.
 
-    def executor(self, session: Session, step: m.Step, batch: Payload) -> Executor:
+    def run_passes(self, session: Session, step: m.Step, batch: Payload) -> Outcome:
         """Its instructions take one microbatch each on even steps, and two on odd ones."""
-        count, size = len(step.shares), 1 + step.step % 2
+        self._require(not self._gradients, "a step began with an earlier one's gradients")
+        count, size, losses = len(step.shares), 1 + step.step % 2, LossAccumulator()
         groups = [tuple(range(count))[start : start + size] for start in range(0, count, size)]
         name, stages = self._config.schedule, session.topology.stages
         plan = lower(schedules.build(name, stages, len(groups)), self.partition, groups)
-        executor = Executor(session, plan, ())
-        executor.load(batch)
-        return executor
 
-    def passes(self, session: Session, step: m.Step, executor: Executor) -> Any:
-        self._require(not self._gradients, "a step began with an earlier one's gradients")
-
-        def run_pass(run: Run, index: int, inputs: list[Flat]) -> list[Flat]:
+        def run_pass(run: Run, inputs: list[Flat]) -> list[Flat]:
             if step.mode != "evaluate" or run.kind is Kind.FORWARD:
                 self._rank.launch(f"a {run.kind.value} pass")
             for edge, (_, (tree,)) in zip(run.reads, inputs, strict=True):
                 if edge.source == CALLER:  # every stage is sent the batch's number
                     self._batch = tree
                 else:
-                    self._expect(tree, (*edge, index))
-            if run.kind is Kind.FORWARD and not run.writes:
-                run_pass.losses.add(LossAccumulator(self._batch, 1.0, trees.flatten(None)))
-            elif run.kind in (Kind.BACKWARD, Kind.WEIGHT_GRAD) and step.mode != "evaluate":
-                self._gradients.append((run.chunk, index))
-            return [trees.flatten(self._stamp((*edge, index))) for edge in run.writes]
+                    self._expect(tree, (*edge, run.microbatches))
+            for index in run.microbatches:
+                if run.kind is Kind.FORWARD and not run.writes:
+                    losses.add(LossAccumulator(self._batch, 1.0, trees.flatten(None)))
+                elif run.kind in (Kind.BACKWARD, Kind.WEIGHT_GRAD) and step.mode != "evaluate":
+                    self._gradients.append((run.chunk, index))
+            return [trees.flatten(self._stamp((*edge, run.microbatches))) for edge in run.writes]
 
-        run_pass.losses, run_pass.states = LossAccumulator(), {}
-        self._expected = len(step.shares) * len(self.partition.chunks_on(session.stage))
-        return run_pass
+        self._expected = count * len(self.partition.chunks_on(session.stage))
+        executor = Executor(session, plan, ())
+        executor.load(batch)
+        executor.run(run_pass)
+        return Outcome(None if executor.draining else losses, executor.failure, {})
 
     def _stamp(self, what: object) -> str:
         return f"{what} of batch {self._batch} on the weights {self.learned}"

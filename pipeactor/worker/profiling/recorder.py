@@ -24,10 +24,11 @@ class Span:
         self.recorder, self.kind, self.detail = recorder, kind, detail
         self.account = _ACCOUNTS.get(kind, _BUSY)
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Span:
         recorder = self.recorder
         self.start = recorder.switch(self.account)
         recorder.open.append(self)
+        return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         recorder = self.recorder

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from pipeactor.compute import signature
 from pipeactor.compute.chunk import Microbatch, TrainingChunk
 from pipeactor.compute.objective import Objective
+from pipeactor.compute.primal import Primal
 from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Segment
 from pipeactor.compute.signature import Abstract
@@ -47,10 +49,27 @@ class TargetGuesser:
         if (guessed := self._targets_for(x, call)) is None:
             self.left_out = True
             return x, None
+        if call.stack > 1:
+            leaves = [
+                replace(a, shape=(call.stack, *a.shape)) if type(a) is Abstract else a
+                for a in guessed.leaves
+            ]
+            guessed = Flat(guessed.skeleton, leaves)
         return self._chunk.forward(x, active, call, (guessed, targets[1]), *more)
 
+    def probe(self, x: Flat, call: Call, targets: Any) -> tuple[Flat, Primal | None]:
+        if (guessed := self._targets_for(x, call)) is None:
+            return x, None
+        return self._chunk.probe(x, call, (guessed, targets[1]))
+
     def _targets_for(self, x: Flat, call: Call) -> Flat | None:
+        """For one microbatch."""
         layout = signature.split(x)[0]
+        if call.stack > 1:
+            layout = layout.unstacked()
+            x = layout.fill(map(signature.abstract, layout.shapes()))
+            if call.key is not None:
+                call = call._replace(key=Abstract((), call.key.dtype, False))
         if layout not in self._guesses:
             call = call._replace(states=dict(call.states), dry_run=DryRun())
             for segment in self._segments:

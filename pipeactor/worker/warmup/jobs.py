@@ -10,14 +10,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
+from pipeactor.compute import signature
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import DryRun
 from pipeactor.compute.segments import Call, JittedSegment, Update
 from pipeactor.compute.signature import Abstract
 from pipeactor.core import trees
-from pipeactor.core.failure import blame
+from pipeactor.core.failure import Failure, blame
 from pipeactor.core.layer import Layer
 from pipeactor.core.trees import Flat
 from pipeactor.plan.instructions import Run
@@ -30,6 +32,7 @@ from pipeactor.worker.executor import Executor
 from pipeactor.worker.session import Session, done
 from pipeactor.worker.stage_model import StageModel
 from pipeactor.worker.training import TrainConfig, Training
+from pipeactor.worker.warmup import probing
 from pipeactor.worker.warmup.cost_estimator import CostEstimator
 from pipeactor.worker.warmup.guessing import TargetGuesser
 
@@ -46,20 +49,20 @@ def measure(
     """Answers with each layer's cost."""
     executor = Executor(session, plan_forward(partition), range(partition.chunks), borrow=False)
 
-    def walk(run: Run, _: int, inputs: list[Flat]) -> list[Flat]:
+    def walk(run: Run, inputs: list[Flat]) -> list[Flat]:
         (x,) = inputs
         active = tuple(sorted(x.leaves.pop())) if run.chunk else ()  # it rides as one more leaf
         for index in partition.layers(run.chunk):
             x, active = estimator.apply(index, x, active)
         if run.writes:
             return [Flat(x.skeleton, [*x.leaves, frozenset(active)])]
-        targets = None if request.guess else trees.flatten(executor.targets[0])
+        targets = None if request.guess else executor.targets[0]
         estimator.apply_loss(index, x, active, targets, request.share)
         return []
 
     with session.recorder.span("compile"):
         estimator = CostEstimator(layers, request.seed, placement, config and config.objective)
-        executor.load(pack_tree(example))
+        executor.load(pack_tree([0, example]))
         executor.run(walk)
         with blame("estimating the layers' costs"):
             return done(request, (executor.failure, estimator.costs()))
@@ -72,19 +75,25 @@ def warm_up(
     request: m.WarmUp,
     batch: Payload,
 ) -> Outgoing:
-    """Answers whether all that the example needs has been compiled."""
+    """Answers whether all that the example needs has been compiled, or what a probe has found."""
     dry_run, complete = DryRun(), True
     with session.recorder.span("compile" if request.first_step else "load"):
-        if training is not None and request.mode in ("step", "guess"):
-            executor, complete = _step(model, training, session, request, batch, dry_run)
+        if training is not None and request.mode in ("step", "probe"):
+            chunks, guesser = _chunks(model, training, request.guess)
+            if request.mode == "probe":
+                return done(request, _probe(model, chunks, session, request, batch))
+            step = m.Step(0, "step", 0, request.first_microbatch, request.shares, request.stack)
+            losses, failure, _ = training.run_passes(session, step, batch, chunks, dry_run)
+            draining, complete = losses is None, guesser is None or not guesser.left_out
         else:
             shapes_only = None if request.mode == "run" else dry_run
             executor = _call(model, session, batch, shapes_only, for_sequences=training is None)
+            draining, failure = executor.draining, executor.failure
         with blame("compiling for the example"):
-            if not executor.draining:
+            if not draining:
                 dry_run.compile()
                 _warm_unpacking(session, dry_run)
-    return done(request, (executor.failure, complete))
+    return done(request, (failure, complete))
 
 
 def _warm_unpacking(session: Session, dry_run: DryRun) -> None:
@@ -99,7 +108,7 @@ def _call(
 ) -> Executor:
     key, states = model.keys.for_call(0) if model.wants_key else None, model.weights.states
 
-    def forward(run: Run, _: int, inputs: list[Flat]) -> list[Flat]:
+    def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
         x = trees.join(inputs)
         for segment in model.segments[run.chunk]:
             stateful = isinstance(segment, JittedSegment) and segment.group.stateful
@@ -114,21 +123,36 @@ def _call(
     return executor
 
 
-def _step(
+def _chunks(
+    model: StageModel, training: Training, guess: bool
+) -> tuple[dict[int, Any], TargetGuesser | None]:
+    chunks: dict[int, Any] = dict(training.chunks)
+    last, guesser = model.partition.chunks - 1, None
+    if last in chunks and guess:
+        parts = chunks[last], model.segments[last], model.context, training.config.objective
+        chunks[last] = guesser = TargetGuesser(*parts)
+    return chunks, guesser
+
+
+def _probe(
     model: StageModel,
-    training: Training,
+    chunks: Mapping[int, Any],
     session: Session,
     request: m.WarmUp,
     batch: Payload,
-    dry_run: DryRun,
-) -> tuple[Executor, bool]:
-    """Run the step's very plan on shapes, so that the programs are those that it will want."""
-    chunks: dict[int, Any] = dict(training.chunks)
-    last, guesser = model.partition.chunks - 1, None
-    if last in chunks and request.mode == "guess":
-        parts = chunks[last], model.segments[last], model.context, training.config.objective
-        chunks[last] = guesser = TargetGuesser(*parts)
-    step = m.Step(request.id, "step", 0, request.first_microbatch, request.shares)
-    executor = training.executor(session, step, batch)
-    executor.run(training.passes(session, step, executor, chunks, dry_run))
-    return executor, guesser is None or not guesser.left_out
+) -> tuple[Failure | None, dict[int, Any]]:
+    """By chunk, its `ChunkWork` as a tuple, or None if it must not be stacked."""
+    key = jax.eval_shape(lambda: jax.random.key(0)) if model.wants_key else None
+    call = Call({}, None if key is None else signature.abstract(key), True, Update.REPLACE)
+    primals: dict[int, Any] = {}
+
+    def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
+        targets = None if run.writes else (executor.targets[0], request.shares[0])
+        y, primals[run.chunk] = chunks[run.chunk].probe(trees.join(inputs), call, targets)
+        return trees.separate(y, len(run.writes))
+
+    executor = Executor(session, plan_forward(model.partition), (), borrow=False)
+    executor.load(batch)
+    executor.run(forward)
+    found = {chunk: primal and probing.measure(primal) for chunk, primal in primals.items()}
+    return executor.failure, {chunk: work and tuple(work) for chunk, work in found.items()}

@@ -1,0 +1,26 @@
+"""How much memory a rank may spend on speed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+_COPIES_OF_WEIGHTS = 4  # with their gradients and two moments
+
+
+def spare_bytes(device: Any, ranks: int, weight_bytes: int) -> int:
+    """What training leaves of half the device's memory, before any activations. May be negative.
+
+    It goes by the device's size and never by what is free, so that every run decides alike.
+    """
+    size = (device.memory_stats() or {}).get("bytes_limit") or _host_bytes() // ranks
+    return size // 2 - _COPIES_OF_WEIGHTS * weight_bytes
+
+
+def _host_bytes() -> int:
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+        return min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size

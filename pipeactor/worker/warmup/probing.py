@@ -1,0 +1,66 @@
+"""Whether a chunk can run on a stack of microbatches, and what its work is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import jax
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from pipeactor.compute import estimate, hoisting
+from pipeactor.compute.primal import Primal
+from pipeactor.model import work
+from pipeactor.plan.stacking import ChunkWork
+
+_CHANGED_BY_VMAP = frozenset(
+    {"cond", "while"}  # every branch would run, and its NaN would reach the gradient
+    | {"custom_vjp_call"}  # its rule may be nonlinear, and would see a sum of gradients
+    | {"rng_bit_generator", "rng_uniform"}
+    | {"pure_callback", "ffi_call", "pallas_call", "custom_vmap_call", "custom_partitioning"}
+    | {"shard_map", "new_ref", "ref", "get", "swap"}
+)
+# A stack's gradient is summed in its own dtype, and these overflow early.
+_NARROW_RANGE = ("float16", "float8", "float6", "float4")
+_LAUNCH_SECONDS, _OPERATION_SECONDS = 6e-5, 1e-6
+
+
+def measure(primal: Primal) -> ChunkWork | None:
+    """None if stacking could change more than the rounding."""
+    graph, group = primal.graph, primal.group
+    eqns = list(_nested(op.eqn for op in graph.ops))
+    if group.context.placement.uses_mesh or any(_is_obstacle(eqn) for eqn, _ in eqns):
+        return None
+    parameters, data = graph.inputs[: len(group.slots)], graph.inputs[len(group.slots) :]
+    varying = graph.dependents(data)
+    own = [op.eqn for op in graph.ops if not varying.isdisjoint(op.ins)]
+    made = sum(times * work.nbytes(var.aval) for eqn, times in _nested(own) for var in eqn.outvars)
+    speed = estimate.nominal_speed(group.context.placement.device.platform)
+    return ChunkWork(
+        _LAUNCH_SECONDS + _OPERATION_SECONDS * sum(times for _, times in eqns),
+        hoisting.nbytes(graph, parameters) / speed.bytes,
+        sum(map(work.flops, own)) / speed.flops,
+        made + hoisting.nbytes(graph, data),
+        group.context.spare_bytes,
+    )
+
+
+def _nested(eqns: Iterable[JaxprEqn], times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
+    """Each equation at any depth, with how often it runs."""
+    for eqn in eqns:
+        yield eqn, times
+        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        for body in jaxprs_in_params(eqn.params):
+            yield from _nested(body.eqns, times * repeats)
+
+
+def _is_obstacle(eqn: JaxprEqn) -> bool:
+    if eqn.effects or eqn.primitive.name in _CHANGED_BY_VMAP:
+        return True
+    dtypes = {getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)} - {None}
+    return any(
+        dtype.name != "key<fry>"  # the other generators give other bits under vmap
+        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+        else dtype.name.startswith(_NARROW_RANGE)
+        for dtype in dtypes
+        if dtype is not None
+    )
