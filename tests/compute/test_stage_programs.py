@@ -9,7 +9,7 @@ import pipeactor as pa
 from pipeactor.compute.chunk import TrainingChunk
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.placement import Placement
-from pipeactor.compute.programs import CompileContext
+from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Update
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
@@ -79,3 +79,18 @@ def test_the_split_backward_pass_computes_nothing_twice_and_donates_the_accumula
     (unsplit,) = whole.variant.backwards.values()
     assert products <= flops(backward.program) < 1.2 * products
     assert flops(backward.program) + flops(backward.deferred) < 1.05 * flops(unsplit.program)
+
+
+@pytest.mark.parametrize("spare_bytes, casts", [(1 << 30, 1), (0, 0)])
+def test_a_weight_is_cast_once_per_step_if_there_is_room(spare_bytes, casts):
+    context = CompileContext(Placement(jax.devices()[:1]), spare_bytes=spare_bytes)
+    layer = pa.Layer(lambda w, x: x @ w.astype(x.dtype), np.eye(WIDTH, dtype=np.float32))
+    weights = Weights({0: layer}, Keys(0), context.placement)
+    chunk = TrainingChunk([weights.layers[0]], weights, context, None, {0: jnp.zeros((WIDTH,) * 2)})
+    call = Call({}, None, True, Update.REPLACE, DryRun())
+    x = np.ones((ROWS, WIDTH), jnp.bfloat16)
+    for _ in range(3):
+        chunk.backward(chunk.forward(trees.flatten(x), (0,), call)[1], {0: x}, split=False)
+    made = [result for launch in call.dry_run.launches for result in launch.results]
+    assert sum(a.shape == (WIDTH, WIDTH) and a.dtype == jnp.bfloat16 for a in made) == casts
+    assert len(call.dry_run.launches) == 6 + casts
