@@ -1,0 +1,209 @@
+"""Stacked microbatches, hoisted casts and dispatching ahead change the rounding and nothing else."""
+
+import json
+import os
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import pipeactor as pa
+from pipeactor.plan.partition import Partition
+from pipeactor.plan.stacking import BUDGET_BYTES, ChunkWork, choose_stack
+from tests import oracle
+from tests.oracle import dense, squared_error
+from tests.support import assert_close, assert_same_bits
+
+PARAMS, BATCH = oracle.dense_params(4), oracle.batch(16)
+LAYERS = [pa.Layer(dense, p) for p in PARAMS]
+
+
+def trainer_of(layers, loss=squared_error, **options):
+    options = {"stages": 2, "microbatches": 8, "launcher": pa.InProcess(), **options}
+    return pa.Trainer(layers, loss, optax.sgd(0.1), **options)
+
+
+async def traced(trainer, path, call, *batch):
+    """The call's result, and the sizes of the stacks that its passes ran on."""
+    async with trainer.trace(path / "trace.json"):
+        result = await call(*batch)
+    events = json.loads((path / "trace.json").read_text())["traceEvents"]
+    passes = [event["args"] for event in events if event.get("cat") == "forward"]
+    assert {each["microbatch"] for each in passes} == set(range(passes[0]["microbatches"]))
+    return result, {each.get("stack", 1) for each in passes}
+
+
+def by_microbatch(functions, params, loss, x, targets, count=8):
+    def whole(params):
+        total = 0
+        for y, own in zip(np.split(x, count), np.split(targets, count), strict=True):
+            for fn, p in zip(functions, params, strict=True):
+                y = fn(p, y)
+            total += loss(y, own) / count
+        return total
+
+    return jax.jit(jax.value_and_grad(whole))(params)
+
+
+@pytest.mark.parametrize(
+    "schedule, options",
+    [
+        pytest.param("1f1b", {}, marks=pytest.mark.quick),
+        ("zb-v", {"stack": 5}),
+        ("interleaved", {"stack": 2, "replicas": 2}),
+        pytest.param("gpipe", {"stack": 8}, marks=pytest.mark.full),
+        pytest.param("zb-h1", {"stack": 2}, marks=pytest.mark.full),
+    ],
+)
+async def test_a_stacked_step_is_the_step_of_one_process(schedule, options, tmp_path):
+    def gradient(params):
+        return oracle.value_and_grad([dense] * 4, params, squared_error, *BATCH)
+
+    losses, norms, params = oracle.train(gradient, PARAMS, optax.sgd(0.1), 2)
+    async with trainer_of(LAYERS, schedule=schedule, **options) as trainer:
+        first, (size,) = await traced(trainer, tmp_path, trainer.step, *BATCH)
+        second = await trainer.step(*BATCH)
+        assert 1 < size <= options.get("stack", 8)
+        assert_close([first.loss, second.loss, second.grad_norm], [*losses, norms[1]])
+        assert_close(await trainer.params(), params)
+
+
+async def test_each_microbatch_keeps_its_own_key_statistics_and_metrics(tmp_path):
+    def noisy(p, x, *, key):
+        return dense(p, x - x.mean(0)) * jax.random.bernoulli(key, 0.7, x.shape)
+
+    def loss(y, targets):
+        kept = targets["y"] > targets["above"]
+        return (jnp.sum(kept * (y - targets["y"]) ** 2), kept.sum()), {"y": y.max(0), "tag": "a"}
+
+    found = {}
+    for stack in (1, 4):
+        layers = [pa.Layer(noisy, p) for p in PARAMS]
+        async with trainer_of(layers, loss, stack=stack, has_aux=True) as trainer:
+            batch = BATCH[0], {"y": BATCH[1], "above": -1.0}
+            result, sizes = await traced(trainer, tmp_path, trainer.step, *batch)
+            assert sizes == {stack} and result.aux.pop("tag") == "a"
+            found[stack] = result.loss, result.aux, await trainer.params()
+    assert_close(found[4], found[1])
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+async def test_a_microbatch_without_weight_is_left_out_of_its_stack(schedule):
+    def loss(y, targets):
+        weight = jnp.sum(targets[:, 0] != 0)
+        return jnp.sum((y - targets) ** 2) / weight * weight, weight
+
+    x, targets = (array.copy() for array in BATCH)
+    x[2:4], targets[2:4] = np.nan, 0
+    rest = (np.delete(array, [2, 3], 0) for array in (x, targets))
+    expected = oracle.value_and_grad(
+        [dense] * 4, PARAMS, lambda y, t: jnp.sum((y - t) ** 2) / 14, *rest
+    )
+    async with trainer_of(LAYERS, loss, stack=4, schedule=schedule) as trainer:
+        assert_close(await trainer.value_and_grad(x, targets), expected)
+
+
+@jax.custom_vjp
+def clip_gradient(w):
+    return w
+
+
+clip_gradient.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+
+
+def clipped(p, x):
+    return dense({**p, "w": clip_gradient(p["w"])}, x)
+
+
+def branching(p, x):
+    total = x.sum()
+    return dense(p, x) * jax.lax.cond(total > 0, jnp.sqrt, jnp.negative, total * p["b"][0] ** 2)
+
+
+def with_rbg(p, x):
+    key = jax.random.fold_in(jax.random.key(0, impl="rbg"), (x.sum() > 0).astype(int))
+    return dense(p, x) + jax.random.uniform(key, x.shape)
+
+
+@pytest.mark.parametrize("fn", [clipped, branching, with_rbg])
+async def test_what_vmap_would_change_is_never_stacked(fn, tmp_path):
+    def summed(y, targets):
+        return jnp.sum((y - targets) ** 2), 0.125
+
+    functions, params = [dense, fn], PARAMS[:2]
+    expected = by_microbatch(functions, params, lambda *a: 8 * summed(*a)[0], *BATCH)
+    async with trainer_of(list(map(pa.Layer, functions, params)), summed, stack=8) as trainer:
+        found, sizes = await traced(trainer, tmp_path, trainer.value_and_grad, *BATCH)
+    assert sizes == {1}
+    assert_close(found, expected, atol=1e-5)
+
+
+async def test_a_recovery_replays_stacked_steps_bit_for_bit():
+    found = []
+    for lose in (False, True):
+        async with trainer_of(LAYERS, restarts=1, launcher=pa.Local()) as trainer:
+            for step in range(3):
+                if lose and step == 2:
+                    os.kill(trainer.workers[1].pid, signal.SIGKILL)
+                await trainer.step(*oracle.batch(16, seed=step))
+            found.append(await trainer.params())
+    assert_same_bits(*found)
+
+
+def test_the_choice_weighs_the_bubble_and_keeps_to_the_memory_budget():
+    def chosen(counts=(16,), **changes):
+        work = ChunkWork(1e-4, 0.0, 2e-5, 1000, 1 << 40)._replace(**changes)
+        return choose_stack(Partition.of([1, 1], [0, 1]), "1f1b", counts, {0: work, 1: work})
+
+    assert chosen() >= 4
+    assert chosen(counts=(6, 9)) == 3
+    assert chosen(microbatch_seconds=1e-2) == 1
+    assert chosen(activation_bytes=BUDGET_BYTES // 4) == 2
+    assert chosen(activation_bytes=BUDGET_BYTES) == 1
+    assert chosen(spare_bytes=3000) == 1
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+async def test_hoisted_casts_follow_the_weights_from_step_to_step(schedule):
+    def mixed(p, x):
+        product = jnp.dot(x, p["w"].astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+        return jnp.tanh(product / jnp.linalg.norm(p["w"]) * 10 + p["b"])
+
+    params, batch = oracle.dense_params(4, width=256), oracle.batch(16, width=256)
+    losses, _, _ = oracle.train(
+        lambda p: by_microbatch([mixed] * 4, p, squared_error, *batch, 2), params, optax.sgd(100), 3
+    )
+    layers = [pa.Layer(mixed, p) for p in params]
+    options = {"stages": 2, "microbatches": 2, "schedule": schedule, "launcher": pa.InProcess()}
+    async with pa.Trainer(layers, squared_error, optax.sgd(100), **options) as trainer:
+        found = [(await trainer.step(*batch)).loss for _ in range(3)]
+    assert losses[2] < 0.95 * losses[0]
+    assert_close(found, losses, rtol=2e-3)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+async def test_dispatching_ahead_gives_the_same_bits_and_names_who_failed(schedule, monkeypatch):
+    def check(x):
+        if np.isinf(x).any():
+            raise ValueError("an infinite input")
+        return x
+
+    def guarded(p, x):
+        return dense(p, jax.pure_callback(check, x, x))
+
+    layers, found = [pa.Layer(guarded, PARAMS[0]), *LAYERS[1:]], []
+    x, targets = oracle.batch(8 * 20_000)  # large enough to be pulled
+    bad = x.copy()
+    bad[70_000] = np.inf
+    for ahead in "01":
+        monkeypatch.setenv("PIPEACTOR_DISPATCH_AHEAD", ahead)
+        async with trainer_of(layers, schedule=schedule, launcher=pa.Local()) as trainer:
+            await trainer.step(x, targets)
+            with pytest.raises(pa.StageError, match=r"(?s)layers? 0.*an infinite input") as caught:
+                await trainer.step(bad, targets)
+            assert caught.value.stage == 0
+            found.append(((await trainer.step(x, targets)).loss, await trainer.params()))
+    assert_same_bits(*found)
