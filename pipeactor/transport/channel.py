@@ -34,6 +34,8 @@ class Channel(Protocol):
     """It counts restarts, and is stamped on every message."""
     address: Peer
     heartbeat_timeout: float
+    on_one_host: bool
+    """Whether all ranks are known to share a host."""
 
     def send(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from pipeactor.core import trees
@@ -15,6 +15,7 @@ from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Message
 from pipeactor.transport.mailbox import Key, Mailbox
 from pipeactor.transport.records import Data
+from pipeactor.transport.segments import TeamSegments
 
 
 class Communicator:
@@ -29,8 +30,15 @@ class Communicator:
         self.rank, self.generation = channel.rank, channel.generation
         self.mailbox = Mailbox()
         self.sent: Counter[int] = Counter()
+        self.segments: defaultdict[str, TeamSegments] = defaultdict(TeamSegments)
+        """By the name of their team."""
         self.unagreed: Failure | None = None
         """What this rank raised inside `agree()`, while the others have yet to hear of it."""
+
+    def abandon(self) -> None:
+        """From any thread: the generation is over."""
+        self.mailbox.abandon()
+        self.segments.clear()
 
     def tell(self, to: int, record: Any, payload: Payload | None = None) -> None:
         self.channel.send(to, record, payload, self.generation)

@@ -90,7 +90,8 @@ class Mailbox:
             for wake in waiting:
                 wake()
 
-    def _poll(self, key: Key, wake: Callable[[], Any]) -> Any:
+    def poll(self, key: Key, wake: Callable[[], Any]) -> Any:
+        """The next message. Or None, and then `wake` is called when it is worth asking again."""
         with self._lock:
             if self._abandoned:
                 raise AbandonedError
@@ -107,8 +108,13 @@ class Mailbox:
             self._wakers.setdefault(key, []).append(wake)
             return None
 
+    def stop_waking(self, key: Key, wake: Callable[[], Any]) -> None:
+        with self._lock:
+            if others := [w for w in self._wakers.pop(key, ()) if w != wake]:
+                self._wakers[key] = others
+
     def take(self, key: Key, waiter: Waiter) -> Any:
-        while (content := self._poll(key, waiter.wake)) is None:
+        while (content := self.poll(key, waiter.wake)) is None:
             waiter.wait()
         return content
 
@@ -125,12 +131,10 @@ class Mailbox:
                 loop.call_soon_threadsafe(woken.set)
 
         try:
-            while (content := self._poll(key, wake)) is None:
+            while (content := self.poll(key, wake)) is None:
                 await woken.wait()
                 woken.clear()
         except asyncio.CancelledError:
-            with self._lock:
-                if others := [w for w in self._wakers.pop(key, ()) if w is not wake]:
-                    self._wakers[key] = others
+            self.stop_waking(key, wake)
             raise
         return content

@@ -65,7 +65,7 @@ class Actor:
         self.jobs.stop()
         self.barrier.mailbox.abandon()
         if self.session is not None:
-            self.session.comm.mailbox.abandon()
+            self.session.comm.abandon()
 
     def _connect(self, message: Message) -> None:
         request, channel, earlier = message.record, self.channel, self.session
@@ -81,6 +81,6 @@ class Actor:
         comm = Communicator(channel, topology, earlier and earlier.comm.device)
         self.session = Session(comm, self.barrier, self.recorder)
         if earlier is not None:
-            earlier.comm.mailbox.abandon()
+            earlier.comm.abandon()
         self.jobs.submit(Job(self.session, request))
         channel.send(CALLER, answer)

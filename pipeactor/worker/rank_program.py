@@ -15,6 +15,7 @@ from pipeactor.protocol.messages import Stuck
 from pipeactor.transport.codec.wire import Message
 from pipeactor.transport.collectives.credits import Credits
 from pipeactor.transport.collectives.group import Group
+from pipeactor.transport.collectives.polling import Poller
 from pipeactor.transport.collectives.team import Team
 from pipeactor.transport.records import Credit
 from pipeactor.worker.session import Session
@@ -49,7 +50,8 @@ class RankProgram:
         self._reported: Stuck | None = None
 
     def run(self, main: Callable[[Group], Any], placement: Placement) -> Any:
-        team = Team(self._comm, range(self._comm.topology.size), "", 0, self._credits)
+        comm = self._comm
+        team = Team(comm, range(comm.topology.size), "", 0, self._credits, Poller(comm))
         self._loop = loop = _Loop()
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             return runner.run(self._main(main, Group(team, placement.mesh)))

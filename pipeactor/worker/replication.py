@@ -17,17 +17,22 @@ from pipeactor.transport.collectives.team import Team, complete
 
 def reduce_arrays(team: Team, arrays: Sequence[jax.Array], op: str) -> list[jax.Array]:
     """Each process reduces only the parts that it holds, with its likes in the other replicas."""
+    totals = complete(reduction.all_reduce(team, list(map(_parts, arrays)), op))
+    return list(map(_assembled, totals, arrays))
+
+
+def _parts(array: jax.Array) -> Any:
+    if array.sharding.num_devices == 1:
+        return array
     # By index, so that a part which several devices hold travels once.
-    parts = [{str(s.index): s.data for s in array.addressable_shards} for array in arrays]
-    totals = complete(reduction.all_reduce(team, parts, op))
-    return [
-        jax.make_array_from_single_device_arrays(
-            array.shape,
-            array.sharding,
-            [jax.device_put(total[str(s.index)], s.device) for s in array.addressable_shards],
-        )
-        for array, total in zip(arrays, totals, strict=True)
-    ]
+    return {str(shard.index): shard.data for shard in array.addressable_shards}
+
+
+def _assembled(parts: Any, like: jax.Array) -> jax.Array:
+    if like.sharding.num_devices == 1:
+        return parts
+    shards = [jax.device_put(parts[str(s.index)], s.device) for s in like.addressable_shards]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
 
 def merge_states(team: Team, states: Mapping[int, Flat], weights: Weights) -> dict[int, Flat]:

@@ -224,3 +224,15 @@ async def test_a_rank_that_is_late_is_waited_for(request):
         return await group.all_reduce(1)
 
     assert await pa.spawn(main, pa.Topology(stages=2), heartbeat_timeout=heartbeat) == [2, 2]
+
+
+async def test_a_run_of_collectives_lets_timers_fire():
+    async def main(group):
+        fired = []
+        asyncio.get_running_loop().call_later(0.02, fired.append, True)
+        for _ in range(100_000):
+            if await group.all_reduce(bool(fired), "min"):
+                return True
+        return False
+
+    assert await spawn(main, 2) == [True, True]

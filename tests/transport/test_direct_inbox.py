@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pipeactor import Topology
+from pipeactor.launch.folder import PrivateFolder
 from pipeactor.transport.codec import payload
 from pipeactor.transport.communicator import Communicator
 from pipeactor.transport.mailbox import AbandonedError
@@ -17,12 +18,10 @@ from tests.support import eventually
 
 pytestmark = pytest.mark.quick
 
-AUTH = SocketAuth("a secret")
-
 
 class Rank:
-    def __init__(self, rank):
-        self.channel = SocketChannel(AUTH, (), rank, self._on_message, lambda *_: None)
+    def __init__(self, auth, rank):
+        self.channel = SocketChannel(auth, (), rank, self._on_message, lambda *_: None)
         self.channel.bulk.device = jax.devices()[0]
         self.comm = Communicator(self.channel, Topology(2))
         self.thread = ThreadPoolExecutor(1)
@@ -37,10 +36,12 @@ class Rank:
         return self.thread.submit(lambda: payload.unpack_tree(self.comm.take(0, 0, tag)))
 
 
-@pytest.fixture
-async def ranks():
+@pytest.fixture(params=["zeromq", "datagrams"])
+async def ranks(request):
     """Rank 0 has accepted rank 1's invitation."""
-    sender, taker = ranks = Rank(0), Rank(1)
+    folder = PrivateFolder()
+    auth = SocketAuth("a secret", folder=folder.path if request.param == "datagrams" else None)
+    sender, taker = ranks = Rank(auth, 0), Rank(auth, 1)
     for rank in ranks:
         rank.channel.add_peers({0: sender.channel.address, 1: taker.channel.address})
     first = taker.take("first")
@@ -54,6 +55,7 @@ async def ranks():
         rank.channel.close()
         rank.channel.bulk.join(10)
         rank.thread.shutdown()
+    folder.remove()
 
 
 async def test_tiny_messages_arrive_while_the_loop_is_blocked(ranks):
@@ -62,6 +64,15 @@ async def test_tiny_messages_arrive_while_the_loop_is_blocked(ranks):
         sender.send(tag, np.full(4, tag))
     for tag in (2, 0, 1):
         np.testing.assert_array_equal(taker.take(tag).result(30), np.full(4, tag))
+
+
+async def test_no_message_is_lost_when_the_inbox_is_full_or_a_header_is_long(ranks):
+    sender, taker = ranks
+    trees = [*range(600), [np.full(500, index) for index in range(40)]]
+    for tag, tree in enumerate(trees):
+        sender.send(tag, tree)
+    for tag, tree in enumerate(trees):
+        np.testing.assert_array_equal(await asyncio.wrap_future(taker.take(tag)), tree)
 
 
 @pytest.mark.parametrize("size", [20_000, 2_000_000])

@@ -25,13 +25,14 @@ from pipeactor.transport.codec.shared_memory import Block
 
 BULK_BYTES = 256 << 10
 """Larger leaves are pulled. Up to here a ZeroMQ frame is the faster way."""
+EMBEDDED_LEAF_BYTES = 8 << 10
+"""Up to here a leaf travels inside the header."""
 MAX_FRAME_BYTES = 32 << 20
 MAX_LEAVES = 250_000
 MAX_STRUCTURE_BYTES = 16 << 20
 _LARGEST_SPEC_BYTES = 1 << 10  # apart from what is embedded
 _SHARED_LEAF_BYTES = 32 << 10
 _ALIGNMENT = 64
-_EMBEDDED_LEAF_BYTES = 8 << 10
 _EMBEDDED_TOTAL_BYTES = 1 << 20
 
 # What a leaf is.
@@ -230,7 +231,7 @@ class _Packer:
         return kind, _PULLED_ARRAY, name, leaf.shape
 
     def _host_array(self, array: np.ndarray) -> bytes | int:
-        if array.nbytes <= _EMBEDDED_LEAF_BYTES:
+        if array.nbytes <= EMBEDDED_LEAF_BYTES:
             return self._inline(array.tobytes())
         block = self.payload.block
         fits = block and _SHARED_LEAF_BYTES < array.nbytes <= len(block.memory) - block.used
@@ -248,7 +249,7 @@ class _Packer:
     def _inline(self, data: Any) -> bytes | int:
         payload, size = self.payload, len(data)
         payload.inline_bytes += size
-        if size <= _EMBEDDED_LEAF_BYTES and payload.inline_bytes <= _EMBEDDED_TOTAL_BYTES:
+        if size <= EMBEDDED_LEAF_BYTES and payload.inline_bytes <= _EMBEDDED_TOTAL_BYTES:
             return bytes(data)
         view, starts = memoryview(data), range(0, size, MAX_FRAME_BYTES)
         payload.frames += [zmq.Frame(view[i : i + MAX_FRAME_BYTES], copy=True) for i in starts]

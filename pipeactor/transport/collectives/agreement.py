@@ -49,16 +49,17 @@ async def max_reduce(
     A small `value` rides along to all ranks, and those come back by rank. Nothing else may use
     `tag`.
     """
-    values = [] if value is None else [(team.rank, value)]
-    reach = 1
-    while reach < team.size:
-        news = [pair for pair in values if (pair[0] - team.rank) % team.size < team.size - reach]
-        await team.send((status, news), (team.rank - reach) % team.size, tag, alone=True)
-        theirs, news = await team.recv((team.rank + reach) % team.size, tag)
-        status = tuple(map(max, status, theirs))
-        values += news
-        reach *= 2
-    return status, list(map(dict(values).get, range(team.size)))
+    rank, size, count = team.rank, team.size, len(status)
+    values = [value]  # of this rank and those after it
+    while (reach := len(values)) < size:
+        skeleton, leaves = trees.flatten(values[: size - reach])
+        ours = trees.Flat(skeleton, [*status, *leaves])
+        skeleton, leaves = await team.exchange(
+            ours, (rank - reach) % size, (rank + reach) % size, tag
+        )
+        status = tuple(map(max, status, leaves))
+        values += trees.unflatten(trees.Flat(skeleton, leaves[count:]))
+    return status, values[size - rank :] + values[: size - rank]
 
 
 async def agree(team: Team, tag: Any, vote: Vote) -> list[Any]:

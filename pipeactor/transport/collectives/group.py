@@ -96,8 +96,7 @@ class Group:
         team = self._team
         if axis not in AXES or axis not in self._subgroups:
             peers = [p for p in self.topology.peers(team.comm.rank, axis) if p in team.members]
-            subteam = Team(team.comm, peers, f"{team.name}/{axis}", team.scope, team.credits)
-            self._subgroups[axis] = Group(subteam, self.mesh)
+            self._subgroups[axis] = Group(team.subteam(peers, axis), self.mesh)
         return self._subgroups[axis]
 
 

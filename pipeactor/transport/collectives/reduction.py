@@ -1,10 +1,11 @@
-"""all_reduce: each element is reduced in rank order at full precision, and rounded once."""
+"""all_reduce: a tree is laid out as a few vectors, which are reduced by the fastest way open."""
 
 from __future__ import annotations
 
-import itertools
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,126 +14,120 @@ import numpy as np
 from pipeactor.core import trees
 from pipeactor.core.trees import Flat
 from pipeactor.transport.codec import payload as payloads
-from pipeactor.transport.collectives.agreement import RIDING_BYTES, Vote, agree, max_reduce
+from pipeactor.transport.collectives import large_reduction
+from pipeactor.transport.collectives.agreement import RIDING_BYTES, Vote, agree
+from pipeactor.transport.collectives.arithmetic import FUNCTIONS, reduce_into, result_dtype
 from pipeactor.transport.collectives.team import Team
 
-_FUNCTIONS: dict[str, Any] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
-_CHUNK_BYTES = 8 << 20
-_ROUNDS_AHEAD = 2
+
+class _Layout(NamedTuple):
+    """What follows from a tree's structure, shapes and dtypes alone.
+
+    Attributes:
+        claim: All of those, in words.
+        batches: By vector, the leaves in it, each with its index and its span.
+    """
+
+    claim: list[str]
+    batches: list[list[tuple[int, slice]]]
 
 
 async def all_reduce(team: Team, tree: Any, op: str) -> Any:
     tag, vote = team.new_tag(), Vote([f"all_reduce({op!r})"])
     with vote.checking(team):
-        if not isinstance(op, str) or op not in _FUNCTIONS:
-            raise ValueError(f"op must be one of {', '.join(map(repr, _FUNCTIONS))}, not {op!r}")
+        if not isinstance(op, str) or op not in FUNCTIONS:
+            raise ValueError(f"op must be one of {', '.join(map(repr, FUNCTIONS))}, not {op!r}")
         flat = trees.flatten(tree)
-        paths = trees.paths(flat)
-        # By path, so that dicts need not be in the same order on every rank.
-        order = sorted(range(len(paths)), key=paths.__getitem__)
-        arrays = [_as_numpy(paths[i], flat.leaves[i]) for i in order]
-        described = {paths[i]: trees.describe_leaf(a) for i, a in zip(order, arrays, strict=True)}
-        vote.claim += [
-            f"{described[path] if kind == 'leaf' else kind} at {path or 'the root'}"
-            for path, kind in sorted(trees.layout(flat))
-        ]
-        batches = _batches(arrays)
-        vectors = [_joined([arrays[i] for i in batch]) for batch in batches]
-        if sum(vector.nbytes for vector in vectors) * team.size <= RIDING_BYTES:
-            vote.value = vectors
-    ridden = await agree(team, tag, vote)
-    if vote.value is not None:
-        reduced = [_reduce(parts, op) for parts in zip(*ridden, strict=True)]
-    else:
-        reduced = await _scatter_and_gather(team, tag, vectors, op)
+        arrays = [_as_numpy(flat, index) for index in range(len(flat.leaves))]
+        claim, batches = _layout(flat.skeleton, tuple([(a.shape, a.dtype) for a in arrays]))
+        vote.claim += claim
+        vectors = [_joined([arrays[index] for index, _ in batch]) for batch in batches]
+    if vote.failure is not None:
+        await agree(team, tag, vote)  # it raises
+    reduce = _reduce_small if _rides(team, vectors) else _reduce_large
     leaves = list(flat.leaves)
-    for batch, vector in zip(batches, reduced, strict=True):
-        ends = itertools.accumulate(arrays[i].size for i in batch)
-        for i, end in zip(batch, ends, strict=True):
-            array = vector[end - arrays[i].size : end].reshape(arrays[i].shape)
-            leaves[order[i]] = _like(flat.leaves[order[i]], array)
+    for batch, result in zip(batches, await reduce(team, tag, vote, vectors, op), strict=True):
+        for index, span in batch:
+            leaves[index] = _like(leaves[index], result[span].reshape(arrays[index].shape))
     return trees.unflatten(Flat(flat.skeleton, leaves))
 
 
-def _as_numpy(path: str, leaf: Any) -> np.ndarray:
-    if isinstance(leaf, (*trees.ARRAYS, *trees.NUMBERS)) and not trees.is_key(leaf):
+def _rides(team: Team, vectors: Sequence[np.ndarray]) -> bool:
+    size = sum([vector.nbytes for vector in vectors])
+    if team.comm.channel.on_one_host and size > payloads.EMBEDDED_LEAF_BYTES:
+        return False  # it would not go as a datagram, and then shared memory is faster
+    return size * team.size <= RIDING_BYTES
+
+
+async def _reduce_small(
+    team: Team, tag: Any, vote: Vote, vectors: list[np.ndarray], op: str
+) -> list[np.ndarray]:
+    vote.value = vectors
+    ridden = await agree(team, tag, vote)
+    results = [np.empty(v.shape, result_dtype(v.dtype, op)) for v in vectors]
+    for result, *parts in zip(results, *ridden, strict=True):
+        reduce_into(result, parts, op)
+    return results
+
+
+async def _reduce_large(
+    team: Team, tag: Any, vote: Vote, vectors: list[np.ndarray], op: str
+) -> list[np.ndarray]:
+    segments = team.comm.segments[team.name]
+    if team.size == 1:
+        segments.give_up()
+    with segments.offer() as vote.value:
+        addresses = await agree(team, tag, vote)
+        results = [payloads.aligned_empty(v.shape, result_dtype(v.dtype, op)) for v in vectors]
+        if all(addresses):
+            memories = segments.attach(addresses)
+            if await large_reduction.in_shared_memory(team, tag, vectors, results, op, memories):
+                return results
+            segments.give_up()
+    await large_reduction.over_the_network(team, tag, vectors, results, op)
+    return results
+
+
+def _as_numpy(flat: Flat, index: int) -> np.ndarray:
+    leaf = flat.leaves[index]
+    if isinstance(leaf, trees.NUMBERS) or (
+        isinstance(leaf, trees.ARRAYS) and _is_reducible(leaf.dtype)
+    ):
         array = np.asarray(leaf)
-        if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number):
+        if _is_reducible(array.dtype):  # an int may be too large
             return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    raise TypeError(f"{trees.describe_leaf(leaf)} at {path or 'the root'} cannot be reduced")
+    place = trees.paths(flat)[index] or "the root"
+    raise TypeError(f"{trees.describe_leaf(leaf)} at {place} cannot be reduced")
 
 
-def _batches(arrays: Sequence[np.ndarray]) -> list[list[int]]:
+@functools.lru_cache(maxsize=256)
+def _is_reducible(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and (dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number))
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(skeleton: bytes, specs: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> _Layout:
     """Small arrays of one dtype travel together; a large one travels alone, uncopied."""
-    batches: dict[Any, list[int]] = {}
-    for index, array in enumerate(arrays):
-        key = array.dtype.name if array.nbytes <= payloads.BULK_BYTES else index
-        batches.setdefault(key, []).append(index)
-    return list(batches.values())
+    outline = Flat(skeleton, [])
+    paths, described = trees.paths(outline), {}
+    batches: dict[Any, list[tuple[int, slice]]] = {}
+    # By path, so that dicts need not be in the same order on every rank.
+    for index in sorted(range(len(paths)), key=paths.__getitem__):
+        shape, dtype = specs[index]
+        described[paths[index]], size = f"{dtype.name}{list(shape)}", math.prod(shape)
+        small = size * dtype.itemsize <= payloads.BULK_BYTES
+        batch = batches.setdefault(dtype.name if small else index, [])
+        start = batch[-1][1].stop if batch else 0
+        batch.append((index, slice(start, start + size)))
+    claim = [
+        f"{described[path] if kind == 'leaf' else kind} at {path or 'the root'}"
+        for path, kind in sorted(trees.layout(outline))
+    ]
+    return _Layout(claim, list(batches.values()))
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return arrays[0].reshape(-1) if len(arrays) == 1 else np.concatenate(arrays, axis=None)
-
-
-def _result_dtype(dtype: np.dtype, op: str) -> np.dtype:
-    if op in ("min", "max") or jnp.issubdtype(dtype, jnp.inexact):
-        return dtype
-    if op == "mean":
-        return np.dtype(np.float64)
-    return np.dtype(np.uint64 if jnp.issubdtype(dtype, jnp.unsignedinteger) else np.int64)
-
-
-def _reduce(parts: Sequence[np.ndarray], op: str, out: np.ndarray | None = None) -> np.ndarray:
-    function, dtype = _FUNCTIONS[op], _result_dtype(parts[0].dtype, op)
-    if out is None:
-        out = np.empty(parts[0].shape, dtype)
-    with np.errstate(all="ignore"):  # an infinity is a result like any other
-        if len(parts) == 2 and op != "mean" and dtype == parts[0].dtype:
-            return function(*parts, out=out)  # one operation rounds only once anyway
-        wide = dtype
-        if function is np.add and jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize <= 8:
-            wide = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-        total = parts[0].astype(wide)
-        for part in parts[1:]:
-            function(total, part.astype(wide, copy=False), out=total)
-        out[...] = total / len(parts) if op == "mean" else total
-    return out
-
-
-async def _scatter_and_gather(
-    team: Team, tag: Any, vectors: Sequence[np.ndarray], op: str
-) -> list[np.ndarray]:
-    """Each rank reduces one slice of every chunk and shares it: under 2 x size bytes per rank.
-
-    Two ranks just swap their chunks, which moves as many bytes and copies fewer.
-    """
-    results = [payloads.aligned_empty(v.shape, _result_dtype(v.dtype, op)) for v in vectors]
-    swap = team.size <= 2
-    rounds = []
-    for vector, result in zip(vectors, results, strict=True):
-        step = _CHUNK_BYTES // vector.itemsize * (1 if swap else team.size)
-        for start in range(0, len(vector), step):
-            chunks = vector[start : start + step], result[start : start + step]
-            rounds.append([[c, c] if swap else np.array_split(c, team.size) for c in chunks])
-    for turn in range(len(rounds) + 2 * _ROUNDS_AHEAD):
-        if turn < len(rounds):
-            for peer in team.others():
-                await team.send(rounds[turn][0][peer], peer, (tag, "part"), borrow=True)
-        if 0 <= turn - _ROUNDS_AHEAD < len(rounds):
-            slices, outputs = rounds[turn - _ROUNDS_AHEAD]
-            parts = slices[: team.size]
-            for peer in team.others():
-                parts[peer] = await team.recv(peer, (tag, "part"), read_only=True)
-            reduced = _reduce(parts, op, outputs[team.rank])
-            for peer in () if swap else team.others():
-                await team.send(reduced, peer, (tag, "result"), borrow=True)
-        if turn >= 2 * _ROUNDS_AHEAD and not swap:
-            outputs = rounds[turn - 2 * _ROUNDS_AHEAD][1]
-            for peer in team.others():
-                outputs[peer][...] = await team.recv(peer, (tag, "result"), read_only=True)
-    await max_reduce(team, tag)  # what was borrowed is the caller's again once all have it
-    return results
 
 
 def _like(leaf: Any, array: np.ndarray) -> Any:
@@ -144,5 +139,8 @@ def _like(leaf: Any, array: np.ndarray) -> Any:
     if not isinstance(leaf, jax.Array):
         return array.item()
     sharding = leaf.sharding if leaf.is_fully_addressable else leaf.addressable_data(0).sharding
-    result = jax.device_put(trees.narrowed(array), sharding)
+    if array.dtype.itemsize >= 8:
+        array = trees.narrowed(array)
+    # This takes a third of the time of `device_put`.
+    result = jax.make_array_from_callback(array.shape, sharding, lambda at: array[(*at, ...)])
     return trees.with_weak_type(result) if leaf.weak_type else result

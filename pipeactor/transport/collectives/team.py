@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pipeactor.core import trees
 from pipeactor.core.failure import Failure
 from pipeactor.transport.collectives.credits import Credits
+from pipeactor.transport.collectives.polling import Poller
 from pipeactor.transport.communicator import Communicator
 from pipeactor.transport.mailbox import Key
 
@@ -18,10 +19,10 @@ T = TypeVar("T")
 class Team:
     """The ranks that a collective runs on.
 
-    `name` keeps its messages apart from other teams', and `scope`
-    from those of other requests.
+    `name` keeps its messages apart from other teams', and `scope` from those of other requests.
 
-    Without `credits` its coroutines block their thread and never suspend: `complete` runs them.
+    A rank program's teams have `credits` and a `poller`. The coroutines of other teams block their
+    thread and never suspend: `complete` runs them.
     """
 
     def __init__(
@@ -31,11 +32,16 @@ class Team:
         name: str,
         scope: int,
         credits: Credits | None = None,
+        poller: Poller | None = None,
     ) -> None:
         self.comm, self.members, self.name, self.credits = comm, list(members), name, credits
-        self.scope = scope
+        self.scope, self.poller = scope, poller
         self.size, self.rank = len(members), self.members.index(comm.rank)
         self._rounds = itertools.count()
+
+    def subteam(self, members: Sequence[int], name: str) -> Team:
+        name = f"{self.name}/{name}"
+        return Team(self.comm, members, name, self.scope, self.credits, self.poller)
 
     def others(self) -> list[int]:
         """Starting after this rank, so that not everyone turns to rank 0 first."""
@@ -48,13 +54,21 @@ class Team:
     def failure(self, error: BaseException) -> Failure:
         return Failure.of(error, self.comm.rank, self.comm.topology)
 
-    async def send(
-        self, tree: Any, to: int, tag: Any, *, borrow: bool = False, alone: bool = False
-    ) -> None:
+    async def exchange(self, flat: trees.Flat, to: int, source: int, tag: Any) -> trees.Flat:
+        """Send a small tree, and receive one. No other message of either pair may have this tag.
+
+        It needs no credit, since a rank cannot go on to send another until it has received.
+        """
+        comm, key = self.comm, Key(self.members[source], self.scope, (self.name, tag))
+        comm.send(self.members[to], self.scope, key.tag, comm.pack(flat), alone=True)
+        payload = comm.take(*key) if self.poller is None else await self.poller.receive(key)
+        return comm.unpack(payload)
+
+    async def send(self, tree: Any, to: int, tag: Any, *, borrow: bool = False) -> None:
         peer, comm = self.members[to], self.comm
         if self.credits is None:
             payload = comm.pack(trees.flatten(tree), borrow=borrow)
-            comm.send(peer, self.scope, (self.name, tag), payload, alone=alone)
+            comm.send(peer, self.scope, (self.name, tag), payload)
             return
         async with self.credits.turn(peer):
             payload = comm.pack(trees.flatten(tree), borrow=borrow)

@@ -22,6 +22,7 @@ from pipeactor.transport.codec.wire import Codec, MalformedError, Message
 from pipeactor.transport.mailbox import AbandonedError
 from pipeactor.transport.records import Ack, Invite
 from pipeactor.transport.sockets.auth import SocketAuth
+from pipeactor.transport.sockets.datagrams import DatagramInbox, DatagramLink
 from pipeactor.transport.sockets.direct_inbox import DirectInbox
 from pipeactor.transport.sockets.link import Link
 
@@ -51,14 +52,15 @@ class SocketChannel:
         self.heartbeat_timeout = 10.0
         self.inline_bytes = 0
         self.on_send: Callable[[int, Message], None] | None = None
-        self.direct_inbox: DirectInbox | None = None
+        self.on_one_host = auth.folder is not None
+        self.direct_inbox: DirectInbox | DatagramInbox | None = None
         self.codec = Codec(records, auth.auth_tag)
         self.bulk = BulkTransport(auth, self._on_pulled, on_lost)
         self._on_message, self._on_lost = on_message, on_lost
         self._loop = asyncio.get_running_loop()
         self._peers: dict[int, Peer] = {}
         self._links: dict[int, Link] = {}
-        self._direct_links: dict[int, Link] = {}
+        self._direct_links: dict[int, Link | DatagramLink] = {}
         self._invited = {rank, CALLER}
         self._parting: list[Link] = []
         self._closed = False
@@ -95,9 +97,10 @@ class SocketChannel:
         with self._lock:
             self._peers.pop(peer, None)
             self._invited.discard(peer)
-            for links in (self._links, self._direct_links):
-                if link := links.pop(peer, None):
-                    link.close(linger)
+            if link := self._links.pop(peer, None):
+                link.close(linger)
+            if direct_link := self._direct_links.pop(peer, None):
+                direct_link.close()
             self.bulk.drop(peer)
 
     def dismiss(self, peer: int, record: Any) -> None:
@@ -120,7 +123,7 @@ class SocketChannel:
             self.generation, self.bulk.patience = number, self.heartbeat_timeout
             for peer in set(self._peers) - set(keep):
                 self._drop_peer(peer)
-            if self.auth.folder is not None:  # within one host the caller's heartbeats are enough
+            if self.on_one_host:  # there the caller's heartbeats are enough
                 peers = {rank: Peer(peer.inbox) for rank, peer in peers.items()}
             self.add_peers(peers)
 
@@ -143,7 +146,9 @@ class SocketChannel:
             if (on_send := self.on_send) is not None:
                 on_send(to, message)
             tiny = unordered and len(frames) == 1 and offer is None
-            ((tiny and self._direct_links.get(to)) or self.watch(to)).send(frames)
+            direct_link = self._direct_links.get(to) if tiny else None
+            if direct_link is None or not direct_link.try_send(frames[0]):
+                self.watch(to).send(frames)
 
     def watch(self, peer: int) -> Link:
         with self._lock:
@@ -158,17 +163,29 @@ class SocketChannel:
         on_lost = functools.partial(self._on_lost, peer)
         return Link(self.context, self.auth, self._loop, address, on_lost, self.heartbeat_timeout)
 
-    def waiter(self, source: int) -> DirectInbox:
+    def waiter(self, source: int) -> DirectInbox | DatagramInbox:
         if self.direct_inbox is None or source not in self._invited:
             with self._lock:
                 if self._closed:
                     raise AbandonedError
                 if self.direct_inbox is None:
-                    self.direct_inbox = DirectInbox(self.context, self.auth, self._receive)
+                    self.direct_inbox = self._new_direct_inbox()
                 if source not in self._invited:
                     self._invited.add(source)
                     self.send(source, Invite(self.direct_inbox.address))
         return self.direct_inbox
+
+    def _new_direct_inbox(self) -> DirectInbox | DatagramInbox:
+        if self.auth.folder is None:
+            return DirectInbox(self.context, self.auth, self._receive)
+        return DatagramInbox(self.auth.folder, self._receive)
+
+    def _accept(self, peer: int, invite: Invite) -> None:
+        if not self.on_one_host:
+            self._direct_links[peer] = self._new_link(peer, invite.address)
+            return
+        with contextlib.suppress(OSError):  # the ordinary link serves, or reports the peer lost
+            self._direct_links[peer] = DatagramLink(invite.address)
 
     def _read(self) -> None:
         inbox = self._inbox
@@ -201,7 +218,7 @@ class SocketChannel:
         elif type(record) is Invite:
             with self._lock:
                 if current and source in self._peers and source not in self._direct_links:
-                    self._direct_links[source] = self._new_link(source, record.address)
+                    self._accept(source, record)
         elif offer is None and (frames is None or transfers is None or not transfers.busy):
             self._on_message(message)
         elif current or offer is None:  # a past generation's server is gone

@@ -77,6 +77,11 @@ class Link:
             except zmq.Again:
                 pass  # libzmq has given the peer up, as the watch is about to report
 
+    def try_send(self, header: bytes) -> bool:
+        """As `DatagramLink.try_send`, but a link is never full."""
+        self.send([header])
+        return True
+
     def part(self, frames: list[Any]) -> None:
         """Send a last message, and stay open until the peer is gone: a frozen one may yet wake."""
         self._parting, self.lost = True, self._broken

@@ -1,0 +1,127 @@
+"""all_reduce through shared memory, and without it."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import threading
+
+import numpy as np
+import pytest
+
+import pipeactor as pa
+from pipeactor.transport import segments
+from pipeactor.transport.collectives import large_reduction
+from pipeactor.transport.segments import SEGMENT_BYTES, TeamSegments
+from tests.support import assert_same_bits
+from tests.transport.test_collectives import bytes_received, spawn
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd_create")
+
+
+def open_segments():
+    names = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            names.add(os.readlink(f"/proc/self/fd/{fd}"))
+    return {name for name in names if name.startswith("/memfd:pipeactor-")}
+
+
+def ragged_tree(rank):
+    """Several rounds' worth, with ends at odd places and results wider than their parts."""
+    random = np.random.default_rng(rank)
+    return [
+        random.integers(-128, 128, SEGMENT_BYTES // 8 + 1, dtype=np.int8),
+        random.normal(size=1).astype(np.complex128),
+        random.normal(size=(2, SEGMENT_BYTES // 16 + 7)).astype(np.float32)[:, ::2].T,
+        random.normal(size=70_001).astype(">f8"),
+        random.random(5) < 0.5,
+    ]
+
+
+def ragged_sum(size):
+    def total(*leaves):
+        if leaves[0].dtype == np.float32:
+            return np.sum(leaves, 0, np.float64).astype(np.float32)
+        return np.sum(leaves, 0)
+
+    return list(map(total, *map(ragged_tree, range(size))))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("apart", [False, True])
+async def test_sums_are_the_same_when_one_rank_cannot_reach_the_others(size, apart, monkeypatch):
+    attach, outsiders, before = segments._attach, set(), open_segments()
+
+    def attach_unless_apart(address):
+        return attach(address + "-elsewhere" * (threading.get_ident() in outsiders))
+
+    async def main(group):
+        if apart and group.is_last:
+            outsiders.add(threading.get_ident())
+        sums = [await group.all_reduce(ragged_tree(group.rank)) for _ in range(2)]
+        await group.barrier()
+        held = len(open_segments() - before)
+        await group.barrier()
+        return sums, held
+
+    monkeypatch.setattr(segments, "_attach", attach_unless_apart)
+    for sums, held in await spawn(main, size):
+        assert_same_bits(sums, [ragged_sum(size)] * 2)
+        assert held == (0 if apart else size)
+    assert open_segments() <= before
+
+
+async def test_the_network_serves_while_one_rank_is_short_of_shared_memory():
+    async def main(group):
+        x, outcomes = np.arange(300_000.0), []
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        for limit in (SEGMENT_BYTES // 2, usual[0]):
+            if group.is_last:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
+            before = bytes_received()
+            await group.barrier()
+            total = await group.all_reduce(x + group.rank)
+            outcomes.append((np.array_equal(total, 2 * x + 1), (bytes_received() - before) >> 20))
+        return outcomes
+
+    assert await pa.spawn(main, pa.Topology(stages=2)) == [[(True, 2), (True, 0)]] * 2
+
+
+async def test_reductions_that_overlap_in_one_group_do_not_mix():
+    async def main(group):
+        inputs = [np.full(100_000, 10.0**power * (group.rank + 1)) for power in range(3)]
+        return [set(total) for total in await asyncio.gather(*map(group.all_reduce, inputs))]
+
+    assert await spawn(main, 3) == [[{6}, {60}, {600}]] * 3
+
+
+async def test_a_rank_that_runs_ahead_does_not_overwrite_what_a_slow_one_reads(monkeypatch):
+    reduce_into, slow_thread, ahead = large_reduction.reduce_into, [], threading.Event()
+
+    def read_late(*args):
+        if threading.get_ident() in slow_thread:
+            assert ahead.wait(30)
+        reduce_into(*args)
+
+    async def main(group):
+        if group.is_last:
+            slow_thread.append(threading.get_ident())
+        first = await group.all_reduce(np.full(50_000, 1.0))
+        if group.is_first:  # a cancelled call is as far as this rank can get alone
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(group.all_reduce(np.full(50_000, 100.0)), 0.05)
+            ahead.set()
+        return set(first)
+
+    monkeypatch.setattr(large_reduction, "reduce_into", read_late)
+    assert await spawn(main, 2) == [{2}, {2}]
+
+
+def test_a_segment_is_allocated_at_once_and_offered_to_one_collective_at_a_time():
+    team = TeamSegments()
+    with team.offer() as address, team.offer() as second:
+        assert second is None
+        assert os.stat(address.split()[0]).st_blocks * 512 == SEGMENT_BYTES
+    with team.offer() as again:
+        assert again == address
