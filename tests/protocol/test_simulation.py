@@ -53,7 +53,7 @@ def a_rank_that_has_failed_ignores_the_commit(patch):
 
 
 def unscoped(patch, *, abort_drops_leftovers):
-    put, poll, abort = Mailbox.put, Mailbox._poll, Mailbox.abort
+    put, poll, abort = Mailbox.put, Mailbox.poll, Mailbox.abort
 
     def put_unscoped(self, key, content):
         if not (abort_drops_leftovers and key.scope in self.aborted):
@@ -69,7 +69,7 @@ def unscoped(patch, *, abort_drops_leftovers):
         abort(self, scope)
 
     patch.setattr(Mailbox, "put", put_unscoped)
-    patch.setattr(Mailbox, "_poll", poll_unscoped)
+    patch.setattr(Mailbox, "poll", poll_unscoped)
     if abort_drops_leftovers:
         patch.setattr(Mailbox, "abort", abort_all)
 
