@@ -2,7 +2,8 @@
 
 Every contender runs in fresh processes, in turn, on the same cores. Tables give the median of
 the rounds, but those of the "fastest" give the best. A lead above 1 means that pipeactor is that
-many times better than the row's contender.
+many times better than the row's contender. A pipeline's share of ideal is its speed-up over its own
+framework on one core, as a share of the most that its schedule allows.
 The exit status is 1 if a contender fails, or computes another result than the rest.
 """
 
@@ -11,11 +12,12 @@ import json
 import math
 import signal
 import sys
+import tempfile
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks import report, runner
+from benchmarks import baseline, report, runner
 from benchmarks.machine import find_gpus
 from benchmarks.plan import Comparison, Contender
 from benchmarks.sections import comparisons
@@ -35,19 +37,30 @@ def make_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("sections", nargs="*", help="default: all; `train` is train-small and train-large")
+    add("sections", nargs="*", help="default: all; `train` is the three that begin so")
     add("--contenders", metavar="NAMES", help="comma-separated, such as 'pipeactor*,jax-spmd'")
     add("--all", action="store_true", help="also run the contenders' other settings")
+    add(
+        "--baseline",
+        metavar="REVISION",
+        help="also run each pipeactor* on this git revision, as baseline*; "
+        "to run only some of those, name them in --contenders",
+    )
     add("--rounds", type=int, default=3, help="runs of each contender (default: 3)")
     add("--length", type=float, default=1.0, help="make each timed loop this many times longer")
-    add("--json", type=Path, metavar="FILE", help="also write every figure to this file")
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="also write every figure to this file, as it comes",
+    )
     add("--cpu", action="store_true", help="leave the GPUs unused")
     add("--tiny", action="store_true", help="tiny workloads, to check that everything runs")
     add("--timeout", type=float, default=600.0, help="seconds for one run (default: 600)")
     return parser
 
 
-def select(args: argparse.Namespace) -> list[Comparison]:
+def select(args: argparse.Namespace, exported: Path) -> list[Comparison]:
     def is_section(comparison: Comparison, name: str) -> bool:
         return fnmatchcase(comparison.section, "train-*" if name == "train" else name)
 
@@ -64,6 +77,13 @@ def select(args: argparse.Namespace) -> list[Comparison]:
     if args.sections:
         chosen = [each for each in chosen if any(is_section(each, n) for n in args.sections)]
     patterns = args.contenders.split(",") if args.contenders else []
+    if args.baseline is not None:
+        chosen = [baseline.with_baseline(each, exported) for each in chosen]
+        if patterns and not any(pattern.startswith("baseline") for pattern in patterns):
+            ours = (
+                c for each in chosen for c in each.contenders if c.ours and each.ratio == "lead"
+            )
+            patterns += {baseline.twin_name(c.name) for c in ours if wanted(c)}
     for pattern in patterns:
         if not any(fnmatchcase(c.name, pattern) for each in chosen for c in each.contenders):
             raise ValueError(f"no contender in these sections matches {pattern!r}; see --help")
@@ -71,7 +91,7 @@ def select(args: argparse.Namespace) -> list[Comparison]:
     return [each for each in chosen if each.contenders]
 
 
-def main() -> int:
+def main(exported: Path) -> int:
     parser = make_parser()
     args = parser.parse_intermixed_args()
     if sys.platform != "linux":
@@ -81,14 +101,19 @@ def main() -> int:
             parser.error(f"--{name} must be a positive number")
     gpus = [] if args.cpu else find_gpus()
     machine = report.describe_machine(gpus)
-    summaries: list[report.Json] = []
+    if args.baseline is not None:
+        machine["baseline"] = args.baseline
+    summaries: dict[str, report.Json] = {}
 
     def write_json() -> None:
         if args.json:
-            args.json.write_text(json.dumps({"machine": machine, "sections": summaries}, indent=1))
+            everything = {"machine": machine, "sections": list(summaries.values())}
+            args.json.write_text(json.dumps(everything, indent=1))
 
     try:
-        chosen = select(args)
+        chosen = select(args, exported)
+        if args.baseline is not None:
+            baseline.export(args.baseline, exported)
         write_json()  # a bad path should not wait for the first result
     except (ValueError, OSError) as error:
         parser.error(str(error))
@@ -97,16 +122,23 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)
     ok = True
-    for outcome in runner.run(chosen, args.rounds, gpus, args.timeout):
-        summaries.append(report.summarise(outcome))
-        print("\n" + report.render(summaries[-1]), flush=True)
-        write_json()
-        ok &= outcome.ok
+    try:
+        for outcome in runner.run(chosen, args.rounds, gpus, args.timeout):
+            summary = summaries[outcome.comparison.title] = report.summarise(outcome)
+            write_json()
+            ok &= outcome.ok
+            if outcome.finished:
+                print("\n" + report.render(summary), flush=True)
+    finally:
+        for summary in summaries.values():
+            if not summary["finished"]:
+                print("\n" + report.render(summary), flush=True)
     return 0 if ok else 1
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        with tempfile.TemporaryDirectory(prefix="baseline") as folder:
+            sys.exit(main(Path(folder)))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -46,17 +46,18 @@ def reason_to_skip(contender: Contender, gpus: list[str]) -> str | None:
     if 0 < len(gpus) < contender.devices:
         return f"it needs {contender.devices} GPUs"
     if contender.isolated and (problem := isolation_problem()):
-        return f"it probes outside addresses, and cannot be confined to loopback here: {problem}"
+        return f"it may probe outside addresses, and cannot be confined to loopback here: {problem}"
     return None
 
 
 def launch(
     contender: Contender, workload: dict[str, Any], gpus: list[str], timeout: float
 ) -> Result:
+    source = contender.source or ROOT
     env = {
         **os.environ,
         **contender.env,
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
+        "PYTHONPATH": os.pathsep.join(map(str, [source, source / "examples", ROOT])),
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "PYTHONDONTWRITEBYTECODE": "",  # or only pipeactor, installed editable, lacks bytecode
     }
@@ -77,7 +78,7 @@ def launch(
             processes.append(
                 subprocess.Popen(
                     command,
-                    cwd=ROOT,
+                    cwd=source,
                     env=env,
                     stdin=subprocess.DEVNULL,
                     stdout=log,

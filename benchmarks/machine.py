@@ -2,8 +2,18 @@
 
 import contextlib
 import os
+import platform
 import shutil
 import subprocess
+
+
+def processor() -> str:
+    """The CPU's name. A virtual machine may name no model, so its numbers are given too."""
+    with open("/proc/cpuinfo") as lines:
+        facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    if not {"model name", "cpu family", "model"} <= facts.keys():
+        return platform.machine()
+    return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
 def core_share(rank: int, size: int) -> list[int]:

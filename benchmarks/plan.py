@@ -1,6 +1,7 @@
 """The records that describe a benchmark: who runs, on what, and how the results are shown."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 
@@ -16,6 +17,8 @@ class Contender:
     env: dict[str, str] = field(default_factory=dict)
     isolated: bool = False  # run with loopback as its only network
     extra: bool = False  # a further setting, which runs only when asked for
+    source: Path | None = None  # a folder with another revision of pipeactor
+    serial: str | None = None  # for a pipeline: the contender that does its work on one core
 
     @property
     def ours(self) -> bool:
@@ -27,6 +30,7 @@ class Metric:
     name: str
     unit: str
     best: bool = False  # of all rounds, not their median: what the machine does undisturbed
+    ideal: bool = False  # give each pipeline's share of its schedule's ideal
 
     @property
     def higher_is_better(self) -> bool:

@@ -8,24 +8,25 @@ import textwrap
 from importlib import metadata
 from typing import Any
 
+from benchmarks.ideal import ideal_speedup
+from benchmarks.machine import processor
 from benchmarks.plan import Metric
 from benchmarks.runner import Outcome
+from pipeactor.version import __version__
 
 Json = dict[str, Any]
 
 
 def describe_machine(gpus: list[str]) -> Json:
-    with open("/proc/cpuinfo") as lines:
-        models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     installed = {package.name: package.version for package in metadata.distributions()}
+    peers = ("jax", "torch", "ray", "spectrax-lib")
     return {
-        "processor": models[0] if models else platform.machine(),
+        "processor": processor(),
         "cores": len(os.sched_getaffinity(0)),
         "gpus": len(gpus),
         "python": platform.python_version(),
-    } | {
-        name: installed[name] for name in ("pipeactor", "jax", "torch", "ray") if name in installed
-    }
+        "pipeactor": __version__,
+    } | {name: installed[name] for name in peers if name in installed}
 
 
 def summarise(outcome: Outcome) -> Json:
@@ -33,6 +34,8 @@ def summarise(outcome: Outcome) -> Json:
     return {
         "section": comparison.section,
         "title": comparison.title,
+        "processor": processor(),
+        "finished": outcome.finished,
         "workload": comparison.workload,
         "ratio": comparison.ratio,
         "metrics": {m.name: _summarise_metric(outcome, m) for m in comparison.metrics},
@@ -61,11 +64,19 @@ def _summarise_metric(outcome: Outcome, metric: Metric) -> Json:
             for name in subjects
             if name in rows and len(rows) > 1
         }
+    for each in contenders if metric.ideal else []:
+        if each.name in rows and each.serial in rows:
+            speedup = rows[each.serial]["figure"] / rows[each.name]["figure"]
+            speedup **= -1 if metric.higher_is_better else 1
+            ideal = ideal_speedup(each, outcome.comparison.workload)
+            rows[each.name] |= {"ideal speed-up": ideal, "share of ideal": speedup / ideal}
     return {"unit": metric.unit, "contenders": rows}
 
 
 def render(summary: Json) -> str:
-    parts = [f"## {summary['title']}"]
+    parts = [f"## {summary['title']}", f"Measured on {summary['processor']}."]
+    if not summary["finished"]:
+        parts.append("Interrupted: these are the rounds that had ended.")
     parts += [
         _table(name, metric, share=summary["ratio"] == "share")
         for name, metric in summary["metrics"].items()
@@ -86,10 +97,12 @@ def _table(name: str, metric: Json, share: bool) -> str:
     rows = metric["contenders"]
     subjects = next(iter(rows.values()))["ratios"]
     heading = "share of {}" if share else "lead of {}"
-    lines = [[name, metric["unit"], "range", *map(heading.format, subjects)]]
+    ideal = ["share of ideal"] if any("share of ideal" in row for row in rows.values()) else []
+    lines = [[name, metric["unit"], "range", *map(heading.format, subjects), *ideal]]
     for contender, row in rows.items():
         spread = f"{_figure(min(row['rounds']))} to {_figure(max(row['rounds']))}"
         ratios = [f"{r:.1%}" if share else f"{r:.2f}x" for r in row["ratios"].values()]
+        ratios += [f"{row[key]:.0%}" if key in row else "" for key in ideal]
         lines.append([contender, _figure(row["figure"]), spread, *ratios])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -26,6 +27,7 @@ class Outcome:
     comparison: Comparison
     records: dict[str, Record]
     disagreements: list[str]
+    finished: bool = True
 
     @property
     def ok(self) -> bool:
@@ -35,6 +37,7 @@ class Outcome:
 def run(
     comparisons: list[Comparison], rounds: int, gpus: list[str], timeout: float
 ) -> Iterator[Outcome]:
+    """Every comparison's outcome so far, after each run and once more when it is finished."""
     # Neighbours with one workload share their runs, so nothing is measured twice.
     for _, group in groupby(comparisons, lambda c: json.dumps([c.workload, c.once, c.cpu_only])):
         yield from _run_together(list(group), rounds, gpus, timeout)
@@ -47,21 +50,30 @@ def _run_together(
     gpus = [] if first.cpu_only else gpus
     contenders = list({c.name: c for each in group for c in each.contenders}.values())
     records = {c.name: Record(skipped=reason_to_skip(c, gpus)) for c in contenders}
+
+    def outcomes(finished: bool) -> Iterator[Outcome]:
+        for comparison in group:
+            own = {c.name: records[c.name] for c in comparison.contenders}
+            # GPUs multiply float32 matrices at lower precision.
+            yield Outcome(comparison, own, disagreements(own, 5e-3 if gpus else 1e-5), finished)
+
     for number in range(1 if first.once else rounds):
         # Back and forth, so that a drift in the machine's speed favours nobody.
         for contender in reversed(contenders) if number % 2 else contenders:
             record = records[contender.name]
             if record.skipped or record.failed:
                 continue
-            print(f"{first.section}, round {number + 1}: {contender.name}", file=sys.stderr)
+            label = f"{first.section}, round {number + 1}: {contender.name}"
+            print(label, end="", file=sys.stderr, flush=True)
+            started = time.monotonic()
             try:
                 record.results.append(launch(contender, first.workload, gpus, timeout))
+                figures = ", ".join(f"{k} {v:.4g}" for k, v in record.results[-1].metrics.items())
             except ContenderFailed as error:
-                record.failed = str(error)
-    for comparison in group:
-        own = {c.name: records[c.name] for c in comparison.contenders}
-        # GPUs multiply float32 matrices at lower precision.
-        yield Outcome(comparison, own, disagreements(own, tolerance=5e-3 if gpus else 1e-5))
+                record.failed, figures = str(error), "FAILED"
+            print(f" ({time.monotonic() - started:.0f} s): {figures}", file=sys.stderr)
+            yield from outcomes(finished=False)
+    yield from outcomes(finished=True)
 
 
 def disagreements(records: dict[str, Record], tolerance: float) -> list[str]:

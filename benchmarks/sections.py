@@ -7,17 +7,44 @@ from benchmarks.workloads import IN_FLIGHT, STAGES, size_label
 from pipeactor.launch.environment import CPU_DEFAULTS
 
 KIB, MIB = 1 << 10, 1 << 20
+ONE_CORE = "jax-one-core"
 PLAIN = {"schedule": "1f1b", "restarts": 0, "snapshot_every": 100, "trace": False}
 
 
 def ours(name: str, extra: bool = False, **options: object) -> Contender:
-    return Contender(f"pipeactor-{name}", "train_pipeactor", PLAIN | options, extra=extra)
+    return Contender(
+        f"pipeactor-{name}", "train_pipeactor", PLAIN | options, extra=extra, serial=ONE_CORE
+    )
 
 
 def torch_pipeline(schedule: str, extra: bool = False) -> Contender:
-    options = {"schedule": schedule}
     return Contender(
-        f"torch-{schedule}", "train_torch_pipeline", options, "torch", STAGES, STAGES, extra=extra
+        f"torch-{schedule}",
+        "train_torch_pipeline",
+        {"schedule": schedule},
+        needs="torch",
+        ranks=STAGES,
+        devices=STAGES,
+        extra=extra,
+        serial="torch-one-core",
+    )
+
+
+def spmd(name: str, unroll: bool) -> Contender:
+    options = {"unroll": unroll, "schedule": "gpipe"}  # the order that differentiation gives it
+    return Contender(name, "train_spmd", options, devices=STAGES, extra=unroll, serial=ONE_CORE)
+
+
+def spectrax(schedule: str, extra: bool = False) -> Contender:
+    return Contender(
+        f"spectrax-{schedule}",
+        "train_spectrax",
+        {"schedule": schedule},
+        needs="spectrax",
+        devices=STAGES,
+        isolated=True,  # it imports clients for cloud storage
+        extra=extra,
+        serial=ONE_CORE,
     )
 
 
@@ -41,7 +68,7 @@ CHAIN = [
     ray("ray-actors-unpinned", compiled=False, pin=False),
 ]
 COMPUTE = [
-    Contender("pipeactor", "compute_pipeactor"),
+    Contender("pipeactor", "compute_pipeactor", serial=ONE_CORE),
     Contender("jax-one-core", "compute_jax", one_core=True),
     Contender("jax-one-core-twice", "compute_jax", ranks=STAGES, devices=STAGES),
     Contender("jax-all-cores", "compute_jax", extra=True),
@@ -60,8 +87,10 @@ TRAIN = [
     one_jax("jax-all-cores", one_core=False, whole_batch=False),
     one_jax("jax-one-core-whole-batch", one_core=True, whole_batch=True),
     one_jax("jax-all-cores-whole-batch", one_core=False, whole_batch=True),
-    Contender("jax-spmd", "train_spmd", {"unroll": False}, devices=STAGES),
-    Contender("jax-spmd-unrolled", "train_spmd", {"unroll": True}, devices=STAGES, extra=True),
+    spmd("jax-spmd", unroll=False),
+    spmd("jax-spmd-unrolled", unroll=True),
+    spectrax("1f1b"),
+    *(spectrax(name, extra=True) for name in ("gpipe", "interleaved", "zb-h1", "zb-v")),
     Contender("torch-one-core", "train_torch", needs="torch", one_core=True),
     torch_pipeline("1f1b"),
     torch_pipeline("zb-v"),
@@ -72,6 +101,12 @@ TRAIN = [
 # Splitting the backward pass pays when the matrices are large, and unrolling when they are small.
 TRAIN_SMALL = [
     replace(c, extra="zb" in c.name or (c.extra and "unrolled" not in c.name)) for c in TRAIN
+]
+# torch's contenders train either model. Unrolled, the SPMD pipeline would compile 68 blocks.
+TRANSFORMER = [
+    c if c.needs == "torch" else replace(c, module=c.module.replace("train", "transformer"))
+    for c in TRAIN
+    if "unrolled" not in c.name
 ]
 STARTUP = [
     c for c in TRAIN if c.name in ("pipeactor-1f1b", "jax-all-cores", "jax-spmd", "torch-1f1b")
@@ -115,10 +150,11 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
 
     small = model(64, 8) | {"count": count(100), "warmup": 1 if tiny else 10}
     large = model(512, 128) | {"count": count(3), "warmup": 1}
+    transformer = model(256, 1) | {"count": count(3), "warmup": 1}
+    transformer |= {"tokens": 8, "vocabulary": 64} if tiny else {"tokens": 128, "vocabulary": 8192}
     calls = sizes({KIB: 300, MIB: 80, 16 * MIB: 16})
     reductions = sizes({4: 300, MIB: 100, 64 * MIB: 8})
-    step = [Metric("step", "ms")]
-    fastest = Metric("fastest step", "ms", best=True)
+    steps = [Metric("step", "ms", ideal=True), Metric("fastest step", "ms", best=True, ideal=True)]
     return [
         Comparison(
             "chain",
@@ -136,9 +172,12 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
             "Compute-bound inference: the large model's forward pass",
             model(512, 128) | {"count": count(128)},
             COMPUTE,
-            [Metric("throughput", "calls/s"), Metric("fastest stretch", "calls/s", best=True)],
+            [
+                Metric("throughput", "calls/s", ideal=True),
+                Metric("fastest stretch", "calls/s", best=True, ideal=True),
+            ],
         ),
-        Comparison("train-small", "Small training step", small, TRAIN_SMALL, [*step, fastest]),
+        Comparison("train-small", "Small training step", small, TRAIN_SMALL, steps),
         Comparison(
             "startup",
             "Time to the first loss of the small training step",
@@ -146,13 +185,14 @@ def comparisons(length: float = 1.0, tiny: bool = False) -> list[Comparison]:
             STARTUP,
             [Metric("from launch", "s"), Metric("after imports", "s")],
         ),
-        Comparison("train-large", "Large training step", large, TRAIN, [*step, fastest]),
+        Comparison("train-large", "Large training step", large, TRAIN, steps),
+        Comparison("train-transformer", "Transformer step", transformer, TRANSFORMER, steps),
         Comparison(
             "overhead",
             "Large training step with restarts=1, with a snapshot after every step too, and traced",
             large,
             OVERHEAD,
-            step,
+            [Metric("step", "ms")],
             ratio="share",
         ),
         Comparison(

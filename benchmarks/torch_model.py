@@ -1,14 +1,17 @@
-"""The benchmark's model and process group, for every contender written in torch."""
+"""The benchmark's models and process group, for every contender written in torch."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
+from benchmarks import workloads
 from benchmarks.machine import visible_gpus
 from benchmarks.measure import Settings
+from benchmarks.torch_transformer import Transformer
 from benchmarks.workloads import STAGES, block_weights
 
 
@@ -23,8 +26,25 @@ class Block(torch.nn.Module):
         return torch.addmm(x, torch.tanh(x @ self.w1), self.w2)
 
 
-def blocks(indices: range, width: int) -> torch.nn.Module:
-    return torch.nn.Sequential(*(Block(index, width) for index in indices))
+class Residual:
+    """What a contender needs to train the residual blocks. `Transformer` has the same parts."""
+
+    loss = staticmethod(F.mse_loss)
+    tied = None
+
+    def __init__(self, settings: Settings) -> None:
+        self.width = settings.width
+        self.batch = [torch.from_numpy(a) for a in workloads.batch(settings)]
+
+    def chunk(self, blocks: range, first: bool, last: bool) -> torch.nn.Module:
+        return torch.nn.Sequential(*(Block(index, self.width) for index in blocks))
+
+    def optimizer(self, weights: Iterable[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(weights, workloads.LEARNING_RATE, foreach=True)
+
+
+def task_for(settings: Settings) -> Residual | Transformer:
+    return Transformer(settings) if workloads.is_transformer(settings) else Residual(settings)
 
 
 def claim_device(rank: int) -> torch.device:

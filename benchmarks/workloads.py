@@ -1,5 +1,7 @@
 """The data that every contender computes on, in NumPy so that all get the same bits."""
 
+from itertools import accumulate, pairwise
+
 import numpy as np
 
 from benchmarks.measure import Settings
@@ -9,6 +11,21 @@ IN_FLIGHT = 8
 # Large enough that a wrongly scaled gradient shows in the second step's loss.
 LEARNING_RATE = 0.05
 ADAMW_LEARNING_RATE = 1e-5
+TRANSFORMER_LEARNING_RATE = 1e-3
+WEIGHT_DECAY = 0.1
+NORM_EPSILON = 1e-5
+HEADS = 4
+
+_DOWN = [*range(STAGES)]
+# The stage that holds each chunk of the model, under each schedule.
+CHUNK_STAGES = {
+    "gpipe": _DOWN,
+    "1f1b": _DOWN,
+    "zb-h1": _DOWN,
+    "interleaved": _DOWN + _DOWN,
+    "interleaved-zb": _DOWN + _DOWN,
+    "zb-v": _DOWN + _DOWN[::-1],
+}
 
 
 def _noise(seed: tuple[int, ...], shape: tuple[int, ...], deviation: float) -> np.ndarray:
@@ -30,6 +47,53 @@ def batch(settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """The inputs and targets of one training step."""
     shape = (settings.microbatches * settings.rows, settings.width)
     return _noise((2,), shape, 1.0), _noise((3,), shape, 1.0)
+
+
+def is_transformer(settings: Settings) -> bool:
+    return hasattr(settings, "vocabulary")
+
+
+def embedding_weights(settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """The transformer's tied table of tokens, and its table of positions."""
+    return (
+        _noise((6,), (settings.vocabulary, settings.width), 0.02),
+        _noise((7,), (settings.tokens, settings.width), 0.02),
+    )
+
+
+def norm_weights(width: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.ones(width, np.float32), np.zeros(width, np.float32)
+
+
+def decoder_weights(index: int, width: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """A block of the transformer: the weight and the bias of each of its parts."""
+    shapes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
+    return {"norm1": norm_weights(width), "norm2": norm_weights(width)} | {
+        name: (
+            _noise((8, index, part), (rows * width, columns * width), 0.5 * (rows * width) ** -0.5),
+            np.zeros(columns * width, np.float32),
+        )
+        for part, (name, (rows, columns)) in enumerate(shapes.items())
+    }
+
+
+def token_batch(settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of one training step, and the token that follows each."""
+    shape = (settings.microbatches * settings.rows, settings.tokens + 1)
+    ids = np.random.default_rng(9).integers(settings.vocabulary, size=shape, dtype=np.int32)
+    return ids[:, :-1].copy(), ids[:, 1:].copy()
+
+
+def chunk_blocks(settings: Settings) -> list[range]:
+    """The blocks of each chunk, for the peers that are cut by hand."""
+    chunks = len(CHUNK_STAGES[settings.schedule])
+    # The transformer's head has the arithmetic of 2.5 blocks, and the loss besides. Whether four
+    # chunks lie in a loop or in a V, the stage with the head gets 3 blocks and the other 5.
+    eighths = (
+        {2: [5, 3], 4: [3, 3, 2, 0]}[chunks] if is_transformer(settings) else [8 // chunks] * chunks
+    )
+    ends = [end * settings.blocks // 8 for end in accumulate(eighths, initial=0)]
+    return [range(*pair) for pair in pairwise(ends)]
 
 
 def request(settings: Settings) -> np.ndarray:

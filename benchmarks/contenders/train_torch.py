@@ -3,20 +3,20 @@
 import torch
 
 from benchmarks.measure import Result, Settings, TrainingLog, main
-from benchmarks.torch_model import blocks, claim_device
-from benchmarks.workloads import LEARNING_RATE, batch
+from benchmarks.torch_model import claim_device, task_for
 
 
 def run(settings: Settings) -> Result:
     device = claim_device(0)
-    model = blocks(range(settings.blocks), settings.width).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, foreach=True)
-    xs, targets = (torch.from_numpy(a).to(device).split(settings.rows) for a in batch(settings))
+    task = task_for(settings)
+    model = task.chunk(range(settings.blocks), first=True, last=True).to(device)
+    optimizer = task.optimizer(model.parameters())
+    xs, targets = (a.to(device).split(settings.rows) for a in task.batch)
     for _ in (log := TrainingLog(settings)):
         optimizer.zero_grad()
         total = torch.zeros((), device=device)
         for x, target in zip(xs, targets, strict=True):
-            loss = torch.nn.functional.mse_loss(model(x), target) / len(xs)
+            loss = task.loss(model(x), target) / len(xs)
             loss.backward()
             total += loss.detach()
         optimizer.step()

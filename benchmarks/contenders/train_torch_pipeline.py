@@ -5,42 +5,39 @@ import torch.distributed as dist
 from torch.distributed import pipelining
 
 from benchmarks.measure import Result, Settings, TrainingLog, main
-from benchmarks.torch_model import blocks, process_group
-from benchmarks.workloads import LEARNING_RATE, STAGES, batch
+from benchmarks.torch_model import process_group, task_for
+from benchmarks.workloads import CHUNK_STAGES, chunk_blocks
 
-LOOPED = [*range(STAGES), *range(STAGES)]
-V_SHAPED = [*range(STAGES), *reversed(range(STAGES))]
-# Each schedule, and the rank that holds each piece of the model under it.
 SCHEDULES = {
-    "gpipe": (pipelining.ScheduleGPipe, list(range(STAGES))),
-    "1f1b": (pipelining.Schedule1F1B, list(range(STAGES))),
-    "interleaved": (pipelining.ScheduleInterleaved1F1B, LOOPED),
-    "interleaved-zb": (pipelining.ScheduleInterleavedZeroBubble, LOOPED),
-    "zb-v": (pipelining.ScheduleZBVZeroBubble, V_SHAPED),
+    "gpipe": pipelining.ScheduleGPipe,
+    "1f1b": pipelining.Schedule1F1B,
+    "interleaved": pipelining.ScheduleInterleaved1F1B,
+    "interleaved-zb": pipelining.ScheduleInterleavedZeroBubble,
+    "zb-v": pipelining.ScheduleZBVZeroBubble,
 }
 
 
 def train(settings: Settings, device: torch.device) -> Result:
-    schedule_class, owners = SCHEDULES[settings.schedule]
-    depth = settings.blocks // len(owners)
+    schedule_class, owners = SCHEDULES[settings.schedule], CHUNK_STAGES[settings.schedule]
+    task, count = task_for(settings), len(owners)
     stages = [
         pipelining.PipelineStage(
-            blocks(range(piece * depth, (piece + 1) * depth), settings.width).to(device),
-            piece,
-            len(owners),
+            task.chunk(blocks, first=chunk == 0, last=chunk == count - 1).to(device),
+            chunk,
+            count,
             device,
         )
-        for piece, owner in enumerate(owners)
-        if owner == settings.rank
+        for chunk, blocks in enumerate(chunk_blocks(settings))
+        if owners[chunk] == settings.rank
     ]
     schedule = schedule_class(
         stages if len(stages) > 1 else stages[0],
         settings.microbatches,
-        loss_fn=torch.nn.functional.mse_loss,
+        loss_fn=lambda y, target: task.loss(y, target) / settings.microbatches,
+        scale_grads=False,  # it would scale a tied weight once for each of its chunks
     )
-    weights = [w for stage in stages for w in stage.submod.parameters()]
-    optimizer = torch.optim.SGD(weights, LEARNING_RATE, foreach=True)
-    x, targets = (torch.from_numpy(a).to(device) for a in batch(settings))
+    optimizer = task.optimizer(torch.nn.ModuleList(stage.submod for stage in stages).parameters())
+    x, targets = (a.to(device) for a in task.batch)
     inputs = [x] if settings.rank == owners[0] else []
     target = targets if settings.rank == owners[-1] else None
 
@@ -48,10 +45,12 @@ def train(settings: Settings, device: torch.device) -> Result:
         losses: list[torch.Tensor] = []
         optimizer.zero_grad()
         schedule.step(*inputs, target=target, losses=losses, return_outputs=False)
+        if task.tied is not None and owners[0] != owners[-1]:
+            dist.all_reduce(task.tied.grad)
         optimizer.step()
         if device.type == "cuda":
             torch.cuda.synchronize()
-        log.record(torch.stack(losses).mean().item() if losses else 0.0)
+        log.record(torch.stack(losses).sum().item() if losses else 0.0)
 
     # Only one rank knows the losses. Sharing them now keeps that out of the timed steps.
     shared = [log.losses]
