@@ -13,8 +13,8 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.compute import slicing
 from pipeactor.compute.graph import Op, bind
-from pipeactor.compute.slicing import Region, Slicing, Span, scan_counts
-from pipeactor.model.tracing import Kind, Trace
+from pipeactor.compute.slicing import AxisRange, Region, Slicing, scan_counts
+from pipeactor.model.tracing import ModelTrace, Role
 
 Bounds = tuple[int, ...]
 
@@ -29,17 +29,17 @@ class Range(NamedTuple):
 class Scans:
     """The loops of a trace that can be cut between their iterations, in order."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: ModelTrace) -> None:
         self._trace = trace
 
-        def following(*kinds: Kind) -> set[int]:
-            return trace.dependents(v for v, s in trace.sources.items() if s.kind in kinds)
+        def following(*roles: Role) -> set[int]:
+            return trace.dependents(v for v, s in trace.sources.items() if s.role in roles)
 
-        inputs = [v for v, s in trace.sources.items() if s.kind is Kind.INPUT]
+        inputs = [v for v, s in trace.sources.items() if s.role is Role.INPUT]
         data = [value for value in inputs if trace.avals[value].ndim]
         self._data = trace.dependents([*data, *trace.effect_results()])
-        self._weights = following(Kind.PARAM, Kind.CLOSED, Kind.STATE) - self._data
-        varying = following(Kind.INPUT, Kind.KEY, Kind.STATE)
+        self._weights = following(Role.PARAM, Role.CLOSED, Role.STATE) - self._data
+        varying = following(Role.INPUT, Role.KEY, Role.STATE)
         self.ops = [
             op
             for op in trace.ops
@@ -82,7 +82,7 @@ class Scans:
                 rows = Slicing(params["axis"], tuple(range(shape[params["axis"]] + 1))).spans
             else:
                 edges = zip(params["start_indices"], params["limit_indices"], strict=True)
-                rows = [Span(axis, *edge) for axis, edge in enumerate(edges)]
+                rows = [AxisRange(axis, *edge) for axis, edge in enumerate(edges)]
                 rows = [row for row in rows if row.stop - row.start == 1 < shape[row.axis]][:1]
             yield from (Region(op.ins[0], row) for row in rows)
 
@@ -105,13 +105,13 @@ class Scans:
         return found
 
     def _is_sharded(self, value: int, axis: int) -> bool:
-        kind, part = self._trace.sources[value]
-        spec = self._trace.model.layouts[kind].leaves[part.leaf].spec
+        role, part = self._trace.sources[value]
+        spec = self._trace.model.layouts[role].leaves[part.leaf].spec
         return isinstance(spec, jax.P) and axis < len(spec) and spec[axis] is not None
 
     def split(
         self, splits: Mapping[int, Bounds]
-    ) -> tuple[Trace, dict[int, Range], dict[int, Slicing]]:
+    ) -> tuple[ModelTrace, dict[int, Range], dict[int, Slicing]]:
         """The trace with a loop for each range; the ranges by the ids of these operations; and the
         slicing of each stacked operand that is computed, so that it never has to exist whole.
         """
@@ -153,7 +153,7 @@ def even_bounds(length: int, count: int) -> Bounds:
     return tuple(sorted({length * i // count for i in range(count + 1)}))
 
 
-def _in_ranges(eqn: JaxprEqn, spans: Sequence[Span], operands: Sequence[Any]) -> list[Any]:
+def _in_ranges(eqn: JaxprEqn, spans: Sequence[AxisRange], operands: Sequence[Any]) -> list[Any]:
     """What the `scan` gives, from one loop for each span, in the order in which they run."""
     fixed, carried = scan_counts(eqn)
     constants, carry = operands[:fixed], operands[fixed : fixed + carried]

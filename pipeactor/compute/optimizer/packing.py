@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor.compute.optimizer.gradient import sum_dtype
-from pipeactor.compute.optimizer.parts import Part
+from pipeactor.compute.optimizer.parts import UpdatePart
 
 
 class Packing:
@@ -21,16 +21,16 @@ class Packing:
     A stage sends the vectors of its parts in order.
     """
 
-    def __init__(self, sends: Mapping[Part, Sequence[int]], avals: Sequence[Any]) -> None:
+    def __init__(self, sends: Mapping[UpdatePart, Sequence[int]], avals: Sequence[Any]) -> None:
         self.sends = dict(sorted(sends.items()))
         self._avals = avals
         self.values = [value for values in self.sends.values() for value in values]
         self._vectors = self._by_dtype(self.values)
-        self._pieces: dict[np.dtype, list[tuple[int, int]]] = {d: [] for d in self._vectors}
+        self._places: dict[np.dtype, list[tuple[int, int]]] = {d: [] for d in self._vectors}
         counts: Counter[int] = Counter()
         for part, values in self.sends.items():
             for dtype in self._by_dtype(values):
-                self._pieces[dtype].append((part.stage, counts[part.stage]))
+                self._places[dtype].append((part.stage, counts[part.stage]))
                 counts[part.stage] += 1
         self.shapes = [
             jax.ShapeDtypeStruct((sum(math.prod(avals[v].shape) for v in values),), dtype)
@@ -44,11 +44,11 @@ class Packing:
             groups.setdefault(sum_dtype(self._avals[value].dtype), []).append(value)
         return groups
 
-    def count(self, part: Part) -> int:
+    def count(self, part: UpdatePart) -> int:
         """How many vectors `part` sends."""
         return len(self._by_dtype(self.sends.get(part, ())))
 
-    def pack(self, part: Part, arrays: Mapping[int, jax.Array]) -> list[jax.Array]:
+    def pack(self, part: UpdatePart, arrays: Mapping[int, jax.Array]) -> list[jax.Array]:
         """The vectors that `part` sends. Traceable."""
         return [
             jnp.concatenate([arrays[value].astype(dtype).ravel() for value in values])
@@ -58,8 +58,8 @@ class Packing:
     def join(self, gathered: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
         """All stages' vectors as one per type, of the shapes `self.shapes`."""
         return [
-            np.concatenate([gathered[stage][index] for stage, index in pieces])
-            for pieces in self._pieces.values()
+            np.concatenate([gathered[stage][index] for stage, index in places])
+            for places in self._places.values()
         ]
 
     def unpack(self, vectors: Sequence[jax.Array]) -> dict[int, jax.Array]:
@@ -70,7 +70,7 @@ class Packing:
             for value in values:
                 aval = self._avals[value]
                 stop = start + math.prod(aval.shape)
-                piece = jax.lax.slice(vector, (start,), (stop,))
-                arrays[value] = piece.reshape(aval.shape).astype(aval.dtype)
+                span = jax.lax.slice(vector, (start,), (stop,))
+                arrays[value] = span.reshape(aval.shape).astype(aval.dtype)
                 start = stop
         return arrays

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.compute.slicing import Slicing, Span
+from pipeactor.compute.slicing import AxisRange, Slicing
 
 PYTHON_SCALARS = (bool, int, float, complex)
 
@@ -20,7 +20,7 @@ class StateSlice(NamedTuple):
 
     path: str
     slicing: Slicing | None = None
-    span: Span | None = None
+    span: AxisRange | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class StateLayout:
-    """For each leaf a `Slot`, or the leaf itself if it is a Python value that never changes."""
+    """The structure of a state: for each leaf a `Slot`, or a Python value that never changes."""
 
     treedef: Any
     names: list[str]
