@@ -61,6 +61,7 @@ def launch(
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "PYTHONDONTWRITEBYTECODE": "",  # or only pipeactor, installed editable, lacks bytecode
     }
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)  # every start compiles anew
     if not gpus:
         env["JAX_PLATFORMS"] = "cpu"
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """Training on SpectraX, which runs one program per stage from one process."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from benchmarks.workloads import CHUNK_STAGES
 SCHEDULES = {
     "gpipe": runtime.GPipe,
     "1f1b": runtime.Std1F1B,
-    "interleaved": runtime.InterleavedH1,
+    "interleaved": partial(runtime.InterleavedH1, stage_layout="interleaved"),
     "zb-h1": runtime.ZeroBubbleH1,
     "zb-v": runtime.DualPipeV,
 }

@@ -5,8 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import report, runner, workloads
-from benchmarks.launch import ROOT
+from benchmarks import baseline, report, runner, workloads
+from benchmarks.__main__ import make_parser, select
+from benchmarks.launch import ROOT, ContenderFailed, launch
 from benchmarks.measure import Result, Settings
 from benchmarks.plan import Comparison, Contender, Metric
 
@@ -66,6 +67,72 @@ def test_the_training_steps_give_the_losses_of_sgd_by_hand(tmp_path):
         np.testing.assert_allclose(answer, expected, rtol=1e-5)
 
 
+@pytest.mark.full
+def test_the_transformer_learns_alike_in_one_process_and_in_pipelines(tmp_path):
+    contenders = ["pipeactor-1f1b", "jax-one-core", "jax-spmd"]
+    settings, (ours, alone, spmd) = answers("train-transformer", contenders, tmp_path)
+    np.testing.assert_allclose([ours, spmd], [alone, alone], rtol=1e-5)
+    assert alone[0] == pytest.approx(np.log(settings.vocabulary), rel=0.01)  # as by chance
+    assert alone[0] > alone[1] + 0.01 > alone[2] + 0.02
+
+
+@pytest.mark.parametrize(
+    ("contenders", "expected"),
+    [
+        ("pipeactor-zb-v,jax-spmd", ["pipeactor-zb-v", "baseline-zb-v", "jax-spmd"]),
+        ("pipeactor-zb-v,baseline-1f1b", ["baseline-1f1b", "pipeactor-zb-v"]),
+    ],
+)
+def test_a_baseline_runs_beside_each_of_ours_unless_some_are_named(contenders, expected, tmp_path):
+    args = make_parser().parse_args(["train-large", "--baseline=v1", "--contenders", contenders])
+    [comparison] = select(args, tmp_path)
+    assert {c.name: c.source for c in comparison.contenders} == {
+        name: tmp_path if name.startswith("baseline") else None for name in expected
+    }
+
+
+def test_a_baseline_imports_the_package_of_its_revision(tmp_path, monkeypatch):
+    repository, exported = tmp_path / "repository", tmp_path / "exported"
+    for package in ("pipeactor", "benchmarks"):
+        (repository / package).mkdir(parents=True)
+        (repository / package / "__init__.py").write_text(f"raise SystemExit('old {package}')")
+    git = ["git", "-C", repository, "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Old"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    monkeypatch.setattr(baseline, "ROOT", repository)
+    exported.mkdir()
+    baseline.export("HEAD", exported)
+    with pytest.raises(ContenderFailed, match="old pipeactor"):
+        launch(Contender("baseline", "chain_pipeactor", source=exported), {}, [], timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("options", "unit", "figures", "cell"),
+    [
+        ({"schedule": "1f1b"}, "ms", (10.0, 8.0), "50%"),  # 8 slots of work take 5: 1.6 times
+        ({}, "calls/s", (15.0, 10.0), "75%"),
+    ],
+)
+def test_the_share_of_the_ideal_is_against_one_core(options, unit, figures, cell):
+    contenders = [Contender("pipeline", "", options, serial="one"), Contender("one", "")]
+    metrics = [Metric("m", unit, ideal=True)]
+    comparison = Comparison("section", "Title", {"microbatches": 4}, contenders, metrics)
+    records = {
+        c.name: runner.Record([Result({"m": v})]) for c, v in zip(contenders, figures, strict=True)
+    }
+    text = report.render(report.summarise(runner.Outcome(comparison, records, [])))
+    cells = [line.split("|")[-2].strip() for line in text.splitlines() if line.startswith("| ")]
+    assert [cells[0], *cells[2:]] == ["share of ideal", cell, ""]
+
+
+def test_figures_are_given_after_every_run(monkeypatch):
+    monkeypatch.setattr(runner, "launch", lambda *_: Result({"m": 1.0}))
+    comparison = Comparison("section", "Title", {}, [Contender("a", "")], [Metric("m", "ms")])
+    outcomes = runner.run([comparison], rounds=2, gpus=[], timeout=1)
+    seen = [(len(each.records["a"].results), each.finished) for each in outcomes]
+    assert seen == [(1, False), (2, False), (2, True)]
+
+
 @pytest.mark.parametrize("wrong", [[1.0, 2.1], [1.0], [1.0, float("nan")]])
 def test_another_answer_is_a_disagreement(wrong):
     given = {"a": [1.0, 2.0], "b": [1.0, 2.000001], "c": wrong}
@@ -102,7 +169,11 @@ def test_a_contender_that_gives_no_result_fails_the_run():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["chian"], "no section 'chian'"), (["chain", "--contenders", "torch*"], "matches 'torch*'")],
+    [
+        (["chian"], "no section 'chian'"),
+        (["chain", "--contenders", "torch*"], "matches 'torch*'"),
+        (["chain", "--baseline", "no-such-revision"], "cannot export 'no-such-revision'"),
+    ],
 )
 def test_a_wrong_name_is_refused(arguments, message):
     done = bench(*arguments)
