@@ -11,7 +11,7 @@ from pipeactor.plan.schedules.actions import Kind
 from pipeactor.plan.simulate import Simulation, simulate
 from pipeactor.plan.steps import plan_step
 
-BUDGET_BYTES = 128 << 20
+BUDGET_BYTES = 64 << 20
 """The most that stacking may add to what a rank holds."""
 
 _LEAST_GAIN = 1.05

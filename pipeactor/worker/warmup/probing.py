@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from pipeactor.compute import estimate, hoisting
@@ -19,8 +21,6 @@ _CHANGED_BY_VMAP = frozenset(
     | {"pure_callback", "ffi_call", "pallas_call", "custom_vmap_call", "custom_partitioning"}
     | {"shard_map", "new_ref", "ref", "get", "swap"}
 )
-# A stack's gradient is summed in its own dtype, and these overflow early.
-_NARROW_RANGE = ("float16", "float8", "float6", "float4")
 _LAUNCH_SECONDS, _OPERATION_SECONDS = 6e-5, 1e-6
 
 
@@ -38,7 +38,7 @@ def measure(primal: Primal) -> ChunkWork | None:
     return ChunkWork(
         _LAUNCH_SECONDS + _OPERATION_SECONDS * sum(times for _, times in eqns),
         hoisting.nbytes(graph, parameters) / speed.bytes,
-        sum(map(work.flops, own)) / speed.flops,
+        sum(map(work.flops, own)) / speed.flops + made / speed.bytes,
         made + hoisting.nbytes(graph, data),
         group.context.spare_bytes,
     )
@@ -56,11 +56,12 @@ def _nested(eqns: Iterable[JaxprEqn], times: int = 1) -> Iterator[tuple[JaxprEqn
 def _is_obstacle(eqn: JaxprEqn) -> bool:
     if eqn.effects or eqn.primitive.name in _CHANGED_BY_VMAP:
         return True
-    dtypes = {getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)} - {None}
-    return any(
-        dtype.name != "key<fry>"  # the other generators give other bits under vmap
-        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-        else dtype.name.startswith(_NARROW_RANGE)
-        for dtype in dtypes
-        if dtype is not None
-    )
+    avals = (var.aval for var in (*eqn.invars, *eqn.outvars))
+    return any(_is_unfit(aval.dtype) for aval in avals if hasattr(aval, "dtype"))
+
+
+def _is_unfit(dtype: Any) -> bool:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return dtype.name != "key<fry>"  # the other generators give other bits under vmap
+    # A stack's gradient is summed in its own dtype, where microbatches' are summed in float32.
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
