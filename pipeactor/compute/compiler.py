@@ -41,12 +41,12 @@ class Compiler:
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
         """A block in which `begin` does not wait. Its end does, and raises the first error."""
-        self._begun = begun = []
+        self._begun = []
         if self._threads > 1:
             self._pool = ThreadPoolExecutor(self._threads, "pipeactor-compile")
         try:
             yield
-            for compilation in begun:
+            for compilation in self._begun:
                 compilation.result()
         finally:
             pool, self._pool, self._begun = self._pool, None, []

@@ -121,17 +121,17 @@ def test_many_leaves_travel_as_one_vector():
 
 
 def test_temporaries_are_a_small_share_of_a_large_stage(monkeypatch):
-    programs, real_compile = [], Placement.compile
+    programs, real_compile = [], Placement.begin_compiling
 
     def record(*args, **options):
         programs.append(real_compile(*args, **options))
         return programs[-1]
 
-    monkeypatch.setattr(Placement, "compile", record)
+    monkeypatch.setattr(Placement, "begin_compiling", record)
     leaf_bytes = 2**24
     build(CLIPPED, [jax.ShapeDtypeStruct((2048, 2048), np.float32)] * 6, [0] * 6).compile()
     for program in programs:
-        memory = program.memory_analysis()
+        memory = program.result().memory_analysis()
         fresh = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         assert fresh < 2.1 * leaf_bytes
     assert len(programs) > 6
