@@ -110,17 +110,17 @@ def split(optimizer):
 
 
 def test_no_program_of_a_stage_needs_half_the_whole_leaf(monkeypatch):
-    programs, real_compile = [], Placement.compile
+    programs, real_compile = [], Placement.begin_compiling
 
     def record(*args, **options):
         programs.append(real_compile(*args, **options))
         return programs[-1]
 
-    monkeypatch.setattr(Placement, "compile", record)
+    monkeypatch.setattr(Placement, "begin_compiling", record)
     numbers = optax.contrib.MuonDimensionNumbers(1, 2)
     each_layer = optax.contrib.scale_by_muon(weight_dimension_numbers={"w": numbers})
     split(optax.chain(CLIP, optax.add_noise(0.1, 0.5, key=0), each_layer)).compile()
-    memory = [program.memory_analysis() for program in programs]
+    memory = [program.result().memory_analysis() for program in programs]
     assert 0 < max(each.temp_size_in_bytes for each in memory) < 16 * 2**22
 
 
