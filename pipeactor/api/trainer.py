@@ -13,10 +13,13 @@ from pipeactor.api.pipeline import Pipeline
 from pipeactor.checkpoint import arguments
 from pipeactor.compute.objective import Objective
 from pipeactor.controller import batches, transactions, warmup
+from pipeactor.controller.batch_axes import checked_axes
 from pipeactor.core import checks
 from pipeactor.core.layer import Layer
 from pipeactor.model.model import Model
 from pipeactor.worker.training import TrainConfig
+
+_MISSING: Any = object()
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,15 @@ class Trainer(Pipeline):
     ...     result = await trainer.step(x, targets)
 
     Args:
-        loss: `loss(y, targets)`: the mean over the microbatch's rows, or `(total, weight)`.
+        loss: `loss(y, targets)`: the mean over the microbatch's rows, or `(total, weight)`. With
+            None, the model itself returns that, and `step` and its kin take no targets.
         optimizer: Any Optax transformation. It sees the tree that `params()` gives, with None at
             frozen leaves and at all but the earliest place of a tied leaf.
         schedule: "gpipe", "1f1b", "interleaved", "zb-h1" or "zb-v".
-        microbatches: How many chunks each replica cuts its part of the batch into.
+        microbatches: How many microbatches each replica cuts its part of the batch into.
         chunks: Chunks of the model per stage under "interleaved"; 2 by default.
+        batch_axes: Where the rows are in each argument of `step`, as `in_axes` of `jax.vmap` says
+            it. A leaf whose axis is None goes whole to every microbatch.
         has_aux: `loss` returns `(that, metrics)`.
         snapshot_every: With `restarts`, the most steps that a recovery has to replay.
         snapshot_dir: Where snapshots go. Every rank must see it. On one host it is optional.
@@ -53,12 +59,13 @@ class Trainer(Pipeline):
     def __init__(
         self,
         layers: Iterable[Layer] | Model,
-        loss: Callable[..., Any],
+        loss: Callable[..., Any] | None,
         optimizer: Any,
         *,
         schedule: str = "1f1b",
         microbatches: int = 8,
         chunks: int | None = None,
+        batch_axes: Any = 0,
         has_aux: bool = False,
         snapshot_every: int = 100,
         snapshot_dir: str | os.PathLike[str] | None = None,
@@ -66,7 +73,13 @@ class Trainer(Pipeline):
         **pipeline_options: Any,
     ) -> None:
         options.check_keywords("Trainer", pipeline_options, Trainer, Pipeline)
+        self._takes_targets = loss is not None
+        if loss is None:
+            if example_targets is not None:
+                raise ValueError("example_targets is given, but a loss of None takes no targets")
+            loss = _model_output
         checks.function("loss", loss)
+        self._axes = checked_axes(batch_axes, self._takes_targets)
         if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
             raise TypeError(
                 f"optimizer must be an Optax transformation like optax.sgd(0.1), not {optimizer!r}"
@@ -94,7 +107,7 @@ class Trainer(Pipeline):
         if self._example is None:
             return None
         count = self._microbatches * self._topology.replicas
-        return warmup.Example(self._example, self._example_targets, count)
+        return warmup.Example(self._example, self._example_targets, count, self._axes)
 
     async def _load(self) -> None:
         if self._restarts and not self._snapshots.possible:
@@ -112,7 +125,7 @@ class Trainer(Pipeline):
         """The number of updates applied so far."""
         return self._step_count
 
-    async def step(self, x: Any, targets: Any) -> StepResult:
+    async def step(self, x: Any, targets: Any = _MISSING) -> StepResult:
         """Compute the batch's gradient and apply the optimizer, unless it is not finite."""
         (result,) = await self._run("step", x, targets)
         return StepResult(**result)
@@ -128,12 +141,12 @@ class Trainer(Pipeline):
             )
         return stepping.stream(self.step, batches)
 
-    async def value_and_grad(self, x: Any, targets: Any) -> tuple[float, Any]:
+    async def value_and_grad(self, x: Any, targets: Any = _MISSING) -> tuple[float, Any]:
         """The loss and the gradient that `step` would see. Nothing changes."""
         results = await self._run("grad", x, targets)
         return results[0]["loss"], self._deployment.gradients(r["grads"] for r in results)
 
-    async def evaluate(self, x: Any, targets: Any) -> float:
+    async def evaluate(self, x: Any, targets: Any = _MISSING) -> float:
         """The loss with `train=False`, without a backward pass."""
         (result,) = await self._run("evaluate", x, targets)
         return result["loss"]
@@ -159,7 +172,13 @@ class Trainer(Pipeline):
 
     async def _run(self, mode: str, x: Any, targets: Any) -> list[Any]:
         driver = self._running_driver()
-        batch = batches.cut(x, targets, self._microbatches * self._topology.replicas)
+        if targets is _MISSING:
+            if self._takes_targets:
+                raise TypeError("targets are missing; pass None if the loss needs none")
+            targets = None
+        elif targets is not None and not self._takes_targets:
+            raise TypeError("a Trainer whose loss is None takes no targets; pass one batch")
+        batch = batches.cut(x, targets, self._microbatches * self._topology.replicas, self._axes)
         by_rank = self._deployment.by_rank(batch, train=mode != "evaluate")
         size = sum(each.payload.nbytes for each in by_rank[:: self._topology.shards])
         log_batch = self._snapshots.recorder(batch, size) if mode == "step" else None
@@ -180,3 +199,8 @@ class Trainer(Pipeline):
             return results
 
         return await self._operations.run("the step", attempt)
+
+
+def _model_output(y: Any, targets: None) -> Any:
+    """The loss of a model that computes its own."""
+    return y

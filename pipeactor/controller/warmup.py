@@ -28,13 +28,14 @@ class Example(NamedTuple):
     x: Any
     targets: Any = None
     microbatches: int | None = None
+    axes: tuple[Any, Any] = (0, 0)
 
     def batch(self) -> batches.Batch:
         whole = batches.Batch([self.x], [None], [1.0])
         if self.microbatches is None or (self.targets is None and not _can_be_cut(self.x)):
             return whole
         try:
-            return batches.cut(self.x, self.targets, self.microbatches)
+            return batches.cut(self.x, self.targets, self.microbatches, self.axes)
         except (ValueError, TypeError) as error:
             raise type(error)(f"the example cannot be cut as a step's batch: {error}") from None
 
