@@ -4,6 +4,7 @@
 
 An NNX module changes itself when it is called, and a layer must not. So each module is split:
 its weights become the layer's `params`, and its batch statistics the layer's `state`.
+`pa.Model(module)` does this for you, if you do not want to choose the layers yourself.
 """
 
 import asyncio

@@ -10,6 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = [
     pytest.param(code, id=f"{page.name}-{index}")
     for page in PAGES
+    if page.name != "tutorial.md"  # its blocks are the cells of test_notebook.py
     for index, code in enumerate(
         re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
     )

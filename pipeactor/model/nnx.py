@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pipeactor.core.layer import Layer, declares
+from pipeactor.core.layer import Layer, declares, misplaced_keywords
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
@@ -59,6 +60,13 @@ def adapt(fn: Any, params: Any, init: Any, state: Any, trainable: Any) -> Adapte
     outline = _outline_of(params, trainable) if init is None else _outline_from(init, trainable)
     if outline is None:
         return None
+    if names := ", ".join(misplaced_keywords(Layer(fn))):
+        logging.getLogger("pipeactor").warning(
+            "the model is never given %s; to pass it, write Model(lambda module, x, *, %s: ..., "
+            "module)",
+            names,
+            names,
+        )
     call = _Call(fn, outline, has_own_state=state is not None)
 
     def pair(variables: Any) -> Any:
