@@ -135,7 +135,7 @@ def _given(x: Any, targets: Any, axes: tuple[Any, Any]) -> Batch:
     if not pairs:
         raise ValueError("the batch is empty: the Microbatches of x have no piece with rows")
     inputs, labels = ([argument.value for argument in side] for side in zip(*pairs, strict=True))
-    rows = [count for pair in pairs if (count := _rows(*pair)) is not None]
+    rows = [known for pair in pairs if (known := _rows(*pair)) is not None]
     if len(rows) < len(pairs) or _are_uneven_and_uncountable(pairs):
         return Batch(inputs, labels, [1.0 if len(pairs) == 1 else None] * len(pairs))
     total = sum(rows)

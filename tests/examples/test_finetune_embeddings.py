@@ -50,7 +50,6 @@ def test_the_encoder_is_fine_tuned(compare, run_example, tmp_path):
     output_of(DOWNLOAD)
     printed = run_example("finetune_embeddings.py", "--steps", 2, "--output", "tuned")
     losses = list(map(float, re.findall(r"loss (\S+)", printed)))
-    print(losses)
     assert len(losses) == 3
     assert losses[2] < losses[1] < losses[0]
     assert (tmp_path / "tuned" / "model.safetensors").stat().st_size > 80e6
