@@ -84,6 +84,7 @@ async def test_linen_with_scan_remat_and_batch_statistics():
     assert all("['blocks']['Dense_0']['kernel']" in worker.leaves for worker in workers)
 
 
+@pytest.mark.full  # by default, the example that fine-tunes an encoder stands for Equinox
 async def test_equinox():
     eqx = pytest.importorskip("equinox")
 
