@@ -8,7 +8,9 @@ from tests.support import ROOT
 
 
 def test_one_class_has_one_name():
-    modules = [ast.parse(path.read_text()) for path in (ROOT / "pipeactor").rglob("*.py")]
+    # The blocking classes are named after those that they wrap.
+    paths = [path for path in (ROOT / "pipeactor").rglob("*.py") if path.name != "blocking.py"]
+    modules = [ast.parse(path.read_text()) for path in paths]
     names = Counter(n.name for module in modules for n in module.body if type(n) is ast.ClassDef)
     assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
 
