@@ -9,6 +9,8 @@ on before it has arrived, and a pull that stalls is reported. No server is reuse
 from __future__ import annotations
 
 import asyncio
+import functools
+import operator
 import queue
 import secrets
 import threading
@@ -19,6 +21,7 @@ import jax
 import numpy as np
 
 from pipeactor.core import compat
+from pipeactor.transport.codec.payload import nbytes
 from pipeactor.transport.codec.wire import Message, Offer
 from pipeactor.transport.sockets.addresses import join_address
 
@@ -26,6 +29,14 @@ _CHUNK_BYTES = 1 << 20
 _CHUNKS_AT_ONCE = 4  # each is a buffer that the server keeps
 _SLOWEST_BYTES_PER_SECOND = 2 << 20
 _TICK = 0.25
+
+
+_dtype_name = functools.lru_cache(maxsize=256)(operator.attrgetter("name"))
+
+
+@functools.lru_cache(maxsize=256)
+def _struct(shape: tuple[int, ...], dtype: str, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=sharding)
 
 
 class PeerTransfers:
@@ -83,7 +94,7 @@ class PeerTransfers:
         # While NumPy has a view of a buffer, a program that is given it to overwrite takes a copy.
         self._offered[uuid] = list(map(np.asarray, arrays)) if self._raw else arrays
         self._server.await_pull(uuid, arrays)
-        return Offer(self._address, uuid, [(array.shape, array.dtype.name) for array in arrays])
+        return Offer(self._address, uuid, [(a.shape, _dtype_name(a.dtype)) for a in arrays])
 
     def release(self, uuid: int) -> None:
         self._offered.pop(uuid, None)
@@ -105,19 +116,16 @@ class PeerTransfers:
         if self._connection is None:
             self._connection = self._server.connect(offer.address)
         with jax.enable_x64(True):  # or a 64-bit array would be asked for at half its size
-            shapes = [
-                jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=self._sharding)
-                for shape, dtype in offer.arrays
-            ]
+            shapes = [_struct(shape, dtype, self._sharding) for shape, dtype in offer.arrays]
             arrays = self._connection.pull(offer.uuid, shapes)
-        self._requested_bytes += sum(array.nbytes for array in arrays)
+        self._requested_bytes += sum(map(nbytes, arrays))
         return arrays
 
     def _wait(self) -> None:
         while (message := self._arriving.get()) is not None:
             try:
                 for array in message.payload.bulk if message.payload else ():
-                    self.pulled_bytes += array.block_until_ready().nbytes
+                    self.pulled_bytes += nbytes(array.block_until_ready())
             except Exception as error:
                 if not self._closed:
                     self._loop.call_soon_threadsafe(self._on_fault, f"a pull failed: {error}")

@@ -54,7 +54,12 @@ class Payload:
 
     @property
     def nbytes(self) -> int:
-        return self.inline_bytes + sum(array.nbytes for array in self.bulk)
+        return self.inline_bytes + sum(map(nbytes, self.bulk))
+
+
+def nbytes(array: jax.Array) -> int:
+    """`array.nbytes`, which JAX takes several times as long to work out."""
+    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def pack(
@@ -216,7 +221,7 @@ class _Packer:
             _, *rest = self._jax(jax.random.key_data(leaf))
             return _KEY, *rest, pickling.dumps(jax.random.key_impl(leaf))
         kind = _WEAK_JAX if leaf.weak_type else _JAX
-        if self.device is None or leaf.nbytes <= BULK_BYTES or _is_packed(leaf.dtype):
+        if self.device is None or nbytes(leaf) <= BULK_BYTES or _is_packed(leaf.dtype):
             return kind, self._host_array(np.asarray(leaf)), name, leaf.shape
         # The server matches shards by position, so only whole arrays on one device are offered.
         if len(leaf.sharding.device_set) > 1 and leaf.is_fully_replicated:

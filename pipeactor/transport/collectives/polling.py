@@ -39,11 +39,14 @@ class Poller:
             if time.monotonic() > self._may_block_until:
                 await asyncio.sleep(0)
                 self._may_block_until = time.monotonic() + _TURN_SECONDS
-            if len(asyncio.all_tasks()) == 1:
-                while (payload := comm.mailbox.poll(key, inbox.wake)) is None:
-                    if not inbox.wait(_MILLISECONDS):
-                        comm.mailbox.stop_waking(key, inbox.wake)
-                        break
-                else:
-                    return payload
+            if (payload := self._take_soon(key, inbox)) is not None:
+                return payload
         return await comm.mailbox.receive(key)
+
+    def _take_soon(self, key: Key, inbox: DatagramInbox) -> Payload | None:
+        mailbox = self._comm.mailbox
+        while (payload := mailbox.poll(key, inbox.wake)) is None:
+            if not (inbox.wait(0) or (len(asyncio.all_tasks()) == 1 and inbox.wait(_MILLISECONDS))):
+                mailbox.stop_waking(key, inbox.wake)
+                break
+        return payload

@@ -142,5 +142,5 @@ def _like(leaf: Any, array: np.ndarray) -> Any:
     if array.dtype.itemsize >= 8:
         array = trees.narrowed(array)
     # This takes a third of the time of `device_put`.
-    result = jax.make_array_from_callback(array.shape, sharding, lambda at: array[(*at, ...)])
+    result = jax.make_array_from_callback(array.shape, sharding, lambda at: array[at or ...])
     return trees.with_weak_type(result) if leaf.weak_type else result

@@ -72,7 +72,7 @@ class DatagramInbox:
             if self._closed:
                 raise AbandonedError
             self._was_queued = bool(self._poller.poll(0))
-            if not (self._was_queued or self._poller.poll(milliseconds)):
+            if not (self._was_queued or (milliseconds != 0 and self._poller.poll(milliseconds))):
                 return False
             header = self._inbox.recv(_LARGEST_BYTES)
         if header:
