@@ -7,13 +7,14 @@ import resource
 import threading
 
 import numpy as np
+import optax
 import pytest
 
 import pipeactor as pa
 from pipeactor.transport import segments
 from pipeactor.transport.collectives import large_reduction
 from pipeactor.transport.segments import SEGMENT_BYTES, TeamSegments
-from tests.support import assert_same_bits
+from tests.support import Losable, assert_same_bits
 from tests.transport.test_collectives import bytes_received, spawn
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd_create")
@@ -125,3 +126,20 @@ def test_a_segment_is_allocated_at_once_and_offered_to_one_collective_at_a_time(
         assert os.stat(address.split()[0]).st_blocks * 512 == SEGMENT_BYTES
     with team.offer() as again:
         assert again == address
+
+
+async def test_replicas_sum_in_new_segments_after_a_restart_and_leave_none(tmp_path):
+    before, x = open_segments(), np.float32([[1], [3]])
+    layers = [pa.Layer(lambda w, x: w * x, np.zeros(10_000, np.float32))]
+    options = {"replicas": 2, "microbatches": 1, "restarts": 1, "snapshot_dir": tmp_path}
+    async with pa.Trainer(
+        layers, lambda y, _: y.sum(), optax.sgd(1.0), launcher=(ranks := Losable()), **options
+    ) as trainer:
+        await trainer.step(x, None)
+        first = open_segments() - before
+        await ranks.lose()
+        await trainer.step(x, None)
+        second = open_segments() - before
+        assert len(first) == len(second) == 2 and not first & second
+        assert_same_bits(await trainer.params(), [np.full(10_000, -4, np.float32)])
+    assert open_segments() <= before
