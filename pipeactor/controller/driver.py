@@ -72,7 +72,8 @@ class Driver:
         for command in controller.handle(event):
             match command:
                 case Outgoing():
-                    self.channel.send(*command)
+                    # A rank waits for a decision by its id, so no order matters.
+                    self.channel.send(*command, unordered=type(command.record) is m.Decision)
                 case Finish():
                     self._on_finish.pop(command.id)(command)
                 case e.Admit(hello):

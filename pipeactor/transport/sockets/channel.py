@@ -50,7 +50,7 @@ class SocketChannel:
     ) -> None:
         self.auth, self.rank, self.generation = auth, rank, 0
         self.heartbeat_timeout = 10.0
-        self.inline_bytes = 0
+        self.inline_bytes, self.spin_seconds = 0, 0.0
         self.on_send: Callable[[int, Message], None] | None = None
         self.on_one_host = auth.folder is not None
         self.direct_inbox: DirectInbox | DatagramInbox | None = None
@@ -61,7 +61,7 @@ class SocketChannel:
         self._peers: dict[int, Peer] = {}
         self._links: dict[int, Link] = {}
         self._direct_links: dict[int, Link | DatagramLink] = {}
-        self._invited = {rank, CALLER}
+        self._invited = {rank} if self.on_one_host else {rank, CALLER}
         self._parting: list[Link] = []
         self._closed = False
         self._lock = threading.RLock()
@@ -178,7 +178,7 @@ class SocketChannel:
     def _new_direct_inbox(self) -> DirectInbox | DatagramInbox:
         if self.auth.folder is None:
             return DirectInbox(self.context, self.auth, self._receive)
-        return DatagramInbox(self.auth.folder, self._receive)
+        return DatagramInbox(self.auth.folder, self._receive, self.spin_seconds)
 
     def _accept(self, peer: int, invite: Invite) -> None:
         if not self.on_one_host:

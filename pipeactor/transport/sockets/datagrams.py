@@ -12,6 +12,7 @@ import secrets
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from pipeactor.transport.mailbox import AbandonedError
@@ -43,9 +44,15 @@ class DatagramLink:
 
 
 class DatagramInbox:
-    """A socket that one thread reads. That thread makes it, and alone calls `wait` and `drain`."""
+    """A socket that one thread reads. That thread makes it, and alone calls `wait` and `drain`.
 
-    def __init__(self, folder: str, on_header: Callable[[bytes], None]) -> None:
+    It polls for `spin_seconds` before it sleeps, since an idle core is slow to wake.
+    """
+
+    def __init__(
+        self, folder: str, on_header: Callable[[bytes], None], spin_seconds: float = 0.0
+    ) -> None:
+        self._spin_seconds = spin_seconds
         self._on_header, self._reader = on_header, threading.get_ident()
         self._reading, self._waking = threading.Lock(), threading.Lock()
         self._closed = self._was_queued = False
@@ -72,12 +79,20 @@ class DatagramInbox:
             if self._closed:
                 raise AbandonedError
             self._was_queued = bool(self._poller.poll(0))
-            if not (self._was_queued or (milliseconds != 0 and self._poller.poll(milliseconds))):
+            if not (self._was_queued or (milliseconds != 0 and self._arrives(milliseconds))):
                 return False
             header = self._inbox.recv(_LARGEST_BYTES)
         if header:
             self._on_header(header)
         return True
+
+    def _arrives(self, milliseconds: int | None) -> bool:
+        until = time.perf_counter() + self._spin_seconds
+        while time.perf_counter() < until:
+            os.sched_yield()
+            if self._poller.poll(0):
+                return True
+        return bool(self._poller.poll(milliseconds))
 
     def drain(self) -> None:
         """Hand on the messages that are there."""

@@ -25,6 +25,7 @@ from pipeactor.worker.process.watchdog import ParentWatchdog
 from pipeactor.worker.process.world import World
 from pipeactor.worker.profiling.inspection import Inspector
 
+_SPIN_SECONDS = 0.001
 _JOIN_SECONDS = 1.5
 
 
@@ -45,6 +46,8 @@ class RankServer:
         self._channel = channel = SocketChannel(
             auth, m.RECORDS, rank, self._on_message, self._on_lost
         )
+        if self._own_process:  # threads of one process would only take the GIL from each other
+            channel.spin_seconds = _SPIN_SECONDS
         self.watchdog = ParentWatchdog(channel.context, auth, coordinator, self._join, self.end)
         self._world = World(rank, auth.host, self._own_process, channel.bulk)
         self._actor = Actor(channel, Jobs(Handlers(self._world, {} if shelf is None else shelf)))
