@@ -49,14 +49,19 @@ def _attach(address: str) -> np.ndarray:
 class TeamSegments:
     """One team's segments as this rank sees them, kept from one collective to the next.
 
-    A rank offers its segment to one collective at a time, and none is written before all have been
-    offered. So a write cannot disturb a slower rank's reads for an earlier collective, even if the
-    writer was cancelled or aborted in the middle of that one.
+    A rank offers its segment to one collective at a time. Until all ranks have offered theirs, it
+    writes only to the `free_half`. So a write cannot disturb a slower rank's reads for an earlier
+    collective, even if the writer was cancelled or aborted in the middle of that one.
+
+    Attributes:
+        memories: By rank, once attached. Only this rank's is writable.
+        free_half: The offset of a half that nobody reads, if the last collective ran to its end.
     """
 
     def __init__(self) -> None:
         self._own: Segment | None = None
-        self._memories: list[np.ndarray] = []
+        self.memories: list[np.ndarray] = []
+        self.free_half: int | None = None
         self._offered = self._given_up = False
 
     @contextlib.contextmanager
@@ -74,15 +79,14 @@ class TeamSegments:
         finally:
             self._offered = False
 
-    def attach(self, addresses: Sequence[str]) -> list[np.ndarray]:
-        """Every rank's memory, or nothing if one is out of reach. Only our own is writable."""
+    def attach(self, addresses: Sequence[str]) -> None:
+        """`memories` stays empty if one is out of reach."""
         own = self._own
         assert own is not None
-        if not self._memories:
+        if not self.memories:
             with contextlib.suppress(OSError):
-                self._memories = [own.memory if a == own.address else _attach(a) for a in addresses]
-        return self._memories
+                self.memories = [own.memory if a == own.address else _attach(a) for a in addresses]
 
     def give_up(self) -> None:
         """Some rank cannot reach another's segment, so the team has no use for any."""
-        self._own, self._memories, self._given_up = None, [], True
+        self._own, self.memories, self._given_up = None, [], True

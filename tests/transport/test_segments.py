@@ -106,17 +106,32 @@ async def test_a_rank_that_runs_ahead_does_not_overwrite_what_a_slow_one_reads(m
         reduce_into(*args)
 
     async def main(group):
+        await group.all_reduce(np.full(50_000, 7.0))
         if group.is_last:
             slow_thread.append(threading.get_ident())
         first = await group.all_reduce(np.full(50_000, 1.0))
         if group.is_first:  # a cancelled call is as far as this rank can get alone
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(group.all_reduce(np.full(50_000, 100.0)), 0.05)
+            for _ in range(3):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(group.all_reduce(np.full(50_000, 100.0)), 0.05)
             ahead.set()
         return set(first)
 
     monkeypatch.setattr(large_reduction, "reduce_into", read_late)
     assert await spawn(main, 2) == [{2}, {2}]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+async def test_sums_stay_right_through_a_run_of_sizes_and_refusals(size):
+    async def main(group):
+        for turn, length in enumerate([9_000, 9_000, 300_000, 20_000, 600_001, 9_000] * 2):
+            x = np.arange(length) + turn
+            if turn % 5 == 4:  # only some ranks get as far as writing
+                with pytest.raises(pa.PipelineError):
+                    await group.all_reduce(-x, "prod" if group.is_last else "sum")
+            assert_same_bits(await group.all_reduce(x * group.rank), x * sum(range(size)))
+
+    await spawn(main, size)
 
 
 def test_a_segment_is_allocated_at_once_and_offered_to_one_collective_at_a_time():

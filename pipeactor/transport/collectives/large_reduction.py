@@ -65,26 +65,33 @@ class _Slice(NamedTuple):
 
 
 async def in_shared_memory(
-    team: Team, tag: Any, vectors: Vectors, results: Vectors, op: str, memories: Vectors
-) -> bool:
-    """False on all ranks if any has no `memories`.
+    team: Team,
+    tag: Any,
+    vectors: Vectors,
+    results: Vectors,
+    op: str,
+    memories: Vectors,
+    written: int | None,
+) -> int | None:
+    """Gives the half that nobody reads any more, or None on all ranks if any has no `memories`.
 
     Rounds take turns at the two halves of a segment, and each has one barrier. Before it, a rank
     writes the slices that others will reduce. After it, the rank reduces its own into the gap that
     it left, and collects what the others reduced in the round before.
+
+    If all ranks have `written` the first round ahead, to that half, the agreement was its barrier.
     """
     if not memories:
         await max_reduce(team, (tag, 0), (True,))
-        return False
-    swap, ours = team.size == 2, memories[team.rank]
+        return None
+    swap, ours, half = team.size == 2, memories[team.rank], written or 0
     earlier: list[list[_Slice]] = []
-    for turn, chunks in enumerate(_rounds(vectors, results, 1 if swap else team.size)):
-        for slices in chunks:
-            for piece in slices if swap else map(slices.__getitem__, team.others()):
-                piece.within(ours, piece.source)[...] = piece.source
-        (failed,), _ = await max_reduce(team, (tag, turn), (False,))
-        if failed:
-            return False
+    for turn, chunks in enumerate(_rounds(team, vectors, results, half)):
+        if turn or written is None:
+            _write(team, chunks, ours)
+            (failed,), _ = await max_reduce(team, (tag, turn), (False,))
+            if failed:
+                return None
         for slices in chunks:
             piece = slices[0 if swap else team.rank]
             parts = [piece.within(memory, piece.source) for memory in memories]
@@ -93,11 +100,24 @@ async def in_shared_memory(
             if not swap:
                 piece.within(ours, piece.result)[...] = piece.result
         _collect(team, earlier, memories)
-        earlier = [] if swap else chunks
+        earlier, half = [] if swap else chunks, _HALF_BYTES - half
     if earlier:
         await max_reduce(team, (tag, "last"))
         _collect(team, earlier, memories)
-    return True
+    return half
+
+
+def write_ahead(
+    team: Team, vectors: Vectors, results: Vectors, memories: Vectors, half: int
+) -> None:
+    """Write the first round before the agreement, which saves a barrier."""
+    _write(team, next(_rounds(team, vectors, results, half)), memories[team.rank])
+
+
+def _write(team: Team, chunks: list[list[_Slice]], ours: np.ndarray) -> None:
+    for slices in chunks:
+        for piece in slices if team.size == 2 else map(slices.__getitem__, team.others()):
+            piece.within(ours, piece.source)[...] = piece.source
 
 
 def _collect(team: Team, chunks: list[list[_Slice]], memories: Vectors) -> None:
@@ -107,14 +127,17 @@ def _collect(team: Team, chunks: list[list[_Slice]], memories: Vectors) -> None:
             piece.result[...] = piece.within(memories[peer], piece.result)
 
 
-def _rounds(vectors: Vectors, results: Vectors, ways: int) -> Iterator[list[list[_Slice]]]:
-    """By round, the chunks that fit half a segment, each as `ways` slices.
+def _rounds(
+    team: Team, vectors: Vectors, results: Vectors, half: int
+) -> Iterator[list[list[_Slice]]]:
+    """By round, the chunks that fit half a segment, each as a slice per rank or, to swap, one.
 
     The slices for one rank always lie in the same part of a half, which the others never touch.
     """
+    ways = 1 if team.size == 2 else team.size
     room = _HALF_BYTES // ways // _ALIGNMENT * _ALIGNMENT
     chunks: list[list[_Slice]] = []
-    half = used = 0
+    used = 0
     for vector, result in zip(vectors, results, strict=True):
         start = 0
         while start < len(vector):

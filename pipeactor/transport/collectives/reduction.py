@@ -76,12 +76,21 @@ async def _reduce_large(
     segments = team.comm.segments[team.name]
     if team.size == 1:
         segments.give_up()
-    with segments.offer() as vote.value:
-        addresses = await agree(team, tag, vote)
-        results = [payloads.aligned_empty(v.shape, result_dtype(v.dtype, op)) for v in vectors]
-        if all(addresses):
-            memories = segments.attach(addresses)
-            if await large_reduction.in_shared_memory(team, tag, vectors, results, op, memories):
+    results = [payloads.aligned_empty(v.shape, result_dtype(v.dtype, op)) for v in vectors]
+    with segments.offer() as address:
+        if address is not None:
+            half, segments.free_half = segments.free_half, None
+            if half is not None:
+                large_reduction.write_ahead(team, vectors, results, segments.memories, half)
+            vote.value = address, half
+        if all(offers := await agree(team, tag, vote)):
+            addresses, halves = zip(*offers, strict=True)
+            segments.attach(addresses)
+            written = half if len(set(halves)) == 1 else None
+            segments.free_half = await large_reduction.in_shared_memory(
+                team, tag, vectors, results, op, segments.memories, written
+            )
+            if segments.free_half is not None:
                 return results
             segments.give_up()
     await large_reduction.over_the_network(team, tag, vectors, results, op)
