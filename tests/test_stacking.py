@@ -1,4 +1,4 @@
-"""Stacked microbatches, hoisted casts and dispatching ahead change the rounding and nothing else."""
+"""Stacking, hoisting and dispatching ahead change the rounding and nothing else."""
 
 import json
 import os

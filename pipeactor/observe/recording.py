@@ -69,7 +69,8 @@ class Recording:
                 partner = by_key.get(_key(span.rank, "backward", span.detail))
                 if partner is not None:
                     partner.detail["fused"] = True
-        self.transfers = [_transfer(*pair, by_key, by_rank) for pair in _dated(_messages(events))]
+        whole = (_transfer(*pair, by_key, by_rank) for pair in _dated(_messages(events)))
+        self.transfers = [part for transfer in whole for part in _parts(transfer, by_key)]
         self.transfers.sort(key=lambda transfer: transfer.span.start)
 
 
@@ -132,3 +133,18 @@ def _transfer(
     before = bisect.bisect(theirs, send.start, key=lambda span: span.start)
     producer = theirs[before - 1] if before else None
     return Transfer(send.rank, span, producer, by_key.get(_key(arrival.rank, kind, detail)))
+
+
+def _parts(transfer: Transfer, by_key: Mapping[Any, Event]) -> Iterator[Transfer]:
+    """A stack's message, as one transfer for each of its microbatches."""
+    sender, span, producer, consumer = transfer
+    if producer is None or (size := producer.detail.get("stack")) is None:
+        yield transfer
+        return
+    for index in range(span.detail["microbatch"], span.detail["microbatch"] + size):
+        own = {"microbatch": index, "stack": size, "bytes": span.detail["bytes"] // size}
+        ends = (
+            end and by_key.get(_key(end.rank, end.kind, end.detail | own))
+            for end in (producer, consumer)
+        )
+        yield Transfer(sender, span._replace(detail=span.detail | own), *ends)
