@@ -22,6 +22,7 @@ _CHANGED_BY_VMAP = frozenset(
     | {"shard_map", "new_ref", "ref", "get", "swap"}
 )
 _LAUNCH_SECONDS, _OPERATION_SECONDS = 6e-5, 1e-6
+_WEIGHT_TRAFFIC = 8  # weights come from main memory, and a product first packs or transposes them
 
 
 def measure(primal: Primal) -> ChunkWork | None:
@@ -37,7 +38,7 @@ def measure(primal: Primal) -> ChunkWork | None:
     speed = estimate.nominal_speed(group.context.placement.device.platform)
     return ChunkWork(
         _LAUNCH_SECONDS + _OPERATION_SECONDS * sum(times for _, times in eqns),
-        hoisting.nbytes(graph, parameters) / speed.bytes,
+        _WEIGHT_TRAFFIC * hoisting.nbytes(graph, parameters) / speed.bytes,
         sum(map(work.flops, own)) / speed.flops + made / speed.bytes,
         made + hoisting.nbytes(graph, data),
         group.context.spare_bytes,
