@@ -13,6 +13,7 @@ from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Update
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
+from pipeactor.model.prepared import CutModel
 
 pytestmark = pytest.mark.quick
 
@@ -27,9 +28,11 @@ def block(w, x):
     return x
 
 
-def run_forward(remat=False):
+def run_forward(remat=False, whole=False):
     context = CompileContext(Placement(jax.devices()[:1]))
-    layer = pa.Layer(block, np.eye(WIDTH, dtype=np.float32), remat=remat)
+    layer = (pa.Model if whole else pa.Layer)(block, np.eye(WIDTH, dtype=np.float32), remat=remat)
+    if whole:
+        (layer,) = CutModel(layer, np.ones((ROWS, WIDTH), np.float32), 1, train=True).chunks(0)
     weights = Weights({0: layer}, Keys(0), context.placement)
     accumulators = {0: jnp.zeros((WIDTH, WIDTH))}
     chunk = TrainingChunk([weights.layers[0]], weights, context, None, accumulators)
@@ -42,10 +45,11 @@ def flops(program):
     return program._compiled.cost_analysis()["flops"]
 
 
-def test_forward_keeps_no_copy_of_the_weights_and_remat_keeps_only_the_input():
-    kept = run_forward()[1].kept
+@pytest.mark.parametrize("whole", [False, True], ids=["layer", "model"])
+def test_forward_keeps_no_copy_of_the_weights_and_remat_keeps_only_the_input(whole):
+    kept = run_forward(whole=whole)[1].kept
     assert len(kept) > 1 and {array.shape for array in kept} == {(ROWS, WIDTH)}
-    assert [array.shape for array in run_forward(remat=True)[1].kept] == [(ROWS, WIDTH)]
+    assert [array.shape for array in run_forward(True, whole)[1].kept] == [(ROWS, WIDTH)]
 
 
 def test_the_deferred_pass_holds_the_gradient_of_one_weight_at_a_time():
