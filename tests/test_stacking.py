@@ -1,4 +1,4 @@
-"""Stacked microbatches, hoisted casts and dispatching ahead change the rounding and nothing else."""
+"""Stacked microbatches, hoisted casts and dispatching ahead change only the rounding."""
 
 import json
 import os
