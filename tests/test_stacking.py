@@ -128,6 +128,7 @@ def with_rbg(p, x):
     return dense(p, x) + jax.random.uniform(key, x.shape)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("fn", [clipped, branching, with_rbg])
 async def test_what_vmap_would_change_is_never_stacked(fn, tmp_path):
     def summed(y, targets):
@@ -139,6 +140,22 @@ async def test_what_vmap_would_change_is_never_stacked(fn, tmp_path):
         found, sizes = await traced(trainer, tmp_path, trainer.value_and_grad, *BATCH)
     assert sizes == {1}
     assert_close(found, expected, atol=1e-5)
+
+
+def with_closures(p, x):
+    h, mask = dense(p, x), x > 0
+    for scale in (1.0, 2.0, 3.0):
+        f = jax.custom_jvp(lambda h: h)
+        f.defjvp(lambda primals, tangents: (primals[0], tangents[0] * scale * mask))  # noqa: B023
+        h = f(h)
+    return h
+
+
+@pytest.mark.parametrize("stack", [1, 4])
+async def test_a_custom_derivative_reads_its_closure_as_under_grad(stack):
+    expected = oracle.value_and_grad([with_closures] * 2, PARAMS[:2], squared_error, *BATCH)
+    async with trainer_of([pa.Layer(with_closures, p) for p in PARAMS[:2]], stack=stack) as trainer:
+        assert_close(await trainer.value_and_grad(*BATCH), expected, atol=1e-5)
 
 
 async def test_a_recovery_replays_stacked_steps_bit_for_bit():

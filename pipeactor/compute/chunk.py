@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeactor.compute.backward import Backward
 from pipeactor.compute.forward import Forward
+from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LoadedLayer
 from pipeactor.compute.objective import Objective
 from pipeactor.compute.primal import Primal
@@ -47,6 +48,13 @@ class Microbatch:
         return self.variant.forward.active_out
 
 
+class ForwardTrace(NamedTuple):
+    """A forward pass on one microbatch. The graph's first inputs are that many `parameters`."""
+
+    graph: Graph
+    parameters: int
+
+
 class TrainingChunk:
     """The passes of one chunk. They replace entries of the rank's `accumulators`, by slot."""
 
@@ -64,7 +72,6 @@ class TrainingChunk:
         self._objective, self._accumulators, self._context = objective, accumulators, context
         self._trained = [i for i, slot in enumerate(group.slots) if weights.infos[slot].trainable]
         self._accumulator_slots = [group.slots[i] for i in self._trained]
-        self._primals: SignatureCache[Primal] = SignatureCache(context, group.where)
         self._variants: SignatureCache[_Variant] = SignatureCache(context, group.where)
         self._hoisted: tuple[Program | None, list[Any]] = None, []
         """Of one variant at a time, so that more shapes take no more memory."""
@@ -114,12 +121,15 @@ class TrainingChunk:
 
     def probe(
         self, x: Flat, call: Call, targets: tuple[Flat, float | None] | None = None
-    ) -> tuple[Flat, Primal]:
-        """Only trace a forward pass. Gives the shapes of y."""
-        with blame(self._where, self._layer):
-            primal = self._primal(self._inputs(x, call, targets)[0], call.train)
-        layout = primal.out_layouts[0]
-        return layout.fill(map(abstract, layout.shapes())), primal
+    ) -> tuple[Flat, ForwardTrace]:
+        """Only trace a forward pass. Gives the shapes of y, and the work that makes it."""
+        group, context = self._group, self._context
+        with blame(self._where, self._layer), context.compiling(), context.placement.tracing():
+            layouts, _ = self._inputs(x, call, targets)
+            primal = Primal(group, self._objective, layouts, call.train)
+            graph = Graph(primal.single, group.shapes(layouts))
+        y = primal.out_layouts[0]
+        return y.fill(map(abstract, y.shapes())), ForwardTrace(graph, len(group.slots))
 
     def end_step(self) -> None:
         """Forget what has been made from the weights."""
@@ -159,16 +169,11 @@ class TrainingChunk:
         more = (targets[0], trees.flatten(targets[1])) if targets else ()
         return self._group.inputs(x, call, *more)
 
-    def _primal(self, layouts: tuple[Signature, ...], train: bool) -> Primal:
-        key = layouts, train
-        return self._primals.get(key, lambda: Primal(self._group, self._objective, *key))
-
     def _trace(
         self, layouts: tuple[Signature, ...], active: tuple[int, ...], train: bool, stack: int
     ) -> _Variant:
-        single = layouts if stack == 1 else tuple(layout.unstacked() for layout in layouts)
-        primal, trained = self._primal(single, train), self._trained if train else ()
-        return _Variant(Forward(primal, self._group.shapes(layouts), stack, trained, active))
+        primal = Primal(self._group, self._objective, layouts, train)
+        return _Variant(Forward(primal, stack, self._trained if train else (), active))
 
     def _fixed(self, forward: Forward, call: Call, culprit: blame) -> list[Any]:
         parameters = self._group.parameters()

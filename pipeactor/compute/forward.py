@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,8 +20,8 @@ _MICROBATCHES_HELD = 8  # a guess, since the schedule is not known here
 class Forward:
     """The program of a forward pass in training, for `stack` microbatches.
 
-    `shapes` are those of the parameters and then of the data. `trained` and `active` are the
-    positions, among the parameters and among the arrays of x, to differentiate by.
+    `trained` and `active` are the positions, among the parameters and among the arrays of x, to
+    differentiate by.
 
     Attributes:
         fixed: The graph's values that last for a step: the parameters, and what `hoisted` makes of
@@ -37,34 +36,26 @@ class Forward:
     def __init__(
         self,
         primal: Primal,
-        shapes: Sequence[Any],
         stack: int,
         trained: Sequence[int],
         active: Sequence[int],
     ) -> None:
-        self.primal, self.trained, self.active = primal, trained, active
+        self.primal, self._stack, self.trained, self.active = primal, stack, trained, active
         self.group, self.objective, context = primal.group, primal.objective, primal.group.context
         self._entry, self._exit = Gate(), Gate()
         self._pullback: Any = None
         self._inexact: list[int] = []
-        try:
-            graph = Graph(partial(self._trace, partial(primal.apply, stack)), shapes, CALLS)
-        except Exception:
-            if stack == 1:  # this fails too, and names the layer that has no derivative
-                Graph(partial(self._trace, primal.call_layers), shapes)
-            raise
-        self.graph, count = graph, len(primal.graph.outputs)
+        self.graph = graph = Graph(self._trace, self.group.shapes(primal.layouts), CALLS)
+        count = sum(layout.array_count for layout in primal.out_layouts)
         self.results, self._residuals = graph.outputs[:count], graph.outputs[count:]
         self.active_out = tuple(self._inexact[i] for i in self._exit.active)
 
-        parameters, data = (
-            graph.inputs[: len(self.group.slots)],
-            graph.inputs[len(self.group.slots) :],
-        )
+        slots = len(self.group.slots)
+        parameters, data = graph.inputs[:slots], graph.inputs[slots:]
         varying = graph.dependents([*data, *graph.effect_results()])
         self.saved = list(dict.fromkeys(value for value in self._residuals if value in varying))
         self._derived = [value for value in self._residuals if value not in varying]
-        self.masks = bool(self.active_out) and primal.may_weigh_nothing and stack == 1
+        self.masks = bool(self.active_out) and stack == 1 and self._may_weigh_nothing()
         if self.masks:
             self.saved.append(self.results[1])
 
@@ -88,19 +79,27 @@ class Forward:
         self.result_shardings: list[Any] = [context.placement.replicated] * count
         self.program = Program(context, self.function, self.result_shardings + [None] * len(fresh))
 
-    def _trace(self, function: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    def _may_weigh_nothing(self) -> bool:
+        """A mean's weight comes from the microbatch's share of the rows, which is never zero."""
+        inputs = self.graph.inputs
+        share = inputs[len(inputs) - self.primal.layouts[-1].array_count :]
+        return self.objective is not None and self.results[1] not in self.graph.dependents(share)
+
+    def _trace(self, *args: Any) -> list[Any]:
         offset = len(self.group.slots)
         positions = [*self.trained, *(offset + i for i in self.active)]
 
         def apply(parameters: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
             changed = dict(zip(positions, [*parameters, *self._entry(inputs)], strict=True))
-            results = function(*(changed.get(i, arg) for i, arg in enumerate(args)))
+            results = self.primal.stacked(
+                self._stack, [changed.get(i, a) for i, a in enumerate(args)]
+            )
             count = 1 if self.objective else self.primal.out_layouts[0].array_count
             self._inexact = [i for i in range(count) if signature.is_inexact(results[i])]
             return self._exit([results[i] for i in self._inexact]), results
 
         if not positions:
-            return function(*args)
+            return self.primal.stacked(self._stack, args)
         inputs = [args[offset + i] for i in self.active]
         _, pullback, results = jax.vjp(apply, [args[i] for i in self.trained], inputs, has_aux=True)
         residuals, self._pullback = jax.tree.flatten(pullback)

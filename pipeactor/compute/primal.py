@@ -1,4 +1,4 @@
-"""A chunk's computation on one microbatch, before it is differentiated or stacked."""
+"""A chunk's computation, before it is differentiated."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ from typing import Any
 import jax
 
 from pipeactor.compute import signature
-from pipeactor.compute.graph import Graph
 from pipeactor.compute.objective import Objective
 from pipeactor.compute.segments import LayerGroup
 from pipeactor.compute.signature import Signature
 
 
 class Primal:
-    """The layers and the loss, traced once on `group.parameters()` and the arrays of `layouts`.
+    """The layers and the loss, as a function of `group.parameters()` and the arrays of `layouts`.
+
+    Every trace runs the user's code anew. A jaxpr could not be differentiated in its place, since a
+    custom derivative would then read its closure after the layer has returned.
 
     Attributes:
-        out_layouts: Of y and the new states. With an `objective`, y is `(total, weight, metrics)`.
-        may_weigh_nothing: Whether the loss gives a weight of its own, which may be zero.
+        out_layouts: After a trace, those of y and the new states. With an `objective`, y is
+            `(total, weight, metrics)`.
     """
 
     def __init__(
@@ -29,28 +31,21 @@ class Primal:
         layouts: Sequence[Signature],
         train: bool,
     ) -> None:
-        self.group, self.objective, self._layouts, self._train = group, objective, layouts, train
+        self.group, self.objective, self.layouts, self._train = group, objective, layouts, train
         self.out_layouts: list[Signature] = []
-        self.graph = graph = Graph(self.call_layers, group.shapes(layouts))
-        self.may_weigh_nothing = False
-        if objective is not None:
-            share = graph.inputs[len(graph.inputs) - layouts[-1].array_count :]
-            self.may_weigh_nothing = graph.outputs[1] not in graph.dependents(share)
-        self._replay = graph.function(graph.inputs, graph.outputs, effects=True)
 
-    def call_layers(self, *args: Any) -> list[Any]:
-        """Run the user's code itself, so that an error names its layer."""
-        y, states, more = self.group.trace(self._layouts, args, self._train)
+    def single(self, *args: Any) -> list[Any]:
+        y, states, more = self.group.trace(self.layouts, args, self._train)
         if self.objective is not None:
             y = self.objective.trace(y, *more)
         parts = [signature.split_traced(tree) for tree in ([y, *states] if self._train else [y])]
         self.out_layouts = [layout for layout, _ in parts]
         return [array for _, arrays in parts for array in arrays]
 
-    def apply(self, stack: int, *args: Any) -> list[Any]:
-        """On `stack` microbatches. If they are several, all data but scalars has an axis more."""
-        if stack == 1:
-            return self._replay(*args)
+    def stacked(self, size: int, args: Sequence[Any]) -> list[Any]:
+        """On `size` microbatches. If they are several, all data but scalars has an axis more."""
+        if size == 1:
+            return self.single(*args)
         count = len(self.group.slots)
         axes = [0 if i >= count and arg.shape else None for i, arg in enumerate(args)]
-        return jax.vmap(self._replay, tuple(axes), axis_size=stack)(*args)
+        return jax.vmap(self.single, tuple(axes), axis_size=size)(*args)

@@ -49,7 +49,9 @@ class StageModel:
         compare = copies > 1 or load.compare_inits
         self.weights = Weights(layers, self.keys, placement, compare=compare)
         held = sum(getattr(array, "nbytes", 0) for array in self.weights.arrays) // placement.size
-        self.context.spare_bytes = memory.spare_bytes(placement.device, session.topology.size, held)
+        if session.topology.shards == 1:  # shards must compile alike, whatever their hosts
+            ranks = session.topology.size
+            self.context.spare_bytes = memory.spare_bytes(placement.device, ranks, held)
         self.layers = {
             chunk: [self.weights.layers[index] for index in partition.layers(chunk)]
             for chunk in partition.chunks_on(session.stage)

@@ -11,9 +11,8 @@ import jax
 import numpy as np
 
 from pipeactor.compute import signature
-from pipeactor.compute.chunk import Microbatch, TrainingChunk
+from pipeactor.compute.chunk import ForwardTrace, Microbatch, TrainingChunk
 from pipeactor.compute.objective import Objective
-from pipeactor.compute.primal import Primal
 from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Segment
 from pipeactor.compute.signature import Abstract
@@ -57,7 +56,7 @@ class TargetGuesser:
             guessed = Flat(guessed.skeleton, leaves)
         return self._chunk.forward(x, active, call, (guessed, targets[1]), *more)
 
-    def probe(self, x: Flat, call: Call, targets: Any) -> tuple[Flat, Primal | None]:
+    def probe(self, x: Flat, call: Call, targets: Any) -> tuple[Flat, ForwardTrace | None]:
         if (guessed := self._targets_for(x, call)) is None:
             return x, None
         return self._chunk.probe(x, call, (guessed, targets[1]))

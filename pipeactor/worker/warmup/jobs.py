@@ -144,15 +144,15 @@ def _probe(
     """By chunk, its `ChunkWork` as a tuple, or None if it must not be stacked."""
     key = jax.eval_shape(lambda: jax.random.key(0)) if model.wants_key else None
     call = Call({}, None if key is None else signature.abstract(key), True, Update.REPLACE)
-    primals: dict[int, Any] = {}
+    traces: dict[int, Any] = {}
 
     def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
         targets = None if run.writes else (executor.targets[0], request.shares[0])
-        y, primals[run.chunk] = chunks[run.chunk].probe(trees.join(inputs), call, targets)
+        y, traces[run.chunk] = chunks[run.chunk].probe(trees.join(inputs), call, targets)
         return trees.separate(y, len(run.writes))
 
     executor = Executor(session, plan_forward(model.partition), (), borrow=False)
     executor.load(batch)
     executor.run(forward)
-    found = {chunk: primal and probing.measure(primal) for chunk, primal in primals.items()}
+    found = {chunk: each and probing.measure(each, model.context) for chunk, each in traces.items()}
     return executor.failure, {chunk: work and tuple(work) for chunk, work in found.items()}

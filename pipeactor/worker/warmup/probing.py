@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from pipeactor.compute import estimate, hoisting
-from pipeactor.compute.primal import Primal
+from pipeactor.compute.chunk import ForwardTrace
+from pipeactor.compute.programs import CompileContext
 from pipeactor.model import work
 from pipeactor.plan.stacking import ChunkWork
 
@@ -25,23 +26,23 @@ _LAUNCH_SECONDS, _OPERATION_SECONDS = 6e-5, 1e-6
 _WEIGHT_TRAFFIC = 8  # weights come from main memory, and a product first packs or transposes them
 
 
-def measure(primal: Primal) -> ChunkWork | None:
+def measure(trace: ForwardTrace, context: CompileContext) -> ChunkWork | None:
     """None if stacking could change more than the rounding."""
-    graph, group = primal.graph, primal.group
+    graph, count = trace
     eqns = list(_nested(op.eqn for op in graph.ops))
-    if group.context.placement.uses_mesh or any(_is_obstacle(eqn) for eqn, _ in eqns):
+    if context.placement.uses_mesh or any(_is_obstacle(eqn) for eqn, _ in eqns):
         return None
-    parameters, data = graph.inputs[: len(group.slots)], graph.inputs[len(group.slots) :]
+    parameters, data = graph.inputs[:count], graph.inputs[count:]
     varying = graph.dependents(data)
     own = [op.eqn for op in graph.ops if not varying.isdisjoint(op.ins)]
     made = sum(times * work.nbytes(var.aval) for eqn, times in _nested(own) for var in eqn.outvars)
-    speed = estimate.nominal_speed(group.context.placement.device.platform)
+    speed = estimate.nominal_speed(context.placement.device.platform)
     return ChunkWork(
         _LAUNCH_SECONDS + _OPERATION_SECONDS * sum(times for _, times in eqns),
         _WEIGHT_TRAFFIC * hoisting.nbytes(graph, parameters) / speed.bytes,
         sum(map(work.flops, own)) / speed.flops + made / speed.bytes,
         made + hoisting.nbytes(graph, data),
-        group.context.spare_bytes,
+        context.spare_bytes,
     )
 
 
