@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sysconfig
 import traceback
 from pathlib import Path
@@ -13,7 +14,7 @@ from pipeactor.model import work
 from pipeactor.model.places import Candidates
 from pipeactor.model.tracing import Role
 
-_OURS = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1]), "<")
+_OURS = (str(Path(inspect.getfile(jax)).parent), str(Path(__file__).parents[1]), "<")
 _LIBRARIES = (*_OURS, *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")))
 _NAMES = {
     "while": "while_loop",

@@ -52,7 +52,7 @@ async def test_a_stage_compiles_once_per_signature():
         finally:
             jax.monitoring.unregister_event_duration_listener(on_compile)
     assert traces == ["a"] * 3 + ["b"] * 3 + ["a"] * 3
-    assert len(programs) == 3
+    assert len(programs) == 2  # those for "a" and for "b" are equal
 
 
 async def test_numpy_keeps_its_dtype_until_a_jitted_layer_takes_it():

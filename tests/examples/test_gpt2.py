@@ -42,7 +42,7 @@ def distilgpt2(gpt2, downloaded):
     return gpt2.Checkpoint.find(downloaded)
 
 
-@pytest.mark.parametrize("stages", [1, 2, 3])
+@pytest.mark.parametrize("stages", [3, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
 async def test_distilgpt2_gives_the_logits_and_tokens_of_transformers(gpt2, distilgpt2, stages):
     async def check(case):
         assert distilgpt2.tokenizer.encode(case["prompt"]).ids == case["tokens"]

@@ -82,7 +82,7 @@ def scanned(rngs):
 @pytest.mark.parametrize(
     ("make", "wrt", "stages"),
     [
-        (unrolled, nnx.Param, 2),
+        pytest.param(unrolled, nnx.Param, 2, marks=pytest.mark.full),
         (scanned, nnx.LoRAParam, 2),
         pytest.param(unrolled, nnx.LoRAParam, 3, marks=pytest.mark.full),
         pytest.param(scanned, nnx.Param, 3, marks=pytest.mark.full),
@@ -103,7 +103,7 @@ async def test_a_module_trains_as_in_flax_and_takes_the_result_back(make, wrt, s
     assert_close(y, expected(X), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("scan", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.parametrize("scan", [False, pytest.param(True, marks=pytest.mark.full)])
 async def test_dropout_has_fresh_masks_that_do_not_depend_on_the_cut(scan):
     rngs, x = nnx.Rngs(0), np.ones((2, 4096), np.float32)
     module = Scanned(Noisy, 3, rngs) if scan else nnx.Sequential(*[Noisy(rngs) for _ in range(3)])

@@ -14,7 +14,7 @@ from scripts.simulation import scenario
 
 
 def test_a_seeded_sample_of_faults_breaks_nothing():
-    outcomes = {seed: scenario.run(seed) for seed in range(50)}
+    outcomes = {seed: scenario.run(seed) for seed in range(70)}
     assert {seed: each.violations for seed, each in outcomes.items() if each.violations} == {}
     faults = sum((each.faults for each in outcomes.values()), Counter())
     assert faults.total() > 400 and sum(each.steps for each in outcomes.values()) > 80

@@ -12,7 +12,12 @@ from tests.support import assert_close, assert_same_bits
 
 @pytest.mark.parametrize(
     ("replicas", "shards", "devices"),
-    [(2, 1, 1), pytest.param(1, 2, 1, marks=pytest.mark.quick), (2, 2, 1), (1, 1, 2)],
+    [
+        pytest.param(2, 1, 1, marks=pytest.mark.full),
+        pytest.param(1, 2, 1, marks=pytest.mark.quick),
+        (2, 2, 1),
+        (1, 1, 2),
+    ],
 )
 async def test_training_gives_the_single_process_result(replicas, shards, devices):
     reference = network.OneProcess()

@@ -39,6 +39,7 @@ async def test_sixteen_ranks_start_step_and_close():
         print(f"files in the caller: {files}; connections into each rank: {connections}")
         assert incoming_connections(os.getpid()) == 2 * RANKS
         assert 0.8 * descriptors.PER_RANK * RANKS < files <= descriptors.PER_RANK * (RANKS + 2)
-        # The caller's two, and one or two for each of 4 to 7 peers, of which agreeing takes 4.
-        assert 2 + 4 <= min(connections) <= max(connections) <= 2 + 2 * 7
+        # The caller's two, and one or two for each of 4 to 7 peers. One that sent only datagrams
+        # has none.
+        assert 2 < min(connections) <= max(connections) <= 2 + 2 * 7
     assert not any(map(is_running, pids))

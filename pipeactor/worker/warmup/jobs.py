@@ -25,6 +25,8 @@ from pipeactor.core.trees import Flat
 from pipeactor.plan.instructions import Run
 from pipeactor.plan.lower import plan_forward
 from pipeactor.plan.partition import Partition
+from pipeactor.plan.schedules.actions import Kind
+from pipeactor.plan.steps import plan_step
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Outgoing
 from pipeactor.transport.codec.payload import Payload, pack_tree, to_device
@@ -81,7 +83,8 @@ def warm_up(
         if training is not None and request.mode in ("step", "probe"):
             chunks, guesser = _chunks(model, training, request.guess)
             if request.mode == "probe":
-                return done(request, _probe(model, chunks, session, request, batch))
+                schedule = training.config.schedule
+                return done(request, _probe(model, chunks, schedule, session, request, batch))
             step = m.Step(0, "step", 0, request.first_microbatch, request.shares, request.stack)
             losses, failure, _ = training.run_passes(session, step, batch, chunks, dry_run)
             draining, complete = losses is None, guesser is None or not guesser.left_out
@@ -137,6 +140,7 @@ def _chunks(
 def _probe(
     model: StageModel,
     chunks: Mapping[int, Any],
+    schedule: str,
     session: Session,
     request: m.WarmUp,
     batch: Payload,
@@ -147,11 +151,13 @@ def _probe(
     traces: dict[int, Any] = {}
 
     def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
+        if run.kind is not Kind.FORWARD:
+            return [trees.flatten(None)] * len(run.writes)
         targets = None if run.writes else (executor.targets[0], request.shares[0])
         y, traces[run.chunk] = chunks[run.chunk].probe(trees.join(inputs), call, targets)
         return trees.separate(y, len(run.writes))
 
-    executor = Executor(session, plan_forward(model.partition), (), borrow=False)
+    executor = Executor(session, plan_step(model.partition, schedule, 1), (), borrow=False)
     executor.load(batch)
     executor.run(forward)
     found = {chunk: each and probing.measure(each, model.context) for chunk, each in traces.items()}
