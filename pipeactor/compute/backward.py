@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from pipeactor.compute.forward import Forward
 from pipeactor.compute.graph import CALLS, REMAT, Graph
 from pipeactor.compute.loaded_layer import LeafInfo
+from pipeactor.compute.products import bind_with_merged_axes
 from pipeactor.compute.programs import Program
 
 WEIGHT = -1
@@ -44,6 +45,8 @@ class Backward:
         shapes += [_FLAG if i == WEIGHT else _shape(avals[forward.results[i]]) for i in given]
         args = [placement.abstract(array) for array in (*shapes, *accumulators)]
         self.graph = graph = Graph(self._trace, args, CALLS | REMAT if split else CALLS)
+        if placement.device.platform == "cpu" and not placement.uses_mesh:
+            graph.bind = bind_with_merged_axes
 
         parameters, known = graph.inputs[:count], graph.inputs[: len(shapes)]
         old_accumulators = graph.inputs[len(shapes) :]

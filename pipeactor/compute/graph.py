@@ -37,6 +37,9 @@ def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
 class Graph:
     """`fn(*arrays) -> sequence of arrays`, traced once on `args` (arrays or their shapes)."""
 
+    bind: Callable[..., list[Any]] = staticmethod(bind)
+    """How the functions that are made from this graph apply an equation."""
+
     def __init__(
         self, fn: Callable[..., Sequence[Any]], args: Sequence[Any], inline: Collection[str] = ()
     ) -> None:
@@ -114,7 +117,7 @@ class Graph:
         def run(*args: Any) -> list[Any]:
             values = self.constants | dict(zip(inputs, args, strict=True))
             for eqn, ins, outs in ops:
-                results = bind(eqn, *(values[value] for value in ins))
+                results = self.bind(eqn, *(values[value] for value in ins))
                 values.update(zip(outs, results, strict=True))
             return [values[value] for value in outputs]
 

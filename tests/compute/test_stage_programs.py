@@ -98,3 +98,20 @@ def test_a_weight_is_cast_once_per_step_if_there_is_room(spare_bytes, casts):
     made = [result for launch in call.dry_run.launches for result in launch.results]
     assert sum(a.shape == (WIDTH, WIDTH) and a.dtype == jnp.bfloat16 for a in made) == casts
     assert len(call.dry_run.launches) == 6 + casts
+
+
+def test_a_weight_gradient_sums_over_one_merged_axis():
+    context = CompileContext(Placement(jax.devices()[:1]))
+    weights = Weights(
+        {0: pa.Layer(lambda w, x: x @ w, np.ones((3, 5), "f"))}, Keys(0), context.placement
+    )
+    accumulators = {0: jnp.zeros((3, 5))}
+    chunk = TrainingChunk([weights.layers[0]], weights, context, None, accumulators)
+    x, gradient = (np.arange(8 * n, dtype="f").reshape(2, 4, n) for n in (3, 5))
+    _, microbatch = chunk.forward(trees.flatten(x), (), Call({}, None, True, Update.REPLACE))
+    chunk.backward(microbatch, {0: gradient}, split=False)
+    np.testing.assert_array_equal(accumulators[0], np.einsum("abi,abo->io", x, gradient))
+    (backward,) = microbatch.variant.backwards.values()
+    lowered = jax.make_jaxpr(backward.program.fn)(weights.arrays[0], x, gradient, accumulators[0])
+    (product,) = (eqn for eqn in lowered.eqns if eqn.primitive.name == "dot_general")
+    assert [var.aval.ndim for var in product.invars] == [2, 2]
