@@ -13,6 +13,7 @@ from pipeactor.compute.graph import CALLS, REMAT, Graph
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.products import bind_with_merged_axes
 from pipeactor.compute.programs import Program
+from pipeactor.compute.signature import shape_of
 
 WEIGHT = -1
 """Among gradients by position, the place of a flag that says whether the loss had any weight.
@@ -41,8 +42,8 @@ class Backward:
         context, count = forward.group.context, len(forward.fixed)
         placement = context.placement
         avals = forward.graph.avals
-        shapes = [_shape(avals[value]) for value in (*forward.fixed, *forward.saved)]
-        shapes += [_FLAG if i == WEIGHT else _shape(avals[forward.results[i]]) for i in given]
+        shapes = [shape_of(avals[value]) for value in (*forward.fixed, *forward.saved)]
+        shapes += [_FLAG if i == WEIGHT else shape_of(avals[forward.results[i]]) for i in given]
         args = [placement.abstract(array) for array in (*shapes, *accumulators)]
         self.graph = graph = Graph(self._trace, args, CALLS | REMAT if split else CALLS)
         if placement.device.platform == "cpu" and not placement.uses_mesh:
@@ -122,10 +123,6 @@ class Backward:
 
 def _accumulate(info: LeafInfo, total: jax.Array, gradient: jax.Array) -> jax.Array:
     return (jnp.maximum if info.takes_maximum else jnp.add)(total, gradient.astype(total.dtype))
-
-
-def _shape(aval: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def _after(first: Sequence[Any], then: Sequence[Any]) -> range:

@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from pipeactor.compute.graph import CALLS, REMAT, Graph
+from pipeactor.compute.signature import shape_of
 
 _CONTROL_FLOW = ("scan", "while", "cond")
 _FLOPS_PER_TRANSCENDENTAL = 10
@@ -67,4 +68,4 @@ def _straight(fn: Callable[..., Sequence[Any]], shapes: Sequence[Any], platform:
 
 
 def _shapes(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    return [shape_of(a) for a in avals]

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec, Sharding
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
 from pipeactor.compute.placement import MODEL_AXIS, Placement
-from pipeactor.compute.signature import is_inexact
+from pipeactor.compute.signature import is_inexact, shape_of
 from pipeactor.core import trees
 from pipeactor.core.layer import Layer, ModelLayer, Shared, refuse_refs
 from pipeactor.core.trees import is_numeric
@@ -58,7 +58,7 @@ def draft(layer: Layer, key: Callable[[], jax.Array], *, postpone: bool = False)
         made = _draft_of(layer, init(key))
         drafts.append(made)
         tracers = [leaf for leaf in made.leaves if isinstance(leaf, jax.core.Tracer)]
-        made.leaves = [_shape(x) if isinstance(x, jax.core.Tracer) else x for x in made.leaves]
+        made.leaves = [shape_of(x) if isinstance(x, jax.core.Tracer) else x for x in made.leaves]
         return tracers
 
     try:
@@ -66,11 +66,6 @@ def draft(layer: Layer, key: Callable[[], jax.Array], *, postpone: bool = False)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the key's value
         return _draft_of(layer, init(key()))
     return dataclasses.replace(drafts[0], recipe=recipe)
-
-
-def _shape(array: Any) -> jax.ShapeDtypeStruct:
-    weak = getattr(array, "weak_type", False)
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=weak)
 
 
 def _draft_of(layer: Layer, params: Any) -> Draft:

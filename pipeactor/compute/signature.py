@@ -100,3 +100,8 @@ def split_traced(tree: Any) -> tuple[Signature, list[jax.Array]]:
 
 def abstract(array: Any) -> Abstract:
     return Abstract(array.shape, array.dtype, getattr(array, "weak_type", False))
+
+
+def shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    weak = getattr(array, "weak_type", False)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=weak)

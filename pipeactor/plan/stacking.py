@@ -65,7 +65,9 @@ def choose_stack(
     best, seconds = 1, plain.makespan
     for size in possible_stacks(counts)[1:]:
         simulation = simulated(size)
-        fits = all(map(float.__le__, map(float, held(size, simulation)), limits))
+        fits = all(
+            need <= limit for need, limit in zip(held(size, simulation), limits, strict=True)
+        )
         if fits and simulation.makespan * _LEAST_GAIN <= seconds:
             best, seconds = size, simulation.makespan
     return best

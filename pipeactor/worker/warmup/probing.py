@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from pipeactor.compute import estimate, hoisting
 from pipeactor.compute.chunk import ForwardTrace
 from pipeactor.compute.programs import CompileContext
+from pipeactor.core import trees
 from pipeactor.model import work
 from pipeactor.plan.stacking import ChunkWork
 
@@ -59,11 +59,12 @@ def _is_obstacle(eqn: JaxprEqn) -> bool:
     if eqn.effects or eqn.primitive.name in _CHANGED_BY_VMAP:
         return True
     avals = (var.aval for var in (*eqn.invars, *eqn.outvars))
-    return any(_is_unfit(aval.dtype) for aval in avals if hasattr(aval, "dtype"))
+    return any(_is_unfit(aval) for aval in avals if hasattr(aval, "dtype"))
 
 
-def _is_unfit(dtype: Any) -> bool:
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+def _is_unfit(aval: Any) -> bool:
+    dtype = aval.dtype
+    if trees.is_key(aval):
         return dtype.name != "key<fry>"  # the other generators give other bits under vmap
     # A stack's gradient is summed in its own dtype, where microbatches' are summed in float32.
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
