@@ -44,7 +44,7 @@ class Trainer(Pipeline):
             None, the model itself returns that, and `step` and its kin take no targets.
         optimizer: Any Optax transformation. It sees the tree that `params()` gives, with None at
             frozen leaves and at all but the earliest place of a tied leaf.
-        schedule: "gpipe", "1f1b", "interleaved", "zb-h1" or "zb-v".
+        schedule: "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" or "dualpipe-v".
         microbatches: How many microbatches each replica cuts its part of the batch into.
         chunks: Chunks of the model per stage under "interleaved"; 2 by default.
         batch_axes: Where the rows are in each argument of `step`, as `in_axes` of `jax.vmap` says
@@ -52,6 +52,7 @@ class Trainer(Pipeline):
         has_aux: `loss` returns `(that, metrics)`.
         stack: The most microbatches to run in one program, whatever that costs; 1 runs each alone.
             By default it is chosen from the model's shapes, within a memory budget.
+        shard_optimizer: Each replica keeps and updates only its share of the optimizer's state.
         snapshot_every: With `restarts`, the most steps that a recovery has to replay.
         snapshot_dir: Where snapshots go. Every rank must see it. On one host it is optional.
         example_targets: The targets that go with `example`, which is a whole batch.
@@ -70,6 +71,7 @@ class Trainer(Pipeline):
         batch_axes: Any = 0,
         has_aux: bool = False,
         stack: int | None = None,
+        shard_optimizer: bool = False,
         snapshot_every: int = 100,
         snapshot_dir: str | os.PathLike[str] | None = None,
         example_targets: Any = None,
@@ -89,7 +91,8 @@ class Trainer(Pipeline):
             )
         objective = Objective(loss, checks.flag("has_aux", has_aux))
         stack = None if stack is None else checks.integer("stack", stack)
-        self._training = TrainConfig(objective, optimizer, schedule, chunks, stack)
+        shard_optimizer = checks.flag("shard_optimizer", shard_optimizer)
+        self._training = TrainConfig(objective, optimizer, schedule, chunks, stack, shard_optimizer)
         self._microbatches = checks.integer("microbatches", microbatches)
         self._snapshot_every = checks.integer("snapshot_every", snapshot_every)
         if snapshot_dir is not None:

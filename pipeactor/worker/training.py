@@ -35,6 +35,7 @@ class TrainConfig(NamedTuple):
     schedule: str
     chunks: int | None
     stack: int | None = None
+    shard_optimizer: bool = False
 
 
 class Outcome(NamedTuple):
