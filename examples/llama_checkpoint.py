@@ -1,0 +1,160 @@
+"""A Llama-family checkpoint in the Hugging Face layout: its sizes, tokenizer and tensors."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 in which most checkpoints are stored)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
+# The variant that llama_model.py computes.
+SUPPORTED = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "quantization_config": None,
+    "rope_type": "default",
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder that every stage can read."""
+
+    folder: Path
+    depth: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    max_length: int
+    epsilon: float
+    rope_theta: float
+    tied: bool
+    end_tokens: frozenset[int]
+    files: dict[str, str]
+    """The file of each tensor."""
+
+    @classmethod
+    def find(cls, model: str) -> "Checkpoint":
+        """`model` is a folder, or a name on the Hugging Face hub. Raises ValueError if unusable."""
+        folder = Path(model).expanduser()
+        folder = folder.resolve() if folder.is_dir() else download(model)
+        config = read_json(folder / "config.json")
+        generation = read_json(folder / "generation_config.json", optional=True)
+        try:
+            sizes = read_sizes(config | {k: v for k, v in generation.items() if "eos" in k})
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"cannot use {folder / 'config.json'}: {problem}") from error
+        stored = list_tensors(folder)
+        checkpoint = cls(folder, **sizes, files={name: file for name, (file, _) in stored.items()})
+        for name, shape in checkpoint.shapes.items():  # fail before any stage starts
+            if name not in stored:
+                raise ValueError(f"the weights in {folder} lack {name}")
+            if stored[name][1] != shape:
+                raise ValueError(f"{name} is {stored[name][1]}, but config.json implies {shape}")
+        return checkpoint
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the model reads, by its name in the files."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        block = {
+            "input_layernorm": (self.width,),
+            "self_attn.q_proj": (queries, self.width),
+            "self_attn.k_proj": (keys, self.width),
+            "self_attn.v_proj": (keys, self.width),
+            "self_attn.o_proj": (self.width, queries),
+            "post_attention_layernorm": (self.width,),
+            "mlp.gate_proj": (self.hidden, self.width),
+            "mlp.up_proj": (self.hidden, self.width),
+            "mlp.down_proj": (self.width, self.hidden),
+        }
+        shapes = {"model.embed_tokens": (self.vocabulary, self.width), "model.norm": (self.width,)}
+        if not self.tied:
+            shapes["lm_head"] = (self.vocabulary, self.width)
+        for index in range(self.depth):
+            shapes |= {f"model.layers.{index}.{part}": shape for part, shape in block.items()}
+        return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        """One tensor as float32. Nothing else of its file is read."""
+        with safe_open(self.folder / self.files[name], "numpy") as tensors:
+            return tensors.get_tensor(name).astype(np.float32, copy=False)
+
+    def load_tokenizer(self) -> Any:
+        path = self.folder / "tokenizer.json"
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+            # From tokenizers 1.0 on, only a compiled one encodes and decodes.
+            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"cannot use {path}: {error}") from error
+
+
+def read_sizes(config: dict[str, Any]) -> dict[str, Any]:
+    # transformers 5 writes the first form, and earlier versions the second.
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    config = config | {"rope_type": rope.get("type", "default")} | rope
+    for key, value in SUPPORTED.items():
+        if config.get(key, value) != value:
+            raise ValueError(f"{key} is {config[key]!r}, and only {value!r} is supported")
+    width, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
+    ends = config.get("eos_token_id")
+    return {
+        "depth": int(config["num_hidden_layers"]),
+        "width": width,
+        "hidden": int(config["intermediate_size"]),
+        "heads": heads,
+        "kv_heads": int(config.get("num_key_value_heads") or heads),
+        "head_size": int(config.get("head_dim") or width // heads),
+        "vocabulary": int(config["vocab_size"]),
+        "max_length": int(config["max_position_embeddings"]),
+        "epsilon": float(config.get("rms_norm_eps", 1e-6)),
+        "rope_theta": float(config.get("rope_theta", 10000)),
+        "tied": bool(config.get("tie_word_embeddings", False)),
+        "end_tokens": frozenset([ends] if isinstance(ends, int) else ends or []),
+    }
+
+
+def list_tensors(folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The file and the shape of each tensor, from the files' headers."""
+    paths = sorted(folder.glob("model*.safetensors"))
+    if not paths:
+        raise ValueError(f"{folder} has no model.safetensors")
+    found = {}
+    for path in paths:
+        try:
+            with safe_open(path, "numpy") as tensors:
+                for name in tensors.keys():  # noqa: SIM118  (it cannot be iterated)
+                    found[name] = path.name, tuple(tensors.get_slice(name).get_shape())
+        except (OSError, SafetensorError) as error:
+            raise ValueError(f"cannot use {path}: {error}") from error
+    return found
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(f"cannot use {path}: {error}") from error
+
+
+def download(name: str) -> Path:
+    from huggingface_hub import snapshot_download  # here, because the stages never need it
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=FILES))
+    except Exception as error:  # a bad name, the network or the hub
+        raise ValueError(f"{name} is not a folder, and the hub did not give it: {error}") from error

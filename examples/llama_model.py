@@ -1,0 +1,150 @@
+"""A Llama-family model in plain JAX, written for one sequence. pipeactor cuts and batches it."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from llama_checkpoint import Checkpoint
+
+import pipeactor as pa
+
+Params = dict[str, Any]
+Cache = tuple[jax.Array, jax.Array]
+"""One block's keys and values, each (key-value heads, capacity, head size)."""
+
+
+class Sampling(NamedTuple):
+    """How a token is chosen. These are arrays, so that all settings share one program."""
+
+    temperature: Any
+    top_p: Any
+    seed: Any
+
+    @classmethod
+    def of(cls, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0) -> "Sampling":
+        words = np.array(divmod(seed % 2**64, 2**32), np.uint32)
+        return cls(np.array(temperature, np.float32), np.array(top_p, np.float32), words)
+
+
+class Span(NamedTuple):
+    """A stretch of one sequence: `length` real tokens from position `start`, then padding."""
+
+    tokens: Any
+    start: Any
+    length: Any
+    sampling: Sampling
+
+
+def make_model(model: Checkpoint, capacity: int) -> pa.Model:
+    """From a Span to the token after it, with room for `capacity` tokens in the KV cache."""
+
+    def empty_caches() -> list[Cache]:
+        shape = (model.kv_heads, capacity, model.head_size)
+        return [(jnp.zeros(shape, "f4"), jnp.zeros(shape, "f4")) for _ in range(model.depth)]
+
+    def next_token(params: Params, span: Span, *, state: list[Cache]) -> tuple[Any, list[Cache]]:
+        x, caches = params["embedding"][span.tokens], []
+        for weights, cache in zip(params["blocks"], state, strict=True):
+            x, cache = block(model, weights, x, cache, span.start)
+            caches.append(cache)
+        logits = rms_norm(model, params["norm"], x[span.length - 1]) @ params["head"]
+        return sample(logits, span.sampling, span.start + span.length), caches
+
+    return pa.Model(next_token, init=partial(load_params, model), state=empty_caches)
+
+
+def load_params(model: Checkpoint, _key: Any = None) -> Params:
+    """Each leaf comes from a callback, so a stage reads only its own and the caller reads none."""
+    shapes = model.shapes
+
+    def load(*parts: str, transpose: bool = True) -> jax.Array:
+        """Tensors joined into one, as (inputs, outputs): that layout multiplies fastest."""
+        names = [f"{part}.weight" for part in parts]
+        shape = (sum(shapes[name][0] for name in names), *shapes[names[0]][1:])
+
+        def read() -> np.ndarray:
+            joined = np.concatenate([model.read(name) for name in names])
+            return joined.T if transpose else joined
+
+        return jax.pure_callback(read, jax.ShapeDtypeStruct(shape[:: -1 if transpose else 1], "f4"))
+
+    def load_block(name: str) -> Params:
+        return {
+            "attention_norm": load(f"{name}.input_layernorm"),
+            "qkv": load(*(f"{name}.self_attn.{part}_proj" for part in "qkv")),
+            "out": load(f"{name}.self_attn.o_proj"),
+            "mlp_norm": load(f"{name}.post_attention_layernorm"),
+            "gate_up": load(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
+            "down": load(f"{name}.mlp.down_proj"),
+        }
+
+    return {
+        "embedding": load("model.embed_tokens", transpose=False),
+        "blocks": [load_block(f"model.layers.{index}") for index in range(model.depth)],
+        "norm": load("model.norm"),
+        "head": load("model.embed_tokens" if model.tied else "lm_head"),
+    }
+
+
+def rms_norm(model: Checkpoint, weight: jax.Array, x: jax.Array) -> jax.Array:
+    return weight * (x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + model.epsilon))
+
+
+def rotate(model: Checkpoint, x: jax.Array, positions: jax.Array) -> jax.Array:
+    """Rotary position embedding of (heads, tokens, head size)."""
+    rates = model.rope_theta ** -np.linspace(0, 1, model.head_size // 2, endpoint=False)
+    angles = positions[:, None] * rates.astype(np.float32)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def block(
+    model: Checkpoint, params: Params, x: jax.Array, cache: Cache, start: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """`x` is (tokens, width). The cache holds the keys and values from before `start`."""
+    count, size = len(x), model.head_size
+    positions = start + jnp.arange(count)
+    qkv = rms_norm(model, params["attention_norm"], x) @ params["qkv"]
+    qkv = qkv.reshape(count, -1, size).swapaxes(0, 1)
+    rotated, values = rotate(model, qkv[: -model.kv_heads], positions), qkv[-model.kv_heads :]
+    queries, keys = jnp.split(rotated, [model.heads])
+    keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, start, axis=1)
+    values = jax.lax.dynamic_update_slice_in_dim(cache[1], values, start, axis=1)
+
+    # Several heads of queries share each head of keys and values.
+    scores = jnp.einsum("hqd,hkd->hqk", queries.reshape(model.kv_heads, -1, size), keys)
+    visible = jnp.arange(keys.shape[1]) <= positions[:, None]
+    masked = jnp.where(visible, scores.reshape(model.heads, count, -1) * size**-0.5, -jnp.inf)
+    attended = jnp.einsum("hqk,hkd->hqd", jax.nn.softmax(masked).reshape(scores.shape), values)
+    x = (
+        x
+        + attended.reshape(model.heads, count, size).swapaxes(0, 1).reshape(count, -1)
+        @ params["out"]
+    )
+
+    gate, up = jnp.split(rms_norm(model, params["mlp_norm"], x) @ params["gate_up"], 2, axis=-1)
+    return x + (jax.nn.silu(gate) * up) @ params["down"], (keys, values)
+
+
+def sample(logits: jax.Array, sampling: Sampling, position: jax.Array) -> jax.Array:
+    """One token from the nucleus: the likeliest tokens that together have the mass `top_p`.
+
+    Sorting the vocabulary would take longer than several blocks. So it draws a token, and if that
+    is outside the nucleus, draws again among the likelier ones. At temperature 0 it draws nothing.
+    """
+
+    def draw(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, _, key, floor = carry
+        key, subkey = jax.random.split(key)
+        scaled = (logits - logits.max()) / jnp.maximum(sampling.temperature, 1e-6)
+        token = jax.random.categorical(subkey, jnp.where(logits > floor, scaled, -jnp.inf))
+        likelier = jnp.sum(jax.nn.softmax(scaled), where=logits > logits[token])
+        outside = (likelier > 0) & (likelier >= sampling.top_p)
+        return token, outside, key, logits[token]
+
+    key = jax.random.fold_in(jax.random.wrap_key_data(sampling.seed, impl="threefry2x32"), position)
+    greedy = logits.argmax(), sampling.temperature > 0, key, jnp.float32(-jnp.inf)
+    return jax.lax.while_loop(lambda carry: carry[1], draw, greedy)[0]
