@@ -14,7 +14,7 @@ from tests import oracle
 from tests.oracle import dense, squared_error
 from tests.support import assert_close
 
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb-h1", "zb-v")
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v")
 OPTIMIZERS = {
     "sgd": optax.sgd(0.1),
     "adamw": optax.chain(optax.clip_by_global_norm(0.05), optax.adamw(0.01)),
@@ -69,10 +69,59 @@ async def test_the_grid_in_process(case):
 
 
 @pytest.mark.parametrize(
-    "schedule", [*SCHEDULES[:-1], pytest.param("zb-v", marks=pytest.mark.quick)]
+    "schedule",
+    [
+        *SCHEDULES[:-2],
+        pytest.param("zb-v", marks=pytest.mark.quick),
+        pytest.param("dualpipe-v", marks=pytest.mark.full),
+    ],
 )
 async def test_each_schedule_on_real_processes(schedule):
     await check(schedule, 2, 7, "adamw", pa.Local())
+
+
+def embed(p, tokens):
+    return p["table"][tokens]
+
+
+def unembed(p, x):
+    return x @ p["table"].T
+
+
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+@pytest.mark.parametrize(
+    ("stages", "counts", "stack"),
+    [(3, (1, 2, 7), 1), pytest.param(2, (2, 6, 10), 2, marks=pytest.mark.full)],
+)
+async def test_a_tied_embedding_under_dualpipe_v(stages, counts, stack):
+    """Stage 0 holds both places, and adds whole and split passes into one gradient."""
+    random = np.random.default_rng(2)
+    table = random.normal(size=(5, 4)).astype(np.float32)
+    middle, tied = PARAMS[: 2 * stages - 2], {"table": pa.Shared("table", table)}
+    layers = [pa.Layer(embed, tied), *(pa.Layer(dense, p) for p in middle), pa.Layer(unembed, tied)]
+
+    @jax.jit
+    @jax.value_and_grad
+    def reference(params, tokens, labels):
+        ends, middle = params
+        x = functools.reduce(lambda x, p: dense(p, x), middle, embed(ends, tokens))
+        return cross_entropy(unembed(ends, x), labels)
+
+    options = {"stages": stages, "stack": stack, "launcher": pa.InProcess()}
+    params = {"table": table}, middle
+    async with pa.Trainer(
+        layers, cross_entropy, optax.sgd(0.5), schedule="dualpipe-v", **options
+    ) as trainer:
+        for count in counts:
+            batch = random.integers(5, size=(2, count, 3), dtype=np.int32)
+            loss, grads = reference(params, *batch.reshape(2, -1))
+            result = await trainer.step(*(pa.Microbatches(list(part)) for part in batch))
+            params = jax.tree.map(lambda p, g: np.asarray(p) - 0.5 * np.asarray(g), params, grads)
+            assert_close(result.loss, loss)
+            assert_close(await trainer.params(), [params[0], *params[1], params[0]], atol=1e-5)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])

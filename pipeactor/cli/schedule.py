@@ -1,4 +1,4 @@
-"""`pipeactor schedule`: draw one schedule, or compare all five."""
+"""`pipeactor schedule`: draw one schedule, or compare them all."""
 
 import argparse
 import shutil
@@ -11,7 +11,7 @@ from pipeactor import schedules
 from pipeactor.observe import timeline
 from pipeactor.schedules import Costs, Kind, Schedule, Simulation
 
-HELP = "draw a schedule with its bubble and peak activations, or compare all five"
+HELP = "draw a schedule with its bubble and peak activations, or compare them all"
 
 _LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B", Kind.INPUT_GRAD: "I", Kind.WEIGHT_GRAD: "W"}
 _IDLE = "."
@@ -20,7 +20,7 @@ _PLAIN_WIDTH = 110
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("name", nargs="?", choices=schedules.NAMES, help="default: compare all five")
+    add("name", nargs="?", choices=schedules.NAMES, help="default: compare them all")
     add("-p", "--stages", type=int, default=4, help="default: %(default)s")
     add("-m", "--microbatches", type=int, default=8, help="default: %(default)s")
     add("--chunks", type=int, help="pieces per stage under interleaved (default: 2)")

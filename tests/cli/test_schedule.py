@@ -37,11 +37,11 @@ def test_a_wrapped_drawing_shows_every_action_once(capsys, name, actions, costs)
         assert len(labels) == len(set(labels)) == 21 * actions
 
 
-def test_compares_all_five_with_chunks_for_interleaved_alone(capsys):
+def test_compares_them_all_with_chunks_for_interleaved_alone(capsys):
     assert main(["schedule", "--chunks", "3", "--costs", "0.1", "0.1", "0.1"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[0] for row in rows] == list(NAMES)
-    assert [row[2] for row in rows] == ["0.9", "0.9", "0.3", "0.3", "0"]
+    assert [row[2] for row in rows] == ["0.9", "0.9", "0.3", "0.3", "0", "0.15"]
 
 
 def test_svg_holds_every_action(tmp_path):

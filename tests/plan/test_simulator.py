@@ -13,6 +13,7 @@ def test_equal_costs_give_the_published_bubbles(p, multiple):
         **{("interleaved", v): (p - 1) * (f + b + w) / v for v in (1, 2, 3, 4)},
         ("zb-h1", 1): (p - 1) * (f + b - w),
         ("zb-v", 2): 0,
+        ("dualpipe-v", 2): (p - 1) * w / 2,
     }
     for (name, chunks), bubble in published.items():
         result = simulate(build(name, p, multiple * p, chunks), Costs(f, b, w))
@@ -39,6 +40,7 @@ def test_peak_activations(microbatches):
         "interleaved": (5.5, 4.5, 3.5, 2.5),
         "zb-h1": (4, 4, 4, 4),
         "zb-v": (4, 4, 4, 4),
+        "dualpipe-v": (4.5, 4.5, 4.5, 4.5),
     }
 
 

@@ -1,4 +1,4 @@
-"""The five schedules by name, and where each puts the model's chunks."""
+"""The schedules by name, and where each puts the model's chunks."""
 
 import functools
 
@@ -13,7 +13,9 @@ _ORDERS = {
     "interleaved": orders.interleaved,
     "zb-h1": orders.zero_bubble_h1,
     "zb-v": orders.zero_bubble_v,
+    "dualpipe-v": orders.dualpipe_v,
 }
+_V_SHAPED = ("zb-v", "dualpipe-v")
 NAMES = tuple(_ORDERS)
 
 
@@ -21,7 +23,7 @@ def piece_stages(name: str, stages: int, chunks: int | None = None) -> tuple[int
     """Return the stage that holds each chunk of the model, in model order."""
     chunks = _chunks(name, chunks)
     down = tuple(range(checks.integer("stages", stages)))
-    return down + down[::-1] if name == "zb-v" else down * chunks
+    return down + down[::-1] if name in _V_SHAPED else down * chunks
 
 
 def build(name: str, stages: int, microbatches: int, chunks: int | None = None) -> Schedule:
@@ -46,7 +48,7 @@ def _chunks(name: str, chunks: int | None) -> int:
     if not isinstance(name, str) or name not in NAMES:
         error = ValueError if isinstance(name, str) else TypeError
         raise error(f"schedule must be one of {', '.join(map(repr, NAMES))}, not {name!r}")
-    default = 2 if name in ("interleaved", "zb-v") else 1
+    default = 2 if name in ("interleaved", *_V_SHAPED) else 1
     if chunks is None:
         return default
     chunks = checks.integer("chunks", chunks)

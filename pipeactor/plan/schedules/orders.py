@@ -62,9 +62,7 @@ def zero_bubble_v(stage: int, stages: int, microbatches: int, chunks: int) -> li
     whole_up = [forward_up, input_up, weight_up]
     remaining = stages - stage
 
-    # The pattern needs this many microbatches. The surplus is dropped below, which cannot
-    # cause a deadlock: no action waits for another microbatch.
-    padded = max(microbatches, 2 * stages - 1)
+    padded = max(microbatches, 2 * stages - 1)  # the least that the pattern needs
     pattern = [forward_down] * (2 * remaining - 1)
     pattern += [forward_up, forward_down] * stage
     pattern += whole_up * remaining
@@ -75,9 +73,48 @@ def zero_bubble_v(stage: int, stages: int, microbatches: int, chunks: int) -> li
     pattern += [input_down, input_up] * stage
     pattern += [input_down, weight_down] * remaining
     pattern += [weight_up] * stage + [weight_down] * stage
+    return _numbered(pattern, microbatches)
 
+
+def dualpipe_v(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
+    """The V of `zero_bubble_v`, with whole backward passes but for the first and last few."""
+    down, up = stage, 2 * stages - 1 - stage
+    forward_down, input_down, _ = _split_passes(down)
+    forward_up, input_up, weight_up = _split_passes(up)
+    backward_down, backward_up = (Kind.BACKWARD, down), (Kind.BACKWARD, up)
+    later = stages - 1 - stage
+
+    padded = max(microbatches, 2 * stages)  # the least that the pattern needs
+    pattern = [forward_down] * (2 * later)
+    pattern += [forward_down, forward_up] * (stage + 1)
+    pattern += [input_up, weight_up, forward_up] * later
+    pattern += [forward_down, backward_up, forward_up, backward_down] * (
+        padded - 2 * stages + stage + 1
+    )
+    pattern += [backward_up, forward_up, backward_down] * later
+
+    # Of the backward passes that are left for both chunks, the second half keeps its weight
+    # gradients back. They then fill the waits for the first chunk's last gradients.
+    both = [up, down] * (stage + 1)
+    whole, split = both[: stage + 1], both[stage + 1 :]
+    pattern += [(Kind.BACKWARD, chunk) for chunk in whole]
+    pattern += [(Kind.INPUT_GRAD, chunk) for chunk in split]
+    kept_back = [(Kind.WEIGHT_GRAD, chunk) for chunk in split + [down] * later]
+    for weight in kept_back[:later]:
+        pattern += [weight, input_down]
+    return _numbered(pattern + kept_back[later:], microbatches)
+
+
+def _numbered(pattern: list[tuple[Kind, int]], microbatches: int) -> list[Action]:
+    """Give each pass the next microbatch, and drop the passes beyond the last one.
+
+    That cannot cause a deadlock, because no action waits for another microbatch.
+    """
     indices: defaultdict[tuple[Kind, int], count[int]] = defaultdict(count)
-    actions = [Action(*entry, next(indices[entry])) for entry in pattern]
+    actions = []
+    for kind, chunk in pattern:
+        halves = (Kind.INPUT_GRAD, Kind.WEIGHT_GRAD) if kind is Kind.BACKWARD else (kind,)
+        actions.append(Action(kind, chunk, max(next(indices[half, chunk]) for half in halves)))
     return [action for action in actions if action.microbatch < microbatches]
 
 
