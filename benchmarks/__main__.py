@@ -20,7 +20,19 @@ from pathlib import Path
 from benchmarks import baseline, report, runner
 from benchmarks.machine import find_gpus
 from benchmarks.plan import Comparison, Contender
-from benchmarks.sections import comparisons
+from benchmarks.sections import CHAT_MODEL, CLIENTS, comparisons
+
+
+def counts(text: str) -> list[int]:
+    numbers = sorted(set(map(int, text.split(","))))
+    if numbers[0] < 1:
+        raise argparse.ArgumentTypeError("each must be at least 1")
+    return numbers
+
+
+def name_or_folder(text: str) -> str:
+    """The contenders run in another folder."""
+    return str(Path(text).resolve()) if Path(text).is_dir() else text
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -54,6 +66,8 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="also write every figure to this file, as it comes",
     )
+    add("--clients", type=counts, default=CLIENTS, help="for `serve` (default: 1,8,32)")
+    add("--model", type=name_or_folder, default=CHAT_MODEL, help="for `serve`: another Llama")
     add("--cpu", action="store_true", help="leave the GPUs unused")
     add("--tiny", action="store_true", help="tiny workloads, to check that everything runs")
     add("--timeout", type=float, default=600.0, help="seconds for one run (default: 600)")
@@ -69,7 +83,7 @@ def select(args: argparse.Namespace, exported: Path) -> list[Comparison]:
             return any(fnmatchcase(contender.name, pattern) for pattern in patterns)
         return args.all or not contender.extra
 
-    chosen = comparisons(args.length, args.tiny)
+    chosen = comparisons(args.length, args.tiny, args.clients, args.model)
     for name in args.sections:
         if not any(is_section(each, name) for each in chosen):
             known = ", ".join(each.section for each in chosen)

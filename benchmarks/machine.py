@@ -60,3 +60,10 @@ def peak_mib(pid: int) -> float:
     """The most memory that a live process has had resident."""
     with open(f"/proc/{pid}/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+
+
+def cpu_seconds(pid: int) -> float:
+    """The processor time that a live process has used."""
+    with open(f"/proc/{pid}/stat") as stat:
+        user, system = stat.read().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 def describe_machine(gpus: list[str]) -> Json:
     installed = {package.name: package.version for package in metadata.distributions()}
-    peers = ("jax", "torch", "ray", "spectrax-lib")
+    peers = ("jax", "torch", "ray", "spectrax-lib", "transformers")
     return {
         "processor": processor(),
         "cores": len(os.sched_getaffinity(0)),

@@ -1,0 +1,123 @@
+"""A Llama batched by hand in one JAX process, with the weights laid out as the example has them.
+
+Each prompt is read alone, padded only to a multiple of 32, and attends only to itself. The caches
+live stacked and are donated. All prompts end at one column, so a step writes one slice in place.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from llama_checkpoint import Checkpoint
+from llama_model import load_params
+
+from benchmarks import serving
+from benchmarks.measure import Result, Settings, main
+from benchmarks.serving import Reply
+
+BUCKET = 32
+PROMPT_END = max(serving.PROMPT_LENGTHS)
+
+
+def forward(
+    model: Checkpoint,
+    params: Any,
+    tokens: jax.Array,
+    positions: jax.Array,
+    visible: jax.Array,
+    remember: Callable[[int, Any], Any],
+) -> tuple[jax.Array, list[Any]]:
+    """Each row's likeliest next token. `remember` gives all of a block's keys and values."""
+    (rows, count), size = tokens.shape, model.head_size
+    rates = (model.rope_theta ** -(np.arange(0, size, 2) / size)).astype(np.float32)
+    angles = positions[:, None, :, None] * rates
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+    def norm(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + model.epsilon) * weight
+
+    def rope(x: jax.Array) -> jax.Array:
+        a, b = jnp.split(x, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+    x, caches = params["embedding"][tokens.ravel()], []
+    for index, w in enumerate(params["blocks"]):
+        qkv = (norm(x, w["attention_norm"]) @ w["qkv"]).reshape(rows, count, -1, size)
+        q, k, v = jnp.split(qkv.swapaxes(1, 2), [model.heads, model.heads + model.kv_heads], 1)
+        caches.append(remember(index, (rope(k), v)))
+        k, v = caches[-1]
+        scores = rope(q).reshape(rows, model.kv_heads, -1, size) @ k.mT
+        masked = jnp.where(visible, scores.reshape(*q.shape[:3], -1) * size**-0.5, -1e30)
+        attended = (jax.nn.softmax(masked).reshape(scores.shape) @ v).reshape(q.shape)
+        x += attended.swapaxes(1, 2).reshape(len(x), -1) @ w["out"]
+        gate, up = jnp.split(norm(x, w["mlp_norm"]) @ w["gate_up"], 2, -1)
+        x += (jax.nn.silu(gate) * up) @ w["down"]
+    last = norm(x.reshape(rows, count, -1)[:, -1], params["norm"])
+    return (last @ params["head"]).argmax(-1), caches
+
+
+def prefill(model: Checkpoint, params: Any, tokens: jax.Array, padding: jax.Array) -> Any:
+    """One prompt, padded on the left."""
+    columns = jnp.arange(len(tokens))
+    visible = (columns >= padding) & (columns <= columns[:, None])
+    return forward(model, params, tokens[None], columns[None] - padding, visible, lambda _, kv: kv)
+
+
+@partial(jax.jit, donate_argnums=0)
+def insert(caches: Any, new: Any, row: jax.Array) -> Any:
+    def write(cache: jax.Array, part: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice(cache, part, (row, 0, PROMPT_END - part.shape[2], 0))
+
+    return jax.tree.map(write, caches, new)
+
+
+def decode(
+    model: Checkpoint, params: Any, caches: Any, tokens: jax.Array, starts: jax.Array, column: Any
+) -> Any:
+    def remember(index: int, new: Any) -> Any:
+        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=column, axis=2)
+        return jax.tree.map(write, caches[index], new)
+
+    columns, starts = jnp.arange(caches[0][0].shape[2]), starts[:, None]
+    visible = ((columns >= starts) & (columns <= column))[:, None, None]
+    return forward(model, params, tokens[:, None], column - starts, visible, remember)
+
+
+def run(settings: Settings) -> Result:
+    model = Checkpoint.find(settings.model)
+    params, tokenizer = load_params(model), model.load_tokenizer()
+    read_prompt = jax.jit(partial(prefill, model))
+    step = jax.jit(partial(decode, model), donate_argnums=1)
+
+    def serve(caches: Any, prompts: list[list[int]], count: int) -> tuple[Any, list[Reply]]:
+        replies = [Reply() for _ in prompts]
+        for row, prompt in enumerate(prompts):
+            padding = -len(prompt) % BUCKET
+            token, new = read_prompt(params, np.int32([0] * padding + prompt), padding)
+            caches = insert(caches, new, row)
+            replies[row].add(token.item())
+        tokens = jnp.array([reply.tokens[0] for reply in replies])
+        starts = jnp.array([PROMPT_END - len(prompt) for prompt in prompts])
+        for column in range(PROMPT_END, PROMPT_END + count - 1):
+            tokens, caches = step(params, caches, tokens, starts, column)
+            for reply, token in zip(replies, tokens.tolist(), strict=True):
+                reply.add(token)
+        return caches, replies
+
+    runs: dict[int, list[Reply]] = {}
+    for clients in settings.clients:
+        shape = (clients, model.kv_heads, serving.context(settings), model.head_size)
+        caches = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(model.depth)]
+        for count in (3, settings.count):  # the first pass compiles
+            runs[clients] = []
+            for prompts in serving.waves(tokenizer, clients):
+                caches, replies = serve(caches, prompts, count)
+                runs[clients] += replies
+    return serving.result(runs)
+
+
+if __name__ == "__main__":
+    main(run)
