@@ -5,11 +5,12 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import baseline, report, runner, workloads
+from benchmarks import baseline, report, runner, serving, workloads
 from benchmarks.__main__ import make_parser, select
 from benchmarks.launch import ROOT, ContenderFailed, launch
 from benchmarks.measure import Result, Settings
 from benchmarks.plan import Comparison, Contender, Metric
+from tests.examples import tiny_llama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
@@ -19,8 +20,9 @@ def bench(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170)
 
 
-def answers(section, contenders, tmp_path):
-    done = bench(section, "--contenders", ",".join(contenders), "--json", tmp_path / "run.json")
+def answers(section, contenders, tmp_path, *more):
+    chosen = ["--contenders", ",".join(contenders), *more]
+    done = bench(section, *chosen, "--json", tmp_path / "run.json")
     assert done.returncode == 0, done.stdout + done.stderr
     [summary] = json.loads((tmp_path / "run.json").read_text())["sections"]
     assert list(summary["answers"]) == contenders
@@ -74,6 +76,31 @@ def test_the_transformer_learns_alike_in_one_process_and_in_pipelines(tmp_path):
     np.testing.assert_allclose([ours, spmd], [alone, alone], rtol=1e-5)
     assert alone[0] == pytest.approx(np.log(settings.vocabulary), rel=0.01)  # as by chance
     assert alone[0] > alone[1] + 0.01 > alone[2] + 0.02
+
+
+@pytest.mark.full
+def test_the_servers_write_the_same_tokens(tmp_path):
+    model = tiny_llama.write(tmp_path / "tiny", tiny_llama.random_weights())
+    contenders = ["pipeactor", "pipeactor-unbatched", "jax-hand-batched"]
+    _, found = answers("serve", contenders, tmp_path, "--model", model, "--clients", "1,3")
+    ours, unbatched, by_hand = found
+    assert ours == unbatched == by_hand
+    assert len(ours) == (4 + 6) * 2 and len(set(ours)) > 5
+
+
+def test_the_serving_figures_come_from_the_times_of_the_tokens():
+    replies = [serving.Reply([1, 2, 3], [5, 6, 6.1, 6.2]), serving.Reply([4, 5, 6], [5, 7, 7.1, 8])]
+    result = serving.result({2: replies})
+    assert result.answer == [1, 2, 3, 4, 5, 6]
+    assert result.metrics == pytest.approx(
+        {
+            "throughput, 2 clients": 2,
+            "median first token, 2 clients": 1500,
+            "p99 first token, 2 clients": 1990,
+            "median between tokens, 2 clients": 100,
+            "p99 between tokens, 2 clients": 876,
+        }
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,6 +200,7 @@ def test_a_contender_that_gives_no_result_fails_the_run():
         (["chian"], "no section 'chian'"),
         (["chain", "--contenders", "torch*"], "matches 'torch*'"),
         (["chain", "--baseline", "no-such-revision"], "cannot export 'no-such-revision'"),
+        (["serve", "--clients", "8,0"], "--clients: each must be at least 1"),
     ],
 )
 def test_a_wrong_name_is_refused(arguments, message):

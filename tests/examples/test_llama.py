@@ -1,0 +1,195 @@
+"""SmolLM2 against tokens recorded from `transformers`; a tiny random Llama against plain JAX."""
+
+import asyncio
+import importlib
+import json
+import re
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import pipeactor as pa
+from tests.examples import tiny_llama
+from tests.support import ROOT, python
+
+REFERENCE = json.loads(Path(__file__).with_name("llama_reference.json").read_text())
+CONTEXT = 70
+
+
+@pytest.fixture
+def llama(examples_folder):
+    return importlib.import_module("llama_generation")
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return tiny_llama.write(tmp_path / "tiny model", tiny_llama.random_weights())
+
+
+async def collect(tokens):
+    return [token async for token in tokens]
+
+
+@pytest.fixture
+def downloaded():
+    """In another process, since the hub's client keeps its connection open."""
+    program = "import llama_checkpoint as m; print(m.download(m.DEFAULT_MODEL))"
+    with python("-c", program, cwd=ROOT / "examples") as process:
+        out, err = process.communicate(timeout=170)
+    if "the hub did not give it" in err:
+        pytest.skip(err.splitlines()[-1])
+    assert process.returncode == 0, err
+    return out.strip()
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+async def test_smollm2_gives_the_tokens_of_transformers(llama, downloaded):
+    model, cases = llama.Checkpoint.find(downloaded), REFERENCE["cases"]
+    engine = importlib.import_module("llama_engine").Engine(model, 160, len(cases), stages=2)
+    message = importlib.import_module("openai_requests").Message
+
+    async def check(case):
+        prompt = engine.encode_chat([message(**each) for each in case["messages"]])
+        assert prompt == case["tokens"]
+        count = REFERENCE["new_tokens"]
+        tokens = llama.generate(engine.pipe, prompt, count, end_tokens=model.end_tokens)
+        assert await collect(tokens) == case["greedy"]
+
+    async with engine.pipe:
+        for case in cases[:4]:
+            await check(case)
+        await asyncio.gather(*map(check, cases))
+
+
+def plain_logits(weights, tokens):
+    """Llama on one sequence, with no cache and no pipeline."""
+
+    def norm(name, x):
+        return x / ((x**2).mean(-1, keepdims=True) + 1e-5) ** 0.5 * weights[f"{name}.weight"]
+
+    def dense(name, x):
+        return x @ weights[f"{name}.weight"].T
+
+    def heads(name, x, turned=True):
+        x = dense(name, x).reshape(1, len(x), -1, 4)
+        angles = np.arange(len(tokens))[:, None, None] / 500 ** np.array([0, 0.5])
+        pairs = (x[..., :2] + 1j * x[..., 2:]) * np.exp(1j * angles)
+        return jnp.concatenate([pairs.real, pairs.imag], -1) if turned else x
+
+    x = weights["model.embed_tokens.weight"][tokens]
+    for block in ("model.layers.0", "model.layers.1"):
+        h = norm(f"{block}.input_layernorm", x)
+        q, k, v = (heads(f"{block}.self_attn.{part}_proj", h, part != "v") for part in "qkv")
+        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x = x + dense(f"{block}.self_attn.o_proj", attended.reshape(len(x), -1))
+        h = norm(f"{block}.post_attention_layernorm", x)
+        h = jax.nn.silu(dense(f"{block}.mlp.gate_proj", h)) * dense(f"{block}.mlp.up_proj", h)
+        x = x + dense(f"{block}.mlp.down_proj", h)
+    return dense("lm_head", norm("model.norm", x))
+
+
+def plain_greedy(weights, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        logits = jax.jit(plain_logits)(weights, np.resize(tokens, CONTEXT))
+        tokens.append(int(np.asarray(logits)[len(tokens) - 1].argmax()))
+    return tokens[len(prompt) :]
+
+
+async def test_a_sequence_gets_the_same_tokens_alone_and_among_31_others(llama, tiny):
+    rng, weights = np.random.default_rng(1), tiny_llama.random_weights()
+    lengths = [1, 32, 33, 64, *rng.integers(1, 65, 28)]  # the longest fills its context
+    prompts = [rng.integers(256, size=length).tolist() for length in lengths]
+    expected = [plain_greedy(weights, prompt, 6) for prompt in prompts]
+
+    def write(prompt, temperature=0.0, seed=0):
+        return collect(llama.generate(pipe, prompt, 6, llama.Sampling.of(temperature, 0.9, seed)))
+
+    model = llama.Checkpoint.find(str(tiny))
+    async with llama.make_pipeline(model, CONTEXT, stages=2, launcher=pa.InProcess()) as pipe:
+        assert [await write(prompt) for prompt in prompts[:4]] == expected[:4]
+        drawn = [await write(prompts[0], 1.5, seed) for seed in (1, 2**32 + 1, -1)]
+        assert len({tuple(tokens) for tokens in [*drawn, expected[0]]}) == 4
+        together = await asyncio.gather(*map(write, prompts[1:]), write(prompts[0], 1.5, 1))
+        assert together == [*expected[1:], drawn[0]]
+
+
+async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monkeypatch):
+    """The checkpoint is as large ones are stored: bfloat16, in several files, and tied."""
+    weights = {k: v.astype(jnp.bfloat16) for k, v in tiny_llama.random_weights().items()}
+    del weights["lm_head.weight"]
+    (tiny / "model.safetensors").unlink()
+    for index in range(2):
+        part = dict(list(weights.items())[index::2])
+        save_file(part, tiny / f"model-0000{index + 1}-of-00002.safetensors")
+    config = tiny_llama.CONFIG | {"tie_word_embeddings": True}
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    (tiny / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    names, read = [], llama.Checkpoint.read
+    monkeypatch.setattr(llama.Checkpoint, "read", lambda m, n: names.append(n) or read(m, n))
+
+    model = llama.Checkpoint.find(str(tiny))
+    pipe = llama.make_pipeline(model, CONTEXT, stages=2, launcher=pa.InProcess())
+    assert not names
+    async with pipe:
+        tokens = await collect(llama.generate(pipe, [5, 6, 7], 8))
+    assert sorted(names) == sorted([*weights, "model.embed_tokens.weight"])
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    assert tokens == plain_greedy({k: np.float32(v) for k, v in weights.items()}, [5, 6, 7], 8)
+
+
+def test_tokens_are_drawn_from_the_nucleus_in_proportion(examples_folder):
+    model = importlib.import_module("llama_model")
+    shares = np.array([0.1, 0.4, 0.05, 0.3, 0.15], np.float32)
+    draw = jax.jit(jax.vmap(model.sample, (None, None, 0)))
+    for temperature, top_p, expected in [
+        (1, 1, shares),
+        (2, 1, shares**0.5),
+        (1, 0.8, shares * [0, 1, 0, 1, 1]),
+        (0.5, 0.8, shares**2 * [0, 1, 0, 1, 0]),  # the nucleus is found after the temperature
+        *((*each, np.eye(5)[1]) for each in [(1, 0), (0, 1), (1e-30, 1)]),
+    ]:
+        tokens = draw(np.log(shares), model.Sampling.of(temperature, top_p), np.arange(5000))
+        found = np.bincount(tokens, minlength=5) / 5000
+        np.testing.assert_allclose(found, expected / expected.sum(), atol=0.02)
+        assert not found[expected == 0].any()
+
+
+def config(**changes):
+    return {"config.json": json.dumps(tiny_llama.CONFIG | changes)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "damage", "message"),
+    [
+        (["--context", "8001"], {}, "the context must be from 2 to 8000 tokens, not 8001"),
+        (["--max-sequences", "0"], {}, "--max-sequences must be at least 1"),
+        (["--port", "70000"], {}, "--port must be from 0 to 65535"),
+        (["--model", "/no/such/folder"], {}, "/no/such/folder is not a folder"),
+        ([], {"model.safetensors": None}, "has no model.safetensors"),
+        ([], {"model.safetensors": "cut short"}, "cannot use .*model.safetensors"),
+        ([], {"tokenizer.json": "{"}, "cannot use .*tokenizer.json"),
+        ([], {"chat_template.jinja": "{% if %}"}, "cannot use the chat template"),
+        ([], {"config.json": None}, "cannot use .*config.json"),
+        ([], {"config.json": "{}"}, "it lacks 'hidden_size'"),
+        ([], config(model_type="gpt2"), "model_type is 'gpt2'"),
+        ([], config(rope_scaling={"type": "linear"}), "rope_type is 'linear'"),
+        ([], config(num_hidden_layers=3), "lack model.layers.2."),
+        ([], config(intermediate_size=8), r"gate_proj.weight is \(24, 32\), but .* \(8, 32\)"),
+    ],
+)
+async def test_bad_input_is_refused(llama, tiny, arguments, damage, message, monkeypatch, capsys):
+    for name, text in damage.items():
+        (tiny / name).unlink(missing_ok=True)
+        if text is not None:
+            (tiny / name).write_text(text)
+    monkeypatch.setattr(sys, "argv", ["serve_llama.py", "--model", str(tiny), *arguments])
+    with pytest.raises(SystemExit):
+        await importlib.import_module("serve_llama").main()
+    assert re.search(message, capsys.readouterr().err)
