@@ -111,6 +111,18 @@ async def report(_: Request, error: Any) -> Response:
     return JSONResponse(error.body, error.status)
 
 
+class Server(uvicorn.Server):
+    """Closes the pipeline first, so that an open request ends with an error and is not cut off."""
+
+    def __init__(self, engine: Engine, name: str, **config: Any) -> None:
+        super().__init__(uvicorn.Config(make_app(engine, name), **config))
+        self._pipe = engine.pipe
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._pipe.aclose()
+        await super().shutdown(sockets)
+
+
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -148,13 +160,12 @@ async def main() -> None:
 
     name = args.name or args.model
     host = f"[{args.host}]" if ":" in args.host else args.host
-    config = uvicorn.Config(make_app(engine, name), timeout_graceful_shutdown=5)
     with listener:
         async with engine.pipe:
             async for _ in generate(engine.pipe, [0], 2):  # compiles for a prompt and for a token
                 pass
             print(f"Serving {name} at http://{host}:{listener.getsockname()[1]}/v1", flush=True)
-            await uvicorn.Server(config).serve([listener])
+            await Server(engine, name, timeout_graceful_shutdown=5).serve([listener])
 
 
 if __name__ == "__main__":

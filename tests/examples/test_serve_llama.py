@@ -11,12 +11,10 @@ import urllib.request
 import openai
 import psutil
 import pytest
-import uvicorn
 
-import pipeactor as pa
 from tests.examples import tiny_llama
 from tests.examples.tiny_llama import SCRIPT
-from tests.support import eventually, finished, is_running, python
+from tests.support import Losable, eventually, finished, is_running, python
 
 # The client says so of every call to /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -43,21 +41,27 @@ def script(examples_folder):
 
 
 @pytest.fixture
-def engine(script, tiny):
+def launcher():
+    return Losable()
+
+
+@pytest.fixture
+def engine(script, tiny, launcher):
     model = script.Checkpoint.find(str(tiny))
-    return script.Engine(model, CONTEXT, max_sequences=2, stages=2, launcher=pa.InProcess())
+    return script.Engine(model, CONTEXT, max_sequences=2, stages=2, launcher=launcher)
 
 
 @pytest.fixture
 async def client(script, engine, caplog):
-    server = uvicorn.Server(uvicorn.Config(script.make_app(engine, "tiny"), log_config=None))
+    server = script.Server(engine, "tiny", log_config=None)
     with script.listen("127.0.0.1", 0) as listener:
         async with engine.pipe, connect(f"http://127.0.0.1:{listener.getsockname()[1]}/v1") as api:
             serving = asyncio.create_task(server.serve([listener]))
             yield api
             server.should_exit = True
             await serving
-    assert [r.getMessage() for r in caplog.get_records("call") if r.levelname == "ERROR"] == []
+    errors = [each for each in caplog.get_records("call") if each.levelname == "ERROR"]
+    assert [each.getMessage() for each in errors if each.name != "pipeactor"] == []
 
 
 def usage(reply):
@@ -189,7 +193,7 @@ async def open_sequences(client, count):
         assert time.monotonic() < deadline, found
 
 
-async def test_a_client_that_leaves_frees_its_state(client, monkeypatch):
+async def test_a_client_that_leaves_frees_its_state(client, launcher, monkeypatch):
     generation = importlib.import_module("llama_generation")
     sent, span = [], generation.span
     monkeypatch.setattr(generation, "span", lambda *args: sent.append(args) or span(*args))
@@ -207,9 +211,17 @@ async def test_a_client_that_leaves_frees_its_state(client, monkeypatch):
     await open_sequences(client, 0)
     assert len(sent) < ENDLESS["max_tokens"]  # none of them ran to its end
 
+    await launcher.lose()  # and this pipeline has no restarts
+    for request in (open_sequences(client, 0), client.completions.create(**ENDLESS)):
+        with pytest.raises(openai.InternalServerError, match=r"503.* lost"):
+            await request
 
-async def test_the_command_outlives_a_killed_stage_and_ends_on_sigterm(examples_folder, tiny):
-    arguments = ["--model", "tiny", "--port", 0, "--context", CONTEXT]
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.full)])
+async def test_the_command_outlives_a_killed_stage_and_ends_on_sigterm(
+    examples_folder, tiny, count
+):
+    arguments = ["--model", "tiny", "--port", 0, "--context", CONTEXT, "--stages", count]
     with python(examples_folder / "serve_llama.py", *arguments, cwd=tiny.parent) as server:
         line = await asyncio.to_thread(server.stdout.readline)
         assert line.startswith("Serving tiny at http://127.0.0.1:"), line or server.stderr.read()
@@ -226,8 +238,13 @@ async def test_the_command_outlives_a_killed_stage_and_ends_on_sigterm(examples_
                 await whole
             assert (await chat(client))[:2] == (list(SCRIPT), "stop")
             await open_sequences(client, 0)
-        stages = psutil.Process(server.pid).children()
-        server.terminate()
+
+            stages = psutil.Process(server.pid).children()
+            stream = await client.completions.create(**ENDLESS, stream=True)
+            server.terminate()
+            with pytest.raises(openai.APIError, match="closed"):
+                async for _ in stream:
+                    pass
         status, _, err = await finished(server)
     assert status == 0 and "Traceback" not in err, err
     await eventually(lambda: not any(is_running(stage.pid) for stage in stages))
