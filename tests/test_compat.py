@@ -41,7 +41,12 @@ async def test_training_needs_no_private_name(name, monkeypatch):
     compat._private(name, "this test")  # it is there to begin with
     remove(monkeypatch, name)
     assert await trains()
+    if name == "backends started":  # only a warning depends on it
+        assert not compat.has_started_backends()
+        return
     feature, use = ("shards > 1", compat.listen_for_gloo_on)
+    if name == "settings":
+        feature, use = ("to another thread", compat.context_manager_of)
     if name == "poison":
         feature, use = ("recovering while a pull is pending", compat.fail_pending_pulls)
     with pytest.raises(RuntimeError, match=f"{feature} needs jax.*_is_gone, which {VERSION}"):

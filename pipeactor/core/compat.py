@@ -18,6 +18,8 @@ PRIVATE = {
     "CPU client": "jax._src.xla_bridge:make_cpu_client",
     "gloo": "jax._src.lib:_jax.make_gloo_tcp_collectives",
     "poison": "jax.experimental.transfer:TransferConnection._poison_connection",
+    "settings": "jax._src.config:config_states",
+    "backends started": "jax._src.xla_bridge:backends_are_initialized",
 }
 
 
@@ -58,6 +60,19 @@ def listen_for_gloo_on(host: str) -> None:
 def fail_pending_pulls(connection: Any) -> None:
     """Fail the pulls on a transfer connection, which would hold up every later program."""
     _private("poison", "recovering while a pull is pending")(connection)
+
+
+def context_manager_of(setting: str) -> Any:
+    """What sets a setting for one thread, where `jax` exports nothing. None if nothing can."""
+    return _private("settings", f"giving {setting} to another thread").get(setting)
+
+
+def has_started_backends() -> bool:
+    """Asks without starting them. It is False where this JAX cannot tell."""
+    try:
+        return bool(_private("backends started", "this check")())
+    except UnsupportedJaxError:
+        return False
 
 
 def pytree_functions(cls: type) -> tuple[Callable[..., Any], ...] | None:
