@@ -15,12 +15,15 @@ def assign(hardware: Hardware, topology: Topology, devices: int) -> list[Assignm
     ranks = range(topology.size)
     gpus = [_dealt(hardware.gpus, rank, devices) for rank in ranks]
     users = Counter(gpu for hand in gpus for gpu in hand)
+    chips = hardware.tpu.chips_for(devices)
     return [
         Assignment(
             devices,
             gpus=gpus[rank],
-            chips=_dealt(hardware.chips, rank, devices) if topology.size > 1 else (),
-            shared=any(users[gpu] > 1 for gpu in gpus[rank]),
+            chips=_dealt(hardware.chips, rank, chips),
+            stage_gpus=_dealt(hardware.gpus, rank // topology.shards, topology.shards * devices),
+            gpu_share=1 / max((users[gpu] for gpu in gpus[rank]), default=1),
+            chip_bounds=hardware.tpu.bounds(chips) if hardware.chips else None,
             threads=_threads(hardware, rank, topology.size),
         )
         for rank in ranks
@@ -57,8 +60,9 @@ def _check(hardware: Hardware, topology: Topology, devices: int) -> None:
         )
     if chips and topology.shards > 1:
         raise ValueError("on one TPU host, give a stage several chips by devices=, not shards=")
-    if 0 < len(chips) < topology.size * devices:
+    each = hardware.tpu.chips_for(devices)
+    if 0 < len(chips) < topology.size * each:
         raise ValueError(
-            f"{topology.size} ranks with devices={devices} need {topology.size * devices} TPU "
-            f"chips, which processes cannot share, but only {len(chips)} are visible"
+            f"{topology.size} ranks with devices={devices} need {topology.size * each} TPU chips, "
+            f"{each} each, which processes cannot share, but only {len(chips)} are visible"
         )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.core.topology import CALLER, Topology
+from pipeactor.launch import caller
 from pipeactor.protocol.messages import RECORDS
 from pipeactor.transport.channel import Channel, OnLost, OnMessage
 from pipeactor.transport.sockets.auth import SocketAuth
@@ -64,3 +66,11 @@ class Launcher(abc.ABC):
     def _default_ranks(self, devices: int) -> int | None:
         """How many ranks there is room for, or None if the user has to say."""
         return None
+
+    def _uses_accelerators(self) -> bool:
+        """Whether it starts processes that may take accelerators of the caller's host."""
+        return False
+
+    def _sparing_accelerators(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which the caller's JAX leaves alone what the ranks will need."""
+        return caller.on_cpu() if self._uses_accelerators() else contextlib.nullcontext()

@@ -19,7 +19,9 @@ CPU_DEFAULTS = {
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 _THREAD_COUNTS = ("NPROC", "OMP_NUM_THREADS")  # XLA's pools, and NumPy's
 _MEGASCALE = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
-_TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
+# jaxlib refuses to start with both. The second is the older name.
+_MEMORY_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_SHARED_MEMORY = 0.9  # each process's CUDA context lies outside its fraction
 _DEVICE_COUNT_FLAG = "xla_force_host_platform_device_count"
 
 
@@ -36,14 +38,19 @@ class Assignment(NamedTuple):
 
     Attributes:
         gpus, chips: Its GPUs or TPU chips. Without any, it sees those that it inherits.
-        shared: Whether another rank uses one of those GPUs too.
+        stage_gpus: The GPUs of all its stage replica's shards on this host, if it has shards.
+        gpu_share: Its part of each of its GPUs, which is below 1 if other ranks use them too.
+        chip_bounds, chip_port: The shape that its chips form, and the port for their runtime.
         threads: Its share of the cores, if it computes on them.
     """
 
     devices: int = 1
     gpus: tuple[str, ...] = ()
     chips: tuple[str, ...] = ()
-    shared: bool = False
+    stage_gpus: tuple[str, ...] = ()
+    gpu_share: float = 1.0
+    chip_bounds: str | None = None
+    chip_port: int = 0
     threads: int | None = None
     slice: Slice | None = None
 
@@ -62,6 +69,13 @@ def worker_environment(
     env["JAX_NUM_CPU_DEVICES"] = str(assignment.devices)
     if _DEVICE_COUNT_FLAG in given.get("XLA_FLAGS", ""):
         del env["JAX_NUM_CPU_DEVICES"]
+    if any(map(given.get, _MEMORY_FRACTIONS)):
+        env = {name: value for name, value in env.items() if name not in _MEMORY_FRACTIONS}
+    if assignment.gpu_share < 1 and not any(map({**env, **given}.get, _MEMORY_FRACTIONS)):
+        env[_MEMORY_FRACTIONS[0]] = f"{_SHARED_MEMORY * assignment.gpu_share:.4g}"
+    if assignment.chip_bounds is not None:  # inherited bounds describe the whole host or slice
+        env["TPU_CHIPS_PER_PROCESS_BOUNDS"] = assignment.chip_bounds
+        env |= {"TPU_PROCESS_BOUNDS": "1,1,1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     env |= given
     if platform is not None and not env.get("JAX_PLATFORMS"):
         env["JAX_PLATFORMS"] = _JAX_PLATFORMS[platform]
@@ -74,10 +88,8 @@ def _defaults(assignment: Assignment) -> dict[str, str]:
     env: dict[str, str] = {}
     if assignment.threads is not None:
         env |= CPU_DEFAULTS | dict.fromkeys(_THREAD_COUNTS, str(assignment.threads))
-    if assignment.shared:
+    if assignment.gpu_share < 1:
         env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if bounds := _TPU_BOUNDS.get(len(assignment.chips)):
-        env |= {"TPU_CHIPS_PER_PROCESS_BOUNDS": bounds, "TPU_PROCESS_BOUNDS": "1,1,1"}
     if assignment.slice is not None:
         env["MEGASCALE_PORT"] = "8081"
     return env
@@ -86,9 +98,15 @@ def _defaults(assignment: Assignment) -> dict[str, str]:
 def _assigned(assignment: Assignment) -> dict[str, str]:
     env = {}
     if assignment.gpus:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(assignment.gpus)
+        # NCCL reaches a neighbour's GPU directly only if CUDA shows it. JAX takes just its own.
+        visible = assignment.stage_gpus or assignment.gpus
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+        env["JAX_LOCAL_DEVICE_IDS"] = ",".join(str(visible.index(gpu)) for gpu in assignment.gpus)
     if assignment.chips:
         env["TPU_VISIBLE_CHIPS"] = ",".join(assignment.chips)
+        env["TPU_PROCESS_PORT"] = str(assignment.chip_port)
+        env["TPU_PROCESS_ADDRESSES"] = f"localhost:{assignment.chip_port}"
+        env["CLOUD_TPU_TASK_ID"] = "0"
     if assignment.slice is not None:
         env |= zip(_MEGASCALE, map(str, assignment.slice), strict=True)
     return env

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeactor.core.topology import Topology
-from pipeactor.launch import assignment, environment, resources
+from pipeactor.launch import assignment, caller, environment, resources, tpu
 from pipeactor.launch.base import ExitInfo, Fleet, Launcher
 from pipeactor.launch.folder import PrivateFolder
 from pipeactor.launch.process import StageProcess
@@ -48,6 +49,9 @@ class Local(Launcher):
     def _default_ranks(self, devices: int) -> int:
         return self._hardware().room(devices)
 
+    def _uses_accelerators(self) -> bool:
+        return self._hardware().platform != "cpu"
+
     def _hardware(self) -> resources.Hardware:
         return resources.detect({**os.environ, **(self.env or {})}, self.platform)
 
@@ -67,11 +71,19 @@ class _LocalFleet(Fleet):
         self._processes: dict[int, StageProcess] = {}
         self._launches: dict[int, object] = {}
         self._ending: list[StageProcess] = []
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._folder.remove)
+        if hardware.platform != "cpu":
+            caller.warn_if_on_accelerator()
+            self._cleanup.enter_context(caller.on_cpu())
 
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
         for rank in ranks:
             self._launches.pop(rank, None)
         await self._end([self._processes.pop(r) for r in ranks if r in self._processes], 0.0)
+        if self._hardware.chips:
+            for rank, port in zip(ranks, tpu.free_ports(len(ranks)), strict=True):
+                self._assignments[rank] = self._assignments[rank]._replace(chip_port=port)
         for rank in ranks:
             self._start(rank, coordinator)
 
@@ -103,10 +115,8 @@ class _LocalFleet(Fleet):
     async def close(self, grace: float) -> None:
         self._launches.clear()
         processes, self._processes = list(self._processes.values()), {}
-        try:
+        with self._cleanup:
             await self._end(processes, grace)
-        finally:
-            self._folder.remove()
 
     async def _end(self, processes: Sequence[StageProcess], grace: float) -> None:
         self._ending = ending = [*(p for p in self._ending if p.running), *processes]

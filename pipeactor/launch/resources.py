@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeactor.launch import environment
+from pipeactor.launch.tpu import Host, find_host
 
 _LISTING_SECONDS = 20.0
 
@@ -30,11 +31,13 @@ class Hardware(NamedTuple):
     threads: int
     gpus: list[str]
     chips: list[str]
+    tpu: Host = Host()
 
     def room(self, devices: int) -> int:
         """How many ranks with this many devices fit without sharing."""
         accelerators = {"gpu": self.gpus, "tpu": self.chips}.get(self.platform)
-        return max(1, len(accelerators or range(self.threads)) // devices)
+        each = self.tpu.chips_for(devices) if self.chips else devices
+        return max(1, len(accelerators or range(self.threads)) // each)
 
 
 def detect(env: Mapping[str, str], platform: str | None) -> Hardware:
@@ -48,7 +51,8 @@ def detect(env: Mapping[str, str], platform: str | None) -> Hardware:
     chosen = chosen or ("gpu" if found_gpus else "tpu" if found_chips else "cpu")
     usable = cores()
     threads = min(len(usable), cpu_quota() or len(usable))
-    return Hardware(chosen, usable, threads, found_gpus, found_chips)
+    tpu = find_host() if found_chips else Host()
+    return Hardware(chosen, usable, threads, found_gpus, found_chips, tpu)
 
 
 def cores() -> list[int]:
@@ -91,7 +95,9 @@ def gpus_in_listing(listing: str) -> list[str]:
 def tpu_chips(env: Mapping[str, str]) -> list[str]:
     if "TPU_VISIBLE_CHIPS" in env:
         return _listed(env["TPU_VISIBLE_CHIPS"])
-    return _numbered(len(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")))
+    # A container may be given only some of the bus's chips, and a chip may have several files.
+    files = len(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+    return _numbered(min(files, find_host().chips or files))
 
 
 def _listed(names: str) -> list[str]:

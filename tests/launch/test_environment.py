@@ -12,6 +12,7 @@ STALE = {
     "MEGASCALE_SLICE_ID": "7",
 }
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+FRACTION, OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def environment(inherited=None, given=None, platform=None, path=(), **assignment):
@@ -49,16 +50,58 @@ def test_a_single_slice_inherits_no_other_jobs_slices():
 
 @pytest.mark.parametrize("source", ["inherited", "given"])
 def test_every_default_yields_to_the_user(source):
-    assignment = {"threads": 3, "shared": True, "chips": ("0", "1"), "slice": Slice("h", 2, 0)}
+    assignment = {"threads": 3, "gpu_share": 1 / 3, "slice": Slice("h", 2, 0)}
     defaults = CPU_DEFAULTS | {"NPROC": "3", "OMP_NUM_THREADS": "3", PREALLOCATE: "false"}
-    defaults |= {"MEGASCALE_PORT": "8081", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,2,1"}
+    defaults |= {"MEGASCALE_PORT": "8081", FRACTION: "0.3"}
     assert defaults.items() <= environment(**assignment).items()
     mine = dict.fromkeys(defaults, "mine")
     assert mine.items() <= environment(**{source: mine}, **assignment).items()
 
 
 def test_a_rank_with_its_own_gpu_preallocates_and_has_no_cpu_settings():
-    assert not {PREALLOCATE, "NPROC", *CPU_DEFAULTS} & environment(gpus=("0",)).keys()
+    assert not {PREALLOCATE, FRACTION, "NPROC", *CPU_DEFAULTS} & environment(gpus=("0",)).keys()
+
+
+@pytest.mark.parametrize(
+    ("inherited", "given"),
+    [
+        ({OLD_FRACTION: ".2"}, {}),
+        ({}, {OLD_FRACTION: ".2"}),
+        ({OLD_FRACTION: ".9"}, {FRACTION: ".2"}),
+        ({FRACTION: ".9"}, {OLD_FRACTION: ".2"}),
+    ],
+)
+def test_a_rank_never_gets_both_names_of_the_memory_fraction(inherited, given):
+    env = environment(inherited, given, gpu_share=0.5)
+    assert {name: env[name] for name in env if "FRACTION" in name} == (given or inherited)
+
+
+def test_a_shard_sees_its_neighbours_gpus_and_takes_its_own():
+    stale = {"JAX_LOCAL_DEVICE_IDS": "7"}
+    env = environment(stale, gpus=("6", "7"), stage_gpus=("4", "5", "6", "7"))
+    assert (env["CUDA_VISIBLE_DEVICES"], env["JAX_LOCAL_DEVICE_IDS"]) == ("4,5,6,7", "2,3")
+    assert environment(stale, gpus=("6",))["JAX_LOCAL_DEVICE_IDS"] == "0"
+
+
+def test_a_rank_with_chips_is_a_slice_of_its_own_whatever_its_host_belongs_to():
+    own = {"chips": ("2", "3"), "chip_bounds": "1,2,1", "chip_port": 8500}
+    expected = {
+        "TPU_VISIBLE_CHIPS": "2,3",
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,2,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_PORT": "8500",
+        "TPU_PROCESS_ADDRESSES": "localhost:8500",
+        "CLOUD_TPU_TASK_ID": "0",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    theirs = dict.fromkeys(expected, "theirs")
+    assert expected.items() <= environment(theirs, **own).items()
+    given = environment(given=theirs, **own)
+    assert [name for name in expected if given[name] == "theirs"] == [
+        "TPU_CHIPS_PER_PROCESS_BOUNDS",
+        "TPU_PROCESS_BOUNDS",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD",
+    ]
 
 
 def test_devices_replaces_an_inherited_device_count_but_not_a_given_one():
@@ -94,6 +137,7 @@ def test_bad_options_of_local(options, error, words):
 
 async def test_local_ranks_start_with_their_environment_and_cores(monkeypatch):
     def main(group):
+        assert jax.config.values["jax_cuda_visible_devices"] == "0"
         return dict(os.environ), sorted(os.sched_getaffinity(0)), jax.device_count()
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")

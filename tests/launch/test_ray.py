@@ -22,6 +22,7 @@ from tests.support import assert_close, eventually, finished, is_running, python
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 NODE = {"num_cpus": 2, "object_store_memory": 80 << 20, "include_dashboard": False}
+NODE |= {"num_gpus": 2, "resources": {"TPU": 4}}  # Ray only counts them, so they need not exist
 IDENTITY = [pa.Layer(lambda _, x: x)]
 
 
@@ -82,18 +83,27 @@ async def spawn_two_slices(ray):
     def main(group):
         names = ("COORDINATOR_ADDRESS", "NUM_SLICES", "SLICE_ID", "PORT")
         node = psutil.Process().parent().ppid()
-        return node, [os.environ[f"MEGASCALE_{name}"] for name in names]
+        return node, [os.environ[f"MEGASCALE_{name}"] for name in names], dict(os.environ)
+
+    def own_gpu(env):
+        return env["CUDA_VISIBLE_DEVICES"].split(",")[int(env["JAX_LOCAL_DEVICE_IDS"])]
 
     env = {"JAX_PLATFORMS": "cpu", "MEGASCALE_PORT": "9000"}
-    launcher = pa.Ray(platform="tpu", env=env, num_slices=2)
-    (first, zero), (second, one) = await pa.spawn(main, pa.Topology(shards=2), launcher)
+    env |= {"CUDA_VISIBLE_DEVICES": "7", "TPU_VISIBLE_CHIPS": "7"}  # Ray's assignment wins
+    launcher = pa.Ray({"CPU": 1, "GPU": 1, "TPU": 2}, platform="tpu", env=env, num_slices=2)
+    (first, zero, a), (second, one, b) = await pa.spawn(main, pa.Topology(shards=2), launcher)
     assert first == second
+    assert a["CUDA_VISIBLE_DEVICES"] == b["CUDA_VISIBLE_DEVICES"]
+    assert {own_gpu(a), own_gpu(b)} == {"0", "1"}
+    assert {a["TPU_VISIBLE_CHIPS"], b["TPU_VISIBLE_CHIPS"]} == {"0,1", "2,3"}
+    assert a["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,2,1"
+    assert a["TPU_PROCESS_PORT"] != b["TPU_PROCESS_PORT"]
     assert (zero, one) == (["127.0.0.1", "2", "0", "9000"], ["127.0.0.1", "2", "1", "9000"])
     await until_all_is_free(ray, [])
 
 
 async def ask_for_too_much(ray):
-    for resources in ({"CPU": 3}, {"GPU": 1}, {"CPU": 1, "licence": 1}):
+    for resources in ({"CPU": 3}, {"GPU": 3}, {"CPU": 1, "licence": 1}):
         with pytest.raises(ValueError, match="can never meet"):
             await pa.Pipeline(IDENTITY, stages=1, launcher=pa.Ray(resources)).start()
     taken = ray.util.placement_group([{"CPU": 2}] * 2)
@@ -210,6 +220,14 @@ async def test_ray_is_imported_only_at_start_and_its_absence_names_the_extra():
 def test_bad_options(options, error, words):
     with pytest.raises(error, match=words):
         pa.Ray(**options)
+
+
+def test_env_cannot_move_a_rank_off_the_gpus_that_it_reserves(caplog):
+    env = {"CUDA_VISIBLE_DEVICES": "3", "COLOUR": "red"}
+    assert pa.Ray(env=env)._ranks_env({"CPU": 1}) == env
+    assert not caplog.text
+    assert pa.Ray(env=env)._ranks_env({"GPU": 1}) == {"COLOUR": "red"}
+    assert "CUDA_VISIBLE_DEVICES, which is ignored" in caplog.text
 
 
 def test_stages_must_be_given():

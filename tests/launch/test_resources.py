@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeactor as pa
-from pipeactor.launch import resources
+from pipeactor.launch import resources, tpu
 from pipeactor.launch.assignment import assign, cores_of
 from pipeactor.launch.resources import Hardware
 from tests.support import finished, python
@@ -92,11 +92,13 @@ def test_gpus_are_shared_only_when_they_run_out(count, ranks, devices):
             assign(machine("gpu", count), pa.Topology(ranks), devices)
         return
     assigned = assign(machine("gpu", count), pa.Topology(ranks), devices)
-    assert any(own.shared for own in assigned) == (ranks * devices > count)
+    assert any(own.gpu_share < 1 for own in assigned) == (ranks * devices > count)
+    for gpu in machine("gpu", count).gpus:
+        assert sum(own.gpu_share for own in assigned if gpu in own.gpus) <= 1 + 1e-9
     for rank, own in enumerate(assigned):
         others = {gpu for other in assigned[:rank] + assigned[rank + 1 :] for gpu in other.gpus}
         assert len(set(own.gpus)) == devices
-        assert own.shared == bool(others & set(own.gpus))
+        assert (own.gpu_share < 1) == bool(others & set(own.gpus))
         assert own.threads is None
 
 
@@ -120,6 +122,47 @@ def test_tpu_chips_are_divided_and_never_shared():
         assign(host, pa.Topology(5), 1)
     with pytest.raises(ValueError, match="devices=, not shards="):
         assign(host, pa.Topology(shards=2), 1)
+
+
+def test_the_shards_of_a_stage_see_the_same_gpus():
+    assigned = assign(machine("gpu", 3), pa.Topology(2, shards=2), 1)
+    assert [own.gpus for own in assigned] == [("#0",), ("#1",), ("#2",), ("#0",)]
+    assert [own.stage_gpus for own in assigned] == [("#0", "#1")] * 2 + [("#2", "#0")] * 2
+
+
+@pytest.mark.parametrize(
+    ("generation", "chips", "devices", "taken", "bounds"),
+    [
+        ("v5e", 8, 1, 1, "1,1,1"),
+        ("v4", 4, 2, 2, "1,2,1"),
+        ("8i", 4, 2, 2, "2,1,1"),
+        ("v6e", 2, 2, 2, "2,1,1"),
+        ("v5p", 2, 2, 2, "1,2,1"),
+        ("v6e", 8, 4, 4, "2,2,1"),
+        ("8i", 4, 4, 4, "4,1,1"),
+        ("v5e", 8, 8, 8, "4,2,1"),
+        ("v6e", 8, 8, 8, "2,4,1"),
+        ("v4", 8, 8, 8, "2,2,2"),
+        ("v5e", 8, 3, 4, "2,2,1"),
+        ("v3", 4, 8, 4, "2,2,1"),  # it has two devices on a chip
+    ],
+)
+def test_chips_have_the_bounds_of_jaxs_test_runner(generation, chips, devices, taken, bounds):
+    host = machine("tpu", chips)._replace(tpu=tpu.Host(generation, chips))
+    assigned = assign(host, pa.Topology(host.room(devices)), devices)
+    assert [chip for own in assigned for chip in own.chips] == host.chips
+    assert {(len(own.chips), own.chip_bounds) for own in assigned} == {(taken, bounds)}
+
+
+def test_the_generation_is_read_from_the_pci_bus(tmp_path):
+    assert tpu.find_host(tmp_path) == tpu.Host("", 0)
+    chip, network, other = ("0x1ae0", "0x0076"), ("0x1ae0", "0x0042"), ("0x8086", "0x0076")
+    bus = {"00:04.0": chip, "00:04.1": chip, "00:05.0": chip, "00:06.0": network, "00:07.0": other}
+    for address, (vendor, device) in bus.items():
+        (tmp_path / address).mkdir()
+        (tmp_path / address / "vendor").write_text(vendor + "\n")
+        (tmp_path / address / "device").write_text(device + "\n")
+    assert tpu.find_host(tmp_path) == tpu.Host("7x", 2)
 
 
 async def test_the_limit_on_open_files_is_raised_or_else_named():

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed
+from pipeactor.launch import caller
 from pipeactor.launch.base import ExitInfo, Fleet
 from pipeactor.launch.environment import Assignment, Slice
 from pipeactor.launch.process import STDERR_LINES
@@ -57,6 +58,8 @@ class RayFleet(Fleet):
         self._bundle_of: list[int] = []
         self._members: dict[int, _Member] = {}
         self._closed = False
+        self._env = launcher._ranks_env(demand)
+        self._cleanup = contextlib.ExitStack()
 
     @classmethod
     async def open(cls, *options: Any) -> RayFleet:
@@ -69,6 +72,9 @@ class RayFleet(Fleet):
         except BaseException:
             connection.release(fleet)
             raise
+        if fleet._launcher._uses_accelerators():
+            caller.warn_if_on_accelerator()
+            fleet._cleanup.enter_context(caller.on_cpu())
         return fleet
 
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
@@ -130,12 +136,11 @@ class RayFleet(Fleet):
         return actor_class.options(scheduling_strategy=where).remote()
 
     async def _supervise(self, rank: int, member: _Member, coordinator: str) -> None:
-        launcher = self._launcher
         try:
             await member.address
-            settings = (launcher.env or {}, launcher._platform(), await self._assignment(rank))
+            settings = (self._env, self._launcher._platform(), await self._assignment(rank))
             await member.actor.start.remote(
-                rank, coordinator, *settings, self.auth.token, self._import_path
+                rank, coordinator, *settings, self.auth.token, self._import_path, self._owns_chips()
             )
             while member.exit_info is None:
                 lines, member.exit_info = await member.actor.news.remote()
@@ -153,12 +158,26 @@ class RayFleet(Fleet):
         if slices > 1:
             leader = await self._members[rank - rank % shards].address
             part = Slice(leader, slices, rank % shards * slices // shards)
+        gpus, stage_gpus = await self._gpus(rank) if "GPU" in self._demand else ((), ())
         return Assignment(
             self._devices,
-            shared=0 < self._demand.get("GPU", 0) < 1,
+            gpus=gpus,
+            stage_gpus=stage_gpus,
+            gpu_share=min(self._demand.get("GPU", 1.0), 1.0),
             threads=math.ceil(self._demand.get("CPU", 1)),
             slice=part,
         )
+
+    def _owns_chips(self) -> bool:
+        """Whether each rank is a TPU slice of its own, and not a host among a slice's hosts."""
+        return "TPU" in self._demand and self._topology.shards == self._launcher.num_slices
+
+    async def _gpus(self, rank: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """What Ray has assigned to the rank, and to all shards of its stage on the same node."""
+        shards = self._topology.peers(rank, "shards")
+        found = await asyncio.gather(*(self._members[r].actor.gpus.remote() for r in shards))
+        node, own = found[shards.index(rank)]
+        return own, tuple(gpu for where, gpus in found if where == node for gpu in gpus)
 
     async def exit_info(self, rank: int) -> ExitInfo:
         if (member := self._members.get(rank)) is None:
@@ -174,6 +193,7 @@ class RayFleet(Fleet):
             if self._group is not None and ray.is_initialized():
                 await asyncio.to_thread(ray.util.remove_placement_group, self._group)
         finally:
+            self._cleanup.close()
             await connection.release(self)
 
     async def _end(self, members: Sequence[_Member], grace: float) -> None:

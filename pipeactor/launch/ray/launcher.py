@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import math
 import numbers
 from collections.abc import Mapping
@@ -15,6 +16,9 @@ from pipeactor.launch import environment
 from pipeactor.launch.base import Fleet, Launcher
 
 _ACCELERATORS = {"gpu": "GPU", "tpu": "TPU"}
+_VISIBLE = {"GPU": "CUDA_VISIBLE_DEVICES", "TPU": "TPU_VISIBLE_CHIPS"}
+
+logger = logging.getLogger("pipeactor")
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ class Ray(Launcher):
             if `platform` names them.
         platform: "cpu", "gpu" or "tpu", unless JAX_PLATFORMS is set in `env` or on the node. By
             default it follows `resources`.
-        env: Environment variables for the ranks, on top of those that Ray gives its workers.
+        env: Environment variables for the ranks, on top of those that Ray gives its workers. It
+            cannot change which GPUs or TPU chips Ray has assigned to a rank.
         num_slices: How many TPU slices one stage replica spans. It must divide `shards`.
     """
 
@@ -53,6 +58,20 @@ class Ray(Launcher):
     def _platform(self) -> str:
         reserved = (name for name, key in _ACCELERATORS.items() if key in (self.resources or ()))
         return self.platform or next(reserved, "tpu" if self.num_slices > 1 else "cpu")
+
+    def _uses_accelerators(self) -> bool:
+        return environment.chosen_platform(self.env or {}, self._platform()) != "cpu"
+
+    def _ranks_env(self, demand: Mapping[str, float]) -> dict[str, str]:
+        """`env`, without what would take a rank off the accelerators that it has reserved."""
+        env = dict(self.env or {})
+        for resource, name in _VISIBLE.items():
+            if resource in demand and env.pop(name, None) is not None:
+                logger.warning(
+                    f"Ray(env=...) has {name}, which is ignored: Ray assigns each rank its "
+                    f"{resource}s. To keep Ray off some of them, set it for `ray start`"
+                )
+        return env
 
     def _demand(self, devices: int) -> dict[str, float]:
         """What one rank reserves."""

@@ -11,7 +11,9 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from pipeactor.launch import environment
+import ray
+
+from pipeactor.launch import environment, resources, tpu
 from pipeactor.launch.base import ExitInfo
 from pipeactor.launch.process import StageProcess
 from pipeactor.transport.sockets import addresses
@@ -29,6 +31,11 @@ class Supervisor:
         """Where the stage will listen."""
         return addresses.route_to(addresses.split_address(coordinator)[0])
 
+    async def gpus(self) -> tuple[str, tuple[str, ...]]:
+        """This node's id, and the GPUs that Ray has assigned, by the names that CUDA takes."""
+        context = ray.get_runtime_context()
+        return context.get_node_id(), tuple(sorted(context.get_accelerator_ids()["GPU"]))
+
     async def start(
         self,
         rank: int,
@@ -38,10 +45,15 @@ class Supervisor:
         assignment: environment.Assignment,
         token: str,
         callers_path: Sequence[str],
+        owns_chips: bool,
     ) -> None:
         """Ray has set this process's visible accelerators, and put the job's code on its path."""
         if environment.chosen_platform({**os.environ, **env}, platform) != "cpu":
             assignment = assignment._replace(threads=None)
+        if owns_chips and "TPU_VISIBLE_CHIPS" in os.environ:  # Ray unsets it for a whole host
+            chips, (port,) = tuple(resources.tpu_chips(os.environ)), tpu.free_ports(1)
+            bounds = tpu.find_host().bounds(len(chips))
+            assignment = assignment._replace(chips=chips, chip_bounds=bounds, chip_port=port)
         path = [*map(os.path.abspath, sys.path), *filter(os.path.exists, callers_path)]
         loop = asyncio.get_running_loop()
 

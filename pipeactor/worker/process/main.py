@@ -13,6 +13,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import jax
+
 from pipeactor.transport.sockets import addresses, descriptors, token
 from pipeactor.transport.sockets.auth import SocketAuth
 from pipeactor.worker.process.output import Echo
@@ -101,6 +103,15 @@ def leave(reason: str) -> NoReturn:
         os._exit(1 if reason else 0)
 
 
+def take_own_gpus() -> None:
+    """JAX itself reads this variable only in `jax.distributed`, which a lone shard never starts."""
+    if ids := os.environ.get("JAX_LOCAL_DEVICE_IDS", "").strip():
+        if not all(each.strip().isdecimal() for each in ids.split(",")):
+            leave(f"JAX_LOCAL_DEVICE_IDS={ids} is not a list of numbers, like 0 or 2,3")
+        for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+            jax.config.update(name, ids)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     gc.freeze()  # what imports made stays, and need not be searched for garbage again and again
     gc.enable()
@@ -108,4 +119,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
     descriptors.raise_limit()
+    take_own_gpus()
     asyncio.run(serve(args))
