@@ -1,6 +1,5 @@
 """The doctor's trial run: two stage processes send arrays back and forth."""
 
-import asyncio
 import statistics
 import time
 from typing import Any
@@ -8,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from pipeactor import Group, Local, Topology, spawn
+from pipeactor import Group, Topology, spawn
+from pipeactor.launch.base import Launcher
 
 BULK_MIB = 16
 _ROUND_TRIPS, _BULK_ROUND_TRIPS = 200, 5
 
 
-async def measure(platform: str | None, timeout: float) -> list[dict[str, Any]]:
+async def measure(launcher: Launcher, start_timeout: float = 600.0) -> list[dict[str, Any]]:
     """Each rank's devices, and the one-way times that it saw."""
-    async with asyncio.timeout(timeout + 1):  # a slow start has its own, more telling, error
-        return await spawn(_ping_pong, Topology(2), Local(platform), start_timeout=timeout)
+    return await spawn(_ping_pong, Topology(2), launcher, start_timeout=start_timeout)
 
 
 async def _ping_pong(group: Group) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 import re
 from importlib import metadata
 
+import pytest
+
 from pipeactor.cli import main
 
 
@@ -32,3 +34,12 @@ def test_a_slow_start_fails_with_the_remedy(capsys):
 def test_a_bad_timeout_is_refused(capsys):
     assert main(["doctor", "--timeout", "-1"]) == 1
     assert "--timeout" in capsys.readouterr().err
+
+
+@pytest.mark.full
+@pytest.mark.timeout(600)
+def test_the_self_test_passes(capsys):
+    assert main(["doctor", "--full", "--platform", "cpu"]) == 0
+    out = capsys.readouterr().out
+    assert "16 passed, 0 failed, 0 skipped" in out.splitlines()[-1]
+    assert out.count("of one process") == 12
