@@ -17,7 +17,7 @@ ONE_GPU = Hardware("gpu", [0, 1], 2, ["0"], [])
 
 def test_failed_and_skipped_parts_do_not_stop_the_rest(capsys, monkeypatch):
     def part(subject, check, shards=1):
-        return runner.Part(subject, "it", check, pa.Topology(shards=shards))
+        return runner.Check(subject, "it", check, pa.Topology(shards=shards))
 
     def exhaust(group):
         raise RuntimeError("RESOURCE_EXHAUSTED")

@@ -12,7 +12,7 @@ import jax
 from pipeactor import Group, Local, Topology, schedules, spawn
 from pipeactor.cli import ping_pong, report
 from pipeactor.cli.selftest import runner, training, transfers
-from pipeactor.cli.selftest.runner import Part
+from pipeactor.cli.selftest.runner import Check
 from pipeactor.launch import resources
 from pipeactor.launch.base import Launcher
 from pipeactor.launch.resources import Hardware
@@ -46,12 +46,12 @@ def variables(env: Mapping[str, str]) -> list[str]:
     return [f"{name}={env[name]}" for name in names]
 
 
-def parts(launcher: Launcher, hardware: Hardware) -> list[Part]:
+def parts(launcher: Launcher, hardware: Hardware) -> list[Check]:
     def part(
         subject: str, title: str, check: Callable[..., Awaitable[str]], grid: Topology, **more: Any
-    ) -> Part:
+    ) -> Check:
         bound = functools.partial(check, launcher, grid, **more)
-        return Part(subject, title, bound, grid, more.get("devices", 1))
+        return Check(subject, title, bound, grid, more.get("devices", 1))
 
     def stages_of(devices: int) -> int:
         """Two, unless that would have them share accelerators."""

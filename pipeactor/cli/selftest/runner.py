@@ -18,20 +18,20 @@ class WrongResultError(Exception):
     """A part ran to its end, but did not give what it should."""
 
 
-class Part(NamedTuple):
-    """One line of the report. `check` says what it found, or raises.
+class Check(NamedTuple):
+    """One part, and one line of the report. `run` says what it found, or raises.
 
     It is skipped on hardware that has no room for `topology`, with `devices` for each rank.
     """
 
     subject: str
     title: str
-    check: Callable[[], Awaitable[str]]
+    run: Callable[[], Awaitable[str]]
     topology: Topology
     devices: int = 1
 
 
-def run(parts: Iterable[Part], hardware: Hardware, timeout: float) -> int:
+def run(parts: Iterable[Check], hardware: Hardware, timeout: float) -> int:
     """Print a line for each part and a summary, and give the exit status."""
     started = time.monotonic()
     # By default GPUs and TPUs multiply with fewer bits than the CPU, where the reference runs.
@@ -43,7 +43,7 @@ def run(parts: Iterable[Part], hardware: Hardware, timeout: float) -> int:
     return 1 if counts["FAIL"] else 0
 
 
-def why_skipped(part: Part, hardware: Hardware) -> str | None:
+def why_skipped(part: Check, hardware: Hardware) -> str | None:
     try:
         assignment.assign(hardware, part.topology, part.devices)
     except ValueError as error:
@@ -51,11 +51,11 @@ def why_skipped(part: Part, hardware: Hardware) -> str | None:
     return None
 
 
-def _run_part(part: Part, hardware: Hardware, timeout: float) -> str:
+def _run_part(part: Check, hardware: Hardware, timeout: float) -> str:
     status, text, fix = "skip", why_skipped(part, hardware), None
     if text is None:
         try:
-            status, text = "ok", asyncio.run(asyncio.wait_for(part.check(), timeout))
+            status, text = "ok", asyncio.run(asyncio.wait_for(part.run(), timeout))
         except WrongResultError as error:
             status, text = "FAIL", str(error)
         except Exception as error:
