@@ -51,6 +51,8 @@ class Pipeline:
         example: One input, by which the cut is balanced and the stages compile at start. A
             `Model` needs it.
         max_in_flight: How many requests may be inside at once. Further callers wait.
+        max_batch: The most calls that a stage runs in one program. 1 turns batching off.
+        max_sequences: How many sequences may be open at once. A further one waits.
         timeout: Seconds for one call or step, its wait in line included.
         heartbeat_timeout: Seconds of silence after which a stage counts as lost.
         start_timeout: Seconds for all ranks to be ready.
@@ -77,6 +79,8 @@ class Pipeline:
         seed: int = 0,
         example: Any = None,
         max_in_flight: int | None = None,
+        max_batch: int = 32,
+        max_sequences: int | None = None,
         timeout: float | None = None,
         heartbeat_timeout: float = 10.0,
         start_timeout: float = 600.0,
@@ -93,6 +97,10 @@ class Pipeline:
         self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
         self._heartbeat_timeout = checks.seconds("heartbeat_timeout", heartbeat_timeout)
         self._start_timeout = checks.seconds("start_timeout", start_timeout)
+        self._max_batch = checks.integer("max_batch", max_batch)
+        self._max_sequences = max_sequences
+        if max_sequences is not None:
+            self._max_sequences = checks.integer("max_sequences", max_sequences)
         self._restarts = checks.integer("restarts", restarts, 0)
         self._topology = Topology(1, replicas, shards)
         chunks, copies = len(self._place_chunks(1)), self._topology.size
@@ -110,10 +118,13 @@ class Pipeline:
         count = options.stage_count(stages, size, chunks, self._launcher, self._devices, copies)
         self._topology = Topology(count, replicas, shards)
         if max_in_flight is None:
-            max_in_flight = max(8, 4 * count) * replicas
-        max_in_flight = checks.integer("max_in_flight", max_in_flight)
+            limits = [max(8, 4 * count) * replicas, self._max_batch * count * replicas]
+        else:
+            limits = [checks.integer("max_in_flight", max_in_flight)]
+        if shards > 1:  # they do not batch
+            del limits[1:]
         # Shards must take requests in one order, but several chunks are fed from several sides.
-        self._admission = AdmissionQueue(1 if chunks > 1 and shards > 1 else max_in_flight)
+        self._admission = AdmissionQueue(*([1] if chunks > 1 and shards > 1 else limits))
         self._loop: asyncio.AbstractEventLoop | None = None
         self._driver: Driver | None = None
         self._started = self._closed = False
@@ -173,12 +184,15 @@ class Pipeline:
         )
         self._deployment = deployment = self._deploy(driver)
         deployment.compare_inits = bool(self._restarts) and deployment.train_config is None
+        deployment.max_batch = self._max_batch
         every = self._snapshot_every if self._restarts else None
         self._snapshots = snapshots = Snapshots(deployment, self._snapshot_dir, every)
         driver.recover = recovery = Recovery(
             deployment, self._setup, snapshots, self._start_timeout
         )
-        self._inference = Inference(deployment, recovery, self._admission, self._timeout)
+        self._inference = Inference(
+            deployment, recovery, self._admission, self._timeout, self._max_sequences
+        )
         self._operations = Operations(driver, self._admission, snapshots, self._timeout)
         self._driver = driver
         if self._closed:  # the close found no driver yet

@@ -36,7 +36,8 @@ class Sequence:
     async def __aenter__(self) -> Sequence:
         if self._id is not None:
             raise PipelineError("a sequence can be entered only once")
-        self._id, self._replica = self._inference.open_sequence()
+        self._id = -1  # entering it may wait
+        self._id, self._replica = await self._inference.open_sequence()
         self._open = True
         return self
 

@@ -15,7 +15,7 @@ async def stream(
 ) -> AsyncGenerator[Any, None]:
     """A task of its own reads `xs`, so results flow even while the next item is slow to come."""
     driver = inference.driver
-    room = asyncio.Semaphore(inference.admission.capacity)
+    ahead, taken = 0, asyncio.Event()
     calls: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
 
     def start(x: Any) -> None:
@@ -24,17 +24,24 @@ async def stream(
         call.add_done_callback(_see_outcome)
         calls.put_nowait(call)
 
+    async def room() -> None:
+        nonlocal ahead
+        while ahead >= inference.admission.capacity:
+            taken.clear()
+            await taken.wait()
+        ahead += 1
+
     async def feed() -> None:
-        await room.acquire()
+        await room()
         if isinstance(xs, AsyncIterable):
             async for x in xs:
                 start(x)
-                await room.acquire()
+                await room()
         else:
             for x in xs:
                 start(x)
                 await asyncio.sleep(0)  # send it before waiting for a slow iterable
-                await room.acquire()
+                await room()
 
     feeder = driver.start_task(feed())
     feeder.add_done_callback(_see_outcome)
@@ -42,7 +49,8 @@ async def stream(
     try:
         while (call := await calls.get()) is not feeder:
             yield await call
-            room.release()
+            ahead -= 1
+            taken.set()
         if feeder.cancelled():
             driver.check()
         feeder.result()

@@ -15,8 +15,12 @@ def spare_bytes(device: Any, ranks: int, weight_bytes: int) -> int:
 
     It goes by the device's size and never by what is free, so that every run decides alike.
     """
-    size = (device.memory_stats() or {}).get("bytes_limit") or _host_bytes() // ranks
-    return size // 2 - _COPIES_OF_WEIGHTS * weight_bytes
+    return device_bytes(device, ranks) // 2 - _COPIES_OF_WEIGHTS * weight_bytes
+
+
+def device_bytes(device: Any, ranks: int) -> int:
+    """The size of an accelerator's memory, or a rank's share of the host's."""
+    return (device.memory_stats() or {}).get("bytes_limit") or _host_bytes() // ranks
 
 
 def _host_bytes() -> int:

@@ -112,34 +112,38 @@ class LayerGroup:
         return y
 
 
-class _Traced(NamedTuple):
+class TracedSegment(NamedTuple):
+    """A segment for one signature. `state` and `donated` are positions among its inputs."""
+
     graph: Graph
     layouts: list[Signature]
     program: Program
+    state: range
+    donated: list[int]
 
 
 class JittedSegment:
     def __init__(self, group: LayerGroup) -> None:
         self.group = group
-        self._cache: SignatureCache[_Traced] = SignatureCache(group.context, group.where)
+        self._cache: SignatureCache[TracedSegment] = SignatureCache(group.context, group.where)
 
     def __call__(self, x: Flat, call: Call) -> Flat:
+        return self.launch(*self.traced(x, call), call)
+
+    def traced(self, x: Flat, call: Call) -> tuple[TracedSegment, list[Any]]:
+        """The trace for such an input, and the call's own arguments for its program."""
+        with blame(self.group.where, self.group.layer):
+            layouts, arrays = self.group.inputs(x, call)
+            key = (layouts, call.train, call.update if self.group.stateful else Update.DROP)
+            return self._cache.get(key, lambda: self._trace(*key)), arrays
+
+    def launch(self, traced: TracedSegment, arrays: list[Any], call: Call) -> Flat:
         group = self.group
-        try:
-            traced, arrays = self.traced(x, call)
+        with blame(group.where, group.layer):
             results = call.launch(traced.program, group.parameters() + arrays)
             return group.outputs(traced.layouts, iter(results), call)
-        except Blame:
-            raise
-        except Exception as error:
-            raise Blame(group.where, group.layer) from error
 
-    def traced(self, x: Flat, call: Call) -> tuple[_Traced, list[Any]]:
-        layouts, arrays = self.group.inputs(x, call)
-        key = (layouts, call.train, call.update if self.group.stateful else Update.DROP)
-        return self._cache.get(key, lambda: self._trace(*key)), arrays
-
-    def _trace(self, layouts: Sequence[Signature], train: bool, update: Update) -> _Traced:
+    def _trace(self, layouts: Sequence[Signature], train: bool, update: Update) -> TracedSegment:
         group, out_layouts = self.group, []
 
         def forward(*args: Any) -> list[Any]:
@@ -152,21 +156,22 @@ class JittedSegment:
             return results
 
         graph = Graph(forward, group.shapes(layouts))
-        donate = []
+        first = len(group.slots) + layouts[0].array_count
+        count = sum(layout.array_count for layout in layouts[1 : 1 + len(group.stateful)])
+        state, donate = range(first, first + count), []
         if update is Update.IN_PLACE:
             # Only a buffer that a new state fits into is of use.
             room = Counter(
                 _size(graph, value) for value in graph.outputs[out_layouts[0].array_count :]
             )
-            first = len(group.slots) + layouts[0].array_count
-            count = sum(layout.array_count for layout in layouts[1 : 1 + len(group.stateful)])
-            for position in range(first, first + count):
+            for position in state:
                 if room[size := _size(graph, graph.inputs[position])]:
                     room[size] -= 1
                     donate.append(position)
         function = graph.function(graph.inputs, graph.outputs, effects=True)
         replicated = [group.context.placement.replicated] * len(graph.outputs)
-        return _Traced(graph, out_layouts, Program(group.context, function, replicated, donate))
+        program = Program(group.context, function, replicated, donate)
+        return TracedSegment(graph, out_layouts, program, state, donate)
 
 
 def _size(graph: Graph, value: int) -> tuple[Any, Any]:

@@ -77,7 +77,7 @@ class Deployment:
         self.seed, self.train_config, self.model = seed, train_config, model
         self.route: Route = (lambda x, train: {0: x}) if model is None else model.route
         self.workers: list[Worker] = []
-        self.compare_inits = False
+        self.compare_inits, self.max_batch = False, 1
         self.pool: SharedMemoryPool | None = None
         self._entries: dict[int, Entry] = {}
         self._checksums: dict[int, int] = {}
@@ -111,7 +111,7 @@ class Deployment:
         driver, topology = self.driver, self.driver.topology
         shipment = functools.lru_cache(1)(lambda stage: pack_tree((self.ship(stage),)))
         answers = await driver.ask(
-            lambda id, _: m.Load(id, self.seed, self.compare_inits),
+            lambda id, _: m.Load(id, self.seed, self.compare_inits, self.max_batch),
             ranks,
             lambda rank: shipment(topology.coords(rank)[0]),
         )

@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
+from pipeactor.controller.bursts import Bursts
 from pipeactor.controller.supervision import Supervision
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineError
@@ -52,6 +53,7 @@ class Driver:
         self.channel.heartbeat_timeout = heartbeat_timeout
         self._supervision = Supervision(topology, fleet)
         self._loop = asyncio.get_running_loop()
+        self._bursts = Bursts(self._send)
         self._on_finish: dict[int, Callable[[Finish], None]] = {}
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -72,8 +74,7 @@ class Driver:
         for command in controller.handle(event):
             match command:
                 case Outgoing():
-                    # A rank waits for a decision by its id, so no order matters.
-                    self.channel.send(*command, unordered=type(command.record) is m.Decision)
+                    self._bursts.send(command)
                 case Finish():
                     self._on_finish.pop(command.id)(command)
                 case e.Admit(hello):
@@ -91,13 +92,20 @@ class Driver:
         if controller.state is not state:
             self._changed.set()
 
+    def _send(self, outgoing: Outgoing) -> None:
+        # A rank waits for a decision by its id, so no order matters.
+        self.channel.send(*outgoing, unordered=type(outgoing.record) is m.Decision)
+
     def _on_message(self, message: Message) -> None:
         if type(message.record) is m.Output:
             self._supervision.on_output(message.source, message.record)
         elif type(message.record) is m.Stuck:
             self.on_stuck(message.source, message.record)
         else:
-            self.handle(message)
+            for each in (messages := self._bursts.received(message)):
+                self.handle(each)
+            if len(messages) > 1:
+                self._bursts.expect(len(messages))
 
     def _on_lost(self, rank: int, reason: str) -> None:
         self.handle(e.RankLost(rank, reason))
@@ -115,6 +123,7 @@ class Driver:
         self.handle(e.Diagnosed(await self._supervision.diagnose(*command)))
 
     def _begin_recovery(self, command: e.Recover) -> None:
+        self._bursts.flush()  # they belong to the generation that ends here
         if self._recovery is not None:
             self._recovery.cancel()
         for rank in command.ranks:

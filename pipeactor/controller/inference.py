@@ -40,6 +40,7 @@ class Inference:
         recovery: Recovery,
         admission: AdmissionQueue,
         timeout: float | None,
+        max_sequences: int | None,
     ) -> None:
         self.driver, self.recovery, self.timeout = deployment.driver, recovery, timeout
         self.admission, self._deployment = admission, deployment
@@ -49,6 +50,10 @@ class Inference:
             for replica in replicas
         ]
         self._load = [0 for _ in replicas]
+        """By replica, its calls and its open sequences."""
+        self._in_flight = [0 for _ in replicas]
+        self._max_sequences = max_sequences
+        self._places = None if max_sequences is None else AdmissionQueue(max_sequences)
         self._calls, self._sequences = itertools.count(), itertools.count()
         self._last_replica = -1
 
@@ -72,7 +77,7 @@ class Inference:
         """`x` is a tree, or a `PackedInput`. `sequence` is an id and its replica."""
         fields = (sequence and sequence[0], next(self._calls), _packed_key(key))
         passage = self._pass(
-            lambda id, *blocks: m.Infer(id, 0, *fields, *blocks), x, sequence, before_sending
+            lambda id, *rest: m.Infer(id, 0, *fields, *rest), x, sequence, before_sending
         )
         if self.timeout is None:
             return await passage
@@ -81,7 +86,7 @@ class Inference:
 
     async def _pass(
         self,
-        request: Callable[[int, int | None, int | None], Any],
+        request: Callable[[int, int | None, int | None, int], Any],
         x: Any,
         sequence: tuple[int, int] | None,
         before_sending: Callable[[], None] | None = None,
@@ -90,12 +95,14 @@ class Inference:
         await self.admission.enter()
         replica = sequence[1] if sequence else self._least_loaded()
         self._load[replica] += 1
+        self._in_flight[replica] += 1
         lent: list[Block | None] = []  # the stages may use them until they have answered
         finished: asyncio.Future[Finish] | None = None
 
         def leave() -> None:
             lent.clear()
             self._load[replica] -= 1
+            self._in_flight[replica] -= 1
             self.admission.leave()
 
         def on_finish(finish: Finish) -> None:
@@ -111,7 +118,8 @@ class Inference:
                     before_sending()
                 id, finished = next(driver.ids), loop.create_future()
                 lent[:] = packed[0].block, self._block(for_result=True)
-                record = request(id, *[None if block is None else block.number for block in lent])
+                inputs, results = (None if block is None else block.number for block in lent)
+                record = request(id, inputs, results, self._in_flight[replica])
                 messages = [
                     Outgoing(rank, Data(id, (CALLER, chunk, 0)) if chunk else record, payload)
                     for chunk, payload in packed.items()
@@ -122,7 +130,10 @@ class Inference:
                 if error is None:
                     (reply,) = replies.values()
                     reply.block = lent[1]
-                    return payloads.unpack_tree(reply)
+                    y = payloads.unpack_tree(reply)
+                    size = sum(payload.nbytes for payload in (reply, *packed.values()))
+                    self.admission.fit(size + sum(block.used for block in lent if block))
+                    return y
                 # In a sequence, some stages' state may have advanced.
                 if not isinstance(error, StageLost) or before_sending is not None:
                     raise error
@@ -138,11 +149,31 @@ class Inference:
         self._last_replica = min(turns, key=self._load.__getitem__)
         return self._last_replica
 
-    def open_sequence(self) -> tuple[int, int]:
+    async def open_sequence(self) -> tuple[int, int]:
+        """Its id and its replica. Past `max_sequences`, it waits for another to be released."""
         self.driver.check()
+        if self._places is not None:
+            what = f"the wait for one of the max_sequences={self._max_sequences} to close"
+            async with deadlines.within(self.driver, self.timeout, what):
+                await self._take_place(self._places)
         replica = self._least_loaded()
         self._load[replica] += 1
         return next(self._sequences), replica
+
+    async def _take_place(self, places: AdmissionQueue) -> None:
+        """The sequences that hold the places may stay open after the pipeline has ended."""
+        ended = self.driver.start_task(self.driver.wait_until(lambda: False))
+        entered = asyncio.ensure_future(places.enter())
+        try:
+            await asyncio.wait([ended, entered], return_when=asyncio.FIRST_COMPLETED)
+            self.driver.check()
+        except BaseException:
+            if not entered.cancel():
+                places.leave()
+            raise
+        finally:
+            if not ended.cancel() and not ended.cancelled():
+                ended.exception()
 
     def release_sequence(
         self, id: int, replica: int, sending: asyncio.Lock | None
@@ -157,9 +188,13 @@ class Inference:
                     await self._pass(lambda n, *_: m.Release(n, 0, id), nothing, (id, replica))
 
         self._load[replica] -= 1
+        leave = self._places.leave if self._places else lambda: None
         if sending is None or self.driver.error is not None:
+            leave()
             return None
-        return self.driver.start_task(release(sending))
+        task = self.driver.start_task(release(sending))
+        task.add_done_callback(lambda _: leave())
+        return task
 
 
 def _packed_key(key: Any) -> bytes | None:

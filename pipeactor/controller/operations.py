@@ -57,10 +57,10 @@ class Operations:
 
     def _leave(self, settled: bool) -> asyncio.Task[None] | None:
         if settled or self.driver.error is not None:
-            self.admission.leave(alone=True)
+            self.admission.leave()
             return None
         task = self.driver.start_task(self._settle())
-        task.add_done_callback(lambda _: self.admission.leave(alone=True))
+        task.add_done_callback(lambda _: self.admission.leave())
         return task
 
     async def _settle(self) -> None:

@@ -57,7 +57,7 @@ class Recording:
         shifts = clocks.causal_shifts(_shortest_delays(_messages(events)))
         origin = min((e.start + shifts.get(e.rank, 0.0) for e in events), default=0.0)
         events = [_moved(event, shifts.get(event.rank, 0.0) - origin) for event in events]
-        spans = (s for e in events if e.kind not in ("send", "arrive") for s in _by_microbatch(e))
+        spans = (s for e in events if e.kind not in ("send", "arrive") for s in _by_part(e))
         self.spans = sorted(spans, key=lambda span: (span.start, -span.end))
 
         passes = [span for span in self.spans if span.kind in PASSES]
@@ -78,15 +78,19 @@ def _moved(event: Event, by: float) -> Event:
     return event._replace(start=event.start + by, end=event.end + by)
 
 
-def _by_microbatch(span: Event) -> Iterator[Event]:
-    """A pass over a stack is one program, whose time its microbatches share equally."""
-    if (size := span.detail.get("stack")) is None:
+def _by_part(span: Event) -> Iterator[Event]:
+    """A pass over a stack or a batch of calls is one program, whose time they share equally."""
+    if (calls := span.detail.get("batch")) is not None:
+        parts = [{"request": id, "call": call, "batch": len(calls)} for id, call in calls]
+    elif (size := span.detail.get("stack")) is not None:
+        parts = [{"microbatch": span.detail["microbatch"] + i} for i in range(size)]
+    else:
         yield span
         return
+    size = len(parts)
     edges = [span.start + (span.end - span.start) * i / size for i in range(size)] + [span.end]
-    for i in range(size):
-        detail = {**span.detail, "microbatch": span.detail["microbatch"] + i}
-        yield span._replace(start=edges[i], end=edges[i + 1], detail=detail)
+    for i, own in enumerate(parts):
+        yield span._replace(start=edges[i], end=edges[i + 1], detail=span.detail | own)
 
 
 def _messages(events: Sequence[Event]) -> list[tuple[Event, Event]]:

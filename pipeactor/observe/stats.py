@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 _HEADINGS = (
     *("rank", "stage", "layers", "busy s", "idle s", "busy", "compile s"),
-    *("pulled", "inline", "pinned", "sequences"),
+    *("pulled", "inline", "pinned", "sequences", "calls", "batch"),
 )
 
 
@@ -17,10 +17,12 @@ class RankStats:
     Attributes:
         busy_s: Running layers and updates.
         idle_s: Waiting: for work, for a neighbour, or in a reduction.
-        compile_s: Loading, tracing and compiling, which is neither busy nor idle.
+        compile_s: Loading, tracing and compiling, which is neither busy nor idle. Batches compile
+            beside the work, and that time counts here as well.
         bytes_pulled, bytes_inline: Received from other ranks, by pulls and inside messages.
         bytes_pinned: Offered to other ranks, and not yet pulled.
         sequences: How many sequences have state here.
+        calls, programs: The inference calls that it has run, and in how many batches.
     """
 
     rank: int
@@ -33,6 +35,8 @@ class RankStats:
     bytes_inline: int
     bytes_pinned: int
     sequences: int
+    calls: int = 0
+    programs: int = 0
 
     @property
     def busy_fraction(self) -> float:
@@ -71,7 +75,7 @@ def _cells(rank: RankStats) -> tuple[str, ...]:
         *(f"{rank.busy_s:.3f}", f"{rank.idle_s:.3f}", f"{rank.busy_fraction:.0%}"),
         f"{rank.compile_s:.2f}",
         *map(_size, (rank.bytes_pulled, rank.bytes_inline, rank.bytes_pinned)),
-        str(rank.sequences),
+        *(str(rank.sequences), str(rank.calls), f"{rank.calls / max(rank.programs, 1):.1f}"),
     )
 
 

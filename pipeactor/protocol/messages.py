@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pipeactor.core.failure import Failure
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Raise it with any change below. `Hello` and `Shutdown` must keep their places and fields."""
 
 
@@ -89,6 +89,7 @@ class Load(NamedTuple):
     id: int
     seed: int
     compare_inits: bool = False
+    max_batch: int = 1
 
 
 class Finalize(NamedTuple):
@@ -125,7 +126,10 @@ class WarmUp(NamedTuple):
 
 
 class Infer(NamedTuple):
-    """One call on its way into `chunk`. `key` is a packed PRNG key, if the caller gave one."""
+    """One call on its way into `chunk`. `key` is a packed PRNG key, if the caller gave one.
+
+    `in_flight` counts the calls in its replica. With `more`, another has been sent right behind it.
+    """
 
     id: int
     chunk: int
@@ -134,6 +138,8 @@ class Infer(NamedTuple):
     key: bytes | None
     input_block: int | None = None
     result_block: int | None = None
+    in_flight: int = 1
+    more: bool = False
 
 
 class Release(NamedTuple):
@@ -245,10 +251,14 @@ class BarrierSignal(NamedTuple):
 
 
 class Done(NamedTuple):
-    """An answer. In a transaction it is a vote, for or against the `commit`."""
+    """An answer. In a transaction it is a vote, for or against the `commit`.
+
+    With `more`, the answer to another call of the same batch has been sent right behind it.
+    """
 
     id: int
     commit: bool = True
+    more: bool = False
 
 
 class Failed(NamedTuple):

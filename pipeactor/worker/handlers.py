@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from pipeactor.compute import memory
 from pipeactor.compute.placement import Placement
 from pipeactor.core import pickling, settings
 from pipeactor.core.failure import blame
@@ -17,6 +18,7 @@ from pipeactor.protocol.commit import Transaction
 from pipeactor.protocol.events import Outgoing
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
+from pipeactor.worker.batcher import Batcher
 from pipeactor.worker.checkpoints import Checkpoints
 from pipeactor.worker.inference import CallRunner
 from pipeactor.worker.process.world import World
@@ -47,6 +49,7 @@ class Handlers:
         self._training: Training | None = None
         self._thread_settings = contextlib.ExitStack()
         self.calls: CallRunner | None = None
+        self.batcher: Batcher | None = None
         self.program: RankProgram | None = None
         self.by_type: dict[type, Handler] = {
             m.Reserve: lambda session, request, _: done(request, world.reserve()),
@@ -72,6 +75,8 @@ class Handlers:
     def close(self) -> None:
         """Let go of every array now, since an `InProcess` rank's process goes on."""
         self._thread_settings.close()
+        if self.batcher is not None:
+            self.batcher.close()
         if self.calls is not None and self.calls.pool is not None:
             self.calls.pool.close()
         vars(self).update(dict.fromkeys(vars(self)))
@@ -117,7 +122,12 @@ class Handlers:
             self._model = model = StageModel(session, request, partition, layers, self._placement)
         # An interrupted recovery loads a rank twice.
         self._training, self._checkpoints = None, Checkpoints(model)
-        self.calls = calls = CallRunner(model, session.stage)
+        held = sum(getattr(array, "nbytes", 0) for array in model.weights.arrays)
+        size = memory.device_bytes(self._placement.device, session.topology.size)
+        self.calls = calls = CallRunner(model, session.stage, size - held // self._placement.size)
+        # Shards must launch the same programs, which they would choose at different moments.
+        if request.max_batch > 1 and session.topology.shards == 1:
+            self.batcher = Batcher(calls, session.topology.stages, request.max_batch)
         self.by_type |= {
             m.Infer: calls.infer,
             m.Release: calls.release,

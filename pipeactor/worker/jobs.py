@@ -1,4 +1,4 @@
-"""The compute thread: it takes the rank's requests one at a time, in order."""
+"""The compute thread: it takes the rank's requests in order. Only calls may overtake each other."""
 
 from __future__ import annotations
 
@@ -52,13 +52,41 @@ class Jobs:
     def work(self) -> None:
         """The body of the compute thread."""
         while (job := self.queue.get()) is not None and not self._stopped:
-            self.current = job.request, time.perf_counter()
-            with contextlib.suppress(AbandonedError):
-                self._run(*job)
-            self.current = None
-            del self.unfinished[id(job.request)]
+            if not self._batched(job):
+                self._begin(job.request)
+                with contextlib.suppress(AbandonedError):
+                    self._run(*job)
+                self._end(job.request)
+            more = type(job.request) is m.Infer and job.request.more
             del job  # hold no request's arrays while idle
+            if (batcher := self.handlers.batcher) is not None and not more:
+                while batcher.has_calls and self.queue.empty() and not self._stopped:
+                    batcher.run_next()
+            self.current = None
         self.handlers.close()
+
+    def _batched(self, job: Job) -> bool:
+        """Leave the job to the batcher, unless it is no call or has no other to run with."""
+        request, batcher = job.request, self.handlers.batcher
+        if batcher is None:
+            return False
+        if type(request) is m.Infer:
+            batcher.load.report(request.in_flight)
+            if not (batcher.has_calls or request.more or not self.queue.empty()):
+                return False
+        if type(request) in (m.Infer, m.Release) and not self._broken:
+            batcher.on_begin, batcher.on_end = self._begin, self._end
+            batcher.admit(*job)
+            return True
+        while batcher.has_calls and not self._stopped:  # they came first
+            batcher.run_next()
+        return False
+
+    def _begin(self, request: Any) -> None:
+        self.current = request, time.perf_counter()
+
+    def _end(self, request: Any) -> None:
+        del self.unfinished[id(request)]
 
     def _run(self, session: Session, request: Any, payload: Payload | None) -> None:
         comm, kind = session.comm, type(request)

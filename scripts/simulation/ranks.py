@@ -44,7 +44,7 @@ class SimulatedHandlers(Handlers):
         partition, layers, self._config = self._shelf[unpack_tree(payload)[0]]
         learner = self._rank.learner = Learner(self._rank, partition, self._config)
         self._model = self._training = self._checkpoints = learner
-        self.calls = CallRunner(learner, session.stage)
+        self.calls = CallRunner(learner, session.stage, 0)
         self.by_type[m.Infer] = self.calls.infer
         return done(request, (dict.fromkeys(layers, Entry((), None, True)), {}))
 

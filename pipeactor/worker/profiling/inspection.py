@@ -56,11 +56,15 @@ class Inspector:
 
     def _counters(self) -> dict[str, Any]:
         channel, calls = self._channel, self._actor.jobs.handlers.calls
-        return self._actor.recorder.times()._asdict() | {
+        times, batcher = self._actor.recorder.times(), self._actor.jobs.handlers.batcher
+        return times._asdict() | {
+            "compile_s": times.compile_s + (batcher.programs.compile_seconds if batcher else 0.0),
             "bytes_pulled": channel.bulk.pulled_bytes,
             "bytes_inline": channel.inline_bytes,
             "bytes_pinned": channel.bulk.pinned_bytes,
             "sequences": len(calls.sequences) if calls else 0,
+            "calls": calls.calls if calls else 0,
+            "programs": calls.programs if calls else 0,
         }
 
     def _activity(self) -> Activity:
@@ -96,7 +100,8 @@ def _working(spans: list[Span], request: Any) -> str:
     elif type(request) in _JOBS:
         return _JOBS[type(request)] + " (compiling)" * compiling
     if type(request) is m.Infer:
-        what = f"call {request.call}"
+        others = len(spans[0].detail.get("batch", "_")) - 1 if spans else 0
+        what = f"call {request.call}" + f" and {others} more" * (others > 0)
     elif spans and "microbatch" in spans[0].detail:
         what = f"the {spans[0].kind} pass of microbatch {spans[0].detail['microbatch']}"
     else:

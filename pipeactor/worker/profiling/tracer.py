@@ -107,5 +107,5 @@ def _message(
             source, detail["piece"], detail["microbatch"] = record.tag
             detail["of"] = "activations" if source < detail["piece"] else "gradients"
     if job is not None:
-        detail |= {"request": job[0].id, "bytes": size}
+        detail |= {"request": (record if type(record) is m.Infer else job[0]).id, "bytes": size}
     return kind, when, when, detail

@@ -1,0 +1,92 @@
+from pipeactor.plan.batching import BatchSizes, FairQueue, Load
+
+SECONDS = {"long": 1.0, "short": 0.01}
+
+
+def serve(queue, seconds=SECONDS.get):
+    kind = queue.next_kind()
+    (call,) = queue.take(kind, 1)
+    queue.charge(kind, seconds(kind))
+    return call
+
+
+def test_short_calls_overtake_a_queue_of_long_ones():
+    queue = FairQueue()
+    for i in range(20):
+        queue.add("long", ("long", i))
+    for i in range(50):
+        queue.add("short", ("short", i))
+    order = [serve(queue) for _ in range(70)]
+    assert order[:52] == [("long", 0), *(("short", i) for i in range(50)), ("long", 1)]
+
+
+def test_an_endless_stream_of_short_calls_shares_the_time_with_long_ones():
+    queue, spent = FairQueue(), dict.fromkeys(SECONDS, 0.0)
+    for _ in range(10):
+        queue.add("long", "long")
+    queue.add("short", "short")
+    while "long" in queue.waiting:
+        kind = serve(queue)
+        spent[kind] += SECONDS[kind]
+        if kind == "short":
+            queue.add("short", "short")
+    assert 4 < spent["short"] < 11
+
+
+def test_ever_new_kinds_do_not_starve_one_that_has_had_its_turn():
+    queue = FairQueue()
+    queue.add("long", "first")
+    queue.add("long", "second")
+    served = []
+    for length in range(400):
+        queue.add(length, length)
+        served.append(serve(queue, lambda kind: SECONDS.get(kind, 0.01)))
+    assert "second" in served
+
+
+def test_a_batch_leaves_a_share_for_each_stage():
+    load = Load(stages=2)
+    load.report(16)
+    load.report(9)  # the others are between two calls
+    assert load.share == 8
+    for _ in range(200):
+        load.report(2)
+    assert load.share == 1
+
+
+def measured(seconds, **options):
+    sizes = BatchSizes(32, **{"pads": True} | options)
+    for size, each in seconds.items():
+        sizes.ready.add(size)
+        for _ in range(3):
+            sizes.record(size, each)
+    return sizes
+
+
+def test_ready_sizes_run_while_a_better_one_is_missing():
+    sizes = measured({1: 0.03, 4: 0.04})
+    assert (sizes.choose(7), sizes.missing(7)) == (4, 8)
+    assert (sizes.choose(3), sizes.missing(3)) == (4, None)
+    assert measured({1: 0.03, 4: 0.04}, pads=False).choose(3) == 1
+
+
+def test_a_new_size_is_tried_and_kept_only_if_it_pays():
+    sizes = measured({1: 0.4})
+    assert sizes.missing(32) == 2
+    sizes.ready.add(2)
+    for _ in range(3):
+        assert sizes.choose(32) == 2
+        sizes.record(2, 0.79)
+    assert (sizes.choose(32), sizes.missing(32)) == (1, None)
+    for _ in range(64):
+        sizes.record(1, 0.4)
+    assert sizes.choose(32) == 2
+    assert measured({1: 0.4, 2: 0.45}).missing(32) == 4
+
+
+def test_there_are_few_sizes():
+    sizes = BatchSizes(24, pads=True)
+    sizes.record(1, 1e-4)
+    assert {sizes.missing(count) for count in range(2, 100)} == {2, 4, 8, 16, 24}
+    sizes.most = 7
+    assert sizes.missing(20) == 4
