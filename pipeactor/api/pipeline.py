@@ -106,8 +106,9 @@ class Pipeline:
         chunks, copies = len(self._place_chunks(1)), self._topology.size
         self._model: CutModel | None = None
         if isinstance(layers, Model):
-            self._model = self._cut(layers, stages, chunks)
-            self._layers, stages = tuple(self._model.chunks(self._seed)), self._model.stages
+            with self._launcher._sparing_accelerators():  # tracing may start JAX's backends
+                self._model = self._cut(layers, stages, chunks)
+                self._layers, stages = tuple(self._model.chunks(self._seed)), self._model.stages
         size = len(self._layers)
         self._counts: list[int] | None = None
         if isinstance(stages, (list, tuple)):

@@ -62,7 +62,7 @@ class CallKind:
             return [each[call] for part in parts for call in range(size) for each in part]
 
         donated = [weights + call * count + i for call in range(size) for i in self.donated]
-        options: dict[str, Any] = {"donate_argnums": donated, "keep_unused": True}
+        options: dict[str, Any] = {"donate_argnums": donated}
         if placement.uses_mesh:
             options["out_shardings"] = placement.replicated
         with placement.tracing():

@@ -89,8 +89,9 @@ class Scenario:
         self._topology = topology = pa.Topology(*shape)
         self._microbatches = self._random.randint(1, 3)
         self._restarts = self._random.choice([0, 2, *[100] * 18])
-        schedule = self._random.choice(["1f1b"] * 4 + ["gpipe", "zb-h1", "interleaved", "zb-v"])
-        chunks = topology.stages * (2 if schedule in ("interleaved", "zb-v") else 1)
+        twice = ["interleaved", "zb-v", "dualpipe-v"]
+        schedule = self._random.choice(["1f1b"] * 4 + ["gpipe", "zb-h1", *twice])
+        chunks = topology.stages * (2 if schedule in twice else 1)
         self.trainer = _Trainer(
             [pa.Layer(len, jit=False)] * chunks,
             len,

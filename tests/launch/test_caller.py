@@ -102,3 +102,13 @@ def test_what_belongs_to_one_process_stays_behind():
     own = {"jax_platforms", "jax_num_cpu_devices", "jax_cuda_visible_devices", "jax_default_device"}
     own |= {"jax_transfer_guard", "jax_compilation_cache_dir", "jax_cpu_enable_async_dispatch"}
     assert own <= jax.config.values.keys() - settings.current().keys()
+
+
+async def test_tracing_a_model_takes_no_accelerator():
+    program = ON_A_TPU_HOST.partition("def stage")[0] + (
+        "model = pa.Model(lambda w, x, *, state: (w * x, state + 1), np.ones(2), state=0)\n"
+        "pa.Pipeline(model, example=np.ones(2))\n"
+        "print(*jax.extend.backend.backends())"
+    )
+    with python("-c", program, env={"JAX_PLATFORMS": "abacus,cpu"}) as process:
+        assert await finished(process) == (0, "cpu\n", "")
