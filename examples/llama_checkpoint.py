@@ -50,8 +50,10 @@ class Checkpoint:
         folder = folder.resolve() if folder.is_dir() else download(model)
         config = read_json(folder / "config.json")
         generation = read_json(folder / "generation_config.json", optional=True)
+        if generation.get("eos_token_id") is not None:
+            config["eos_token_id"] = generation["eos_token_id"]
         try:
-            sizes = read_sizes(config | {k: v for k, v in generation.items() if "eos" in k})
+            sizes = read_sizes(config)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot use {folder / 'config.json'}: {problem}") from error
@@ -93,8 +95,10 @@ class Checkpoint:
 
     def load_tokenizer(self) -> Any:
         path = self.folder / "tokenizer.json"
+        # One that was saved after training may still be set to pad and to truncate.
+        settings = read_json(path) | {"padding": None, "truncation": None}
         try:
-            tokenizer = Tokenizer.from_file(str(path))
+            tokenizer = Tokenizer.from_str(json.dumps(settings))
             # From tokenizers 1.0 on, only a compiled one encodes and decodes.
             return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # the library raises nothing narrower
@@ -128,7 +132,7 @@ def read_sizes(config: dict[str, Any]) -> dict[str, Any]:
 
 def list_tensors(folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
     """The file and the shape of each tensor, from the files' headers."""
-    paths = sorted(folder.glob("model*.safetensors"))
+    paths = [*folder.glob("model.safetensors")] or [*folder.glob("model-*-of-*.safetensors")]
     if not paths:
         raise ValueError(f"{folder} has no model.safetensors")
     found = {}

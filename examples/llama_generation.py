@@ -37,7 +37,10 @@ async def generate(
     sampling: Sampling = GREEDY,
     end_tokens: Collection[int] = (),
 ) -> AsyncGenerator[int, None]:
-    """Up to `count` tokens after the prompt. An end token is the last. Closing frees the cache."""
+    """Up to `count` tokens after the prompt. An end token is the last. Closing frees the cache.
+
+    The prompt must have a token, and it must fit the pipeline's context together with `count`.
+    """
     if not count:
         return
     async with pipe.sequence() as sequence:

@@ -161,6 +161,19 @@ def test_tokens_are_drawn_from_the_nucleus_in_proportion(examples_folder):
         assert not found[expected == 0].any()
 
 
+def test_what_training_leaves_in_a_folder_changes_nothing(llama, tiny):
+    settings = json.loads((tiny / "tokenizer.json").read_text())
+    settings["truncation"] = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    (tiny / "tokenizer.json").write_text(json.dumps(settings))
+    (tiny / "generation_config.json").write_text('{"eos_token_id": [7, 257]}')
+    save_file(tiny_llama.scripted_weights(), tiny / "model_old.safetensors")
+    model = llama.Checkpoint.find(str(tiny))
+    assert model.load_tokenizer().encode("hello").ids == list(b"hello")
+    assert model.end_tokens == {7, 257}
+    name = "lm_head.weight"
+    np.testing.assert_array_equal(model.read(name), tiny_llama.random_weights()[name])
+
+
 def config(**changes):
     return {"config.json": json.dumps(tiny_llama.CONFIG | changes)}
 

@@ -175,6 +175,8 @@ async def test_a_bad_request_is_refused_with_its_cause(client):
         ([b""], "body: Field required"),
         ([b'{"model": "tiny", "prompt": "a"}', "text/plain"], "sent as application/json"),
         ([rb'{"model": "tiny", "prompt": "\ud800"}'], "prompt.*surrogates"),
+        ([rb'{"model": "tiny", "prompt": "a", "\ud800": 1}'], "unicode|not permitted"),
+        ([b'{"model": "tiny", "prompt": "a", "top_p": NaN}'], "top_p"),
     ]:
         status, message = await asyncio.to_thread(post, f"{client.base_url}completions", *arguments)
         assert status == 400 and re.search(cause, message), message
