@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 
 from pipeactor.compute import batching
 from pipeactor.compute.graph import CALLS, REMAT, Graph
@@ -28,8 +29,8 @@ _REQUESTS_BEFORE_COMPILING = 2  # a size that is needed once is not worth a comp
 class CallKind:
     """The calls that one traced segment runs, and which may therefore share a program.
 
-    A batch's program takes the weights and then each call's arrays. It gives each call's new state
-    and then each call's result, since JAX pairs donated inputs with outputs in their order.
+    A batch's program takes the number of calls, the weights and then each call's arrays. It gives
+    each call's new state and then each result, since JAX pairs donated inputs and outputs in order.
 
     Attributes:
         large, donated: Positions of large leaves of state among one call's arrays.
@@ -43,8 +44,7 @@ class CallKind:
         self.donated = [i - weights for i in traced.donated if i - weights in self.large]
         # Padding needs state of its own to overwrite.
         padding = sum(sizes[i] for i in self.donated) * (max_batch // 2)
-        pads = not padding or (padding <= room and not batching.has_open_loop(graph))
-        self.sizes = BatchSizes(max_batch, pads=pads)
+        self.sizes = BatchSizes(max_batch, pads=padding <= room)
         self.requests: defaultdict[int, int] = defaultdict(int)
 
     def compile(self, size: int, shapes: list[Any]) -> jax.stages.Compiled:
@@ -52,23 +52,25 @@ class CallKind:
         weights, results = len(self.group.slots), self.traced.layouts[0].array_count
         count, placement = len(shapes) - weights, self.group.context.placement
 
-        def run(*args: Any) -> list[jax.Array]:
+        def run(calls: Any, *args: Any) -> list[jax.Array]:
             own = [
                 batching.PerCall(list(args[weights + i :: count]), is_state=i in self.large)
                 for i in range(count)
             ]
-            outputs = batching.run_batch(graph, [*args[:weights], *own], size)
+            outputs = batching.run_batch(
+                graph, [*args[:weights], *own], batching.Batch(size, calls)
+            )
             parts = outputs[results:], outputs[:results]
             return [each[call] for part in parts for call in range(size) for each in part]
 
-        donated = [weights + call * count + i for call in range(size) for i in self.donated]
+        donated = [1 + weights + call * count + i for call in range(size) for i in self.donated]
         options: dict[str, Any] = {"donate_argnums": donated}
         if placement.uses_mesh:
             options["out_shardings"] = placement.replicated
         with placement.tracing():
             graph = Graph(self.traced.program.fn, shapes, CALLS | REMAT)
-            traced = jax.jit(run, **options).trace(*shapes[:weights], *shapes[weights:] * size)
-            return traced.lower().compile()
+            args = placement.abstract(np.int32(size)), *shapes[:weights], *shapes[weights:] * size
+            return jax.jit(run, **options).trace(*args).lower().compile()
 
 
 class BatchPrograms:
@@ -143,7 +145,7 @@ class BatchPrograms:
         self._programs.move_to_end((kind, size))
         padded = [*calls, *(self._pad(kind, calls[0]) for _ in range(size - len(calls)))]
         args = [array for arrays in (kind.group.parameters(), *padded) for array in arrays]
-        outputs = self._programs[kind, size](*args)
+        outputs = self._programs[kind, size](np.int32(len(calls)), *args)
         # Those that hold data are all ready, or have all failed, together.
         jax.block_until_ready(next((array for array in reversed(outputs) if array.size), None))
         ys = kind.traced.layouts[0].array_count

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,11 @@ def can_batch(graph: Graph) -> bool:
     return not any(eqn.effects or eqn.primitive.name in _FOREIGN for eqn in eqns)
 
 
-def has_open_loop(graph: Graph) -> bool:
-    """Such a loop may never end on made-up values."""
-    return any(eqn.primitive.name == "while" for eqn in _nested(op.eqn for op in graph.ops))
+class Batch(NamedTuple):
+    """`size` places, of which the first `count` hold calls. The others are padding."""
+
+    size: int
+    count: Any
 
 
 class PerCall:
@@ -62,26 +64,26 @@ class PerCall:
         return [jax.lax.index_in_dim(stacked, i, keepdims=False) for i in range(len(stacked))]
 
 
-def run_batch(graph: Graph, args: Sequence[Any], size: int) -> list[list[jax.Array]]:
+def run_batch(graph: Graph, args: Sequence[Any], batch: Batch) -> list[list[jax.Array]]:
     """For each output, every call's array. An argument is a `PerCall`, or common to all calls."""
-    results = zip(graph.outputs, _evaluate(graph, args, size), strict=True)
+    results, size = zip(graph.outputs, _evaluate(graph, args, batch), strict=True), batch.size
     return [[_typed(a, graph.avals[value]) for a in _each(each, size)] for value, each in results]
 
 
-def _evaluate(graph: Graph, args: Sequence[Any], size: int) -> list[Any]:
+def _evaluate(graph: Graph, args: Sequence[Any], batch: Batch) -> list[Any]:
     values = graph.constants | dict(zip(graph.inputs, args, strict=True))
     for op in graph.ops_for(graph.outputs):
-        results = _apply(graph, op, [values[value] for value in op.ins], size)
+        results = _apply(graph, op, [values[value] for value in op.ins], batch)
         values.update(zip(op.outs, results, strict=True))
     return [values[value] for value in graph.outputs]
 
 
-def _apply(graph: Graph, op: Op, args: list[Any], size: int) -> list[Any]:
+def _apply(graph: Graph, op: Op, args: list[Any], batch: Batch) -> list[Any]:
     eqn, name = op.eqn, op.eqn.primitive.name
     if not any(isinstance(arg, PerCall) for arg in args):
         return bind(eqn, *args)
     if name == "scan":
-        return _scan(bodies(graph, eqn)[0], eqn, args, size)
+        return _scan(bodies(graph, eqn)[0], eqn, args, batch)
     pairs = list(zip(op.ins, args, strict=True))
     state = max((nbytes(graph, [v]) for v, arg in pairs if _is_state(arg)), default=0)
     common = nbytes(graph, [v for v, arg in pairs if not isinstance(arg, PerCall)])
@@ -93,8 +95,10 @@ def _apply(graph: Graph, op: Op, args: list[Any], size: int) -> list[Any]:
             return list(map(PerCall, jax.vmap(functools.partial(bind, eqn), axes)(*stacked)))
         except NotImplementedError:
             pass  # it has no batching rule
-    calls = zip(*(_each(arg, size) for arg in args), strict=True)
-    columns = zip(*(bind(eqn, *own) for own in calls), strict=True)
+    calls = enumerate(zip(*(_each(arg, batch.size) for arg in args), strict=True))
+    loops = any(each.primitive.name == "while" for each in _nested([eqn]))
+    rows = (_if(i < batch.count, eqn, own) if loops and i else bind(eqn, *own) for i, own in calls)
+    columns = zip(*rows, strict=True)
     # A part or a new version of the state is state too. Attention scores over it are not.
     least = max(LARGE_STATE_BYTES, state // 2 if name.startswith(_CONTRACTIONS) else 0)
     return [
@@ -103,9 +107,17 @@ def _apply(graph: Graph, op: Op, args: list[Any], size: int) -> list[Any]:
     ]
 
 
-def _scan(body: Graph, eqn: JaxprEqn, args: list[Any], size: int) -> list[Any]:
+def _if(is_call: Any, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """A loop might never end on the values of padding."""
+    avals: list[Any] = [var.aval for var in eqn.outvars]
+    return jax.lax.cond(
+        is_call, lambda: bind(eqn, *args), lambda: [jnp.zeros(a.shape, a.dtype) for a in avals]
+    )
+
+
+def _scan(body: Graph, eqn: JaxprEqn, args: list[Any], batch: Batch) -> list[Any]:
     """One loop for all the calls, whose body is batched in the same way."""
-    first, carried = scan_counts(eqn)
+    (first, carried), size = scan_counts(eqn), batch.size
     carry = range(first, first + carried)
     own = {i for i, arg in enumerate(args) if isinstance(arg, PerCall)}
     while True:  # a carry that starts out common, such as zeros, may come to differ
@@ -118,7 +130,7 @@ def _scan(body: Graph, eqn: JaxprEqn, args: list[Any], size: int) -> list[Any]:
     packed = [_packed(arg, form, size) for arg, form in zip(args, forms, strict=True)]
 
     def iterate(state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _evaluate(body, list(map(_unpacked, [*packed[:first], *state, *xs])), size)
+        results = _evaluate(body, list(map(_unpacked, [*packed[:first], *state, *xs])), batch)
         ys = results[carried:]
         kinds = [list if _is_state(y) else tuple if isinstance(y, PerCall) else None for y in ys]
         return (

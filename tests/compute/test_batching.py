@@ -65,10 +65,10 @@ def batched(fn):
     ]
     graph = Graph(fn, [ws, *calls[0]], CALLS | REMAT)
 
-    def run(ws, calls):
+    def run(ws, calls, count=CALLS_AT_ONCE):
         columns = enumerate(zip(*calls, strict=True))
         own = [batching.PerCall(list(column), is_state=i == 1) for i, column in columns]
-        return batching.run_batch(graph, [ws, *own], len(calls))
+        return batching.run_batch(graph, [ws, *own], batching.Batch(len(calls), count))
 
     return run, ws, calls
 
@@ -81,6 +81,14 @@ def test_each_call_gets_what_it_would_alone(fn):
         ours, expected = [each[i] for each in outputs], alone(ws, *call)
         assert_close(ours, expected, atol=1e-5)
         assert list(map(jax.typeof, ours)) == list(map(jax.typeof, expected))
+
+
+def test_padding_runs_no_loop():
+    run, ws, calls = batched(branching)
+    calls[2] = *calls[2][:2], np.int32(-1)  # its loop would take minutes
+    y = jax.jit(run)(ws, calls, 2)[0]
+    assert_close(y[:2], [jax.jit(branching)(ws, *call)[0] for call in calls[:2]], atol=1e-5)
+    assert not y[2].any()
 
 
 @pytest.mark.parametrize("fn", [unrolled, scanned, carried])
