@@ -27,11 +27,10 @@ class Delta(NamedTuple):
 class Engine:
     """A model with its tokenizer and its pipeline, which the owner starts and closes."""
 
-    def __init__(self, model: Checkpoint, context: int, max_sequences: int, **options: Any) -> None:
+    def __init__(self, model: Checkpoint, context: int, **options: Any) -> None:
         self.model, self.context = model, context
         self._tokenizer = model.load_tokenizer()
         self._template = load_chat_template(model.folder)
-        self._caches = asyncio.Semaphore(max_sequences)
         self.pipe = make_pipeline(model, context, **options)
 
     def encode(self, prompt: str | list[int]) -> list[int]:
@@ -103,7 +102,7 @@ class Engine:
         send: Callable[[Delta], None],
     ) -> None:
         ended = False
-        async with self._caches, aclosing(tokens):
+        async with aclosing(tokens):
             async for token in tokens:
                 ended = token in self.model.end_tokens
                 send(Delta(choice, "" if ended else text.add(token), 1))

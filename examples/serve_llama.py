@@ -145,15 +145,13 @@ async def main() -> None:
     add("--host", default="127.0.0.1", help="there is no authentication, so choose with care")
     add("--port", type=int, default=8000, help="0 takes a free one")
     args = parser.parse_args()
-    if args.max_sequences < 1:
-        parser.error("--max-sequences must be at least 1")
     if not 0 <= args.port < 2**16:
         parser.error("--port must be from 0 to 65535")
     try:
         model = Checkpoint.find(args.model)
         context = min(1024, model.max_length) if args.context is None else args.context
         options = {"stages": args.stages, "restarts": args.restarts}
-        engine = Engine(model, context, args.max_sequences, **options)
+        engine = Engine(model, context, max_sequences=args.max_sequences, **options)
         listener = listen(args.host, args.port)  # before the slow start, which a busy port wastes
     except ValueError as error:
         parser.error(str(error))

@@ -44,7 +44,7 @@ async def compile_seconds(pipe: pa.Pipeline) -> float:
 
 async def run(settings: Settings) -> Result:
     model, runs, late = Checkpoint.find(settings.model), {}, 0.0
-    tokenizer = model.load_tokenizer()
+    tokenizer, notes = model.load_tokenizer(), {}
     async with make_pipeline(model, serving.context(settings), **settings.pipeline) as pipe:
         for clients in settings.clients:
             waves = serving.waves(tokenizer, clients)
@@ -54,10 +54,14 @@ async def run(settings: Settings) -> Result:
                 before, compiled = compiled, await compile_seconds(pipe)
                 if compiled == before:
                     break
+            old = (await pipe.stats())[-1]
             runs[clients] = await serve(pipe, waves, settings.count)
+            new = (await pipe.stats())[-1]
+            batch = (new.calls - old.calls) / (new.programs - old.programs)
+            notes[serving.label("mean batch", clients)] = batch
             late += await compile_seconds(pipe) - compiled
     result = serving.result(runs)
-    result.metrics["seconds compiled while timed"] = late
+    result.metrics |= notes | {"seconds compiled while timed": late}  # shown as each run ends
     return result
 
 

@@ -35,6 +35,17 @@ async def collect(tokens):
     return [token async for token in tokens]
 
 
+async def until_batched(pipe, check, mean):
+    """Repeat the check until it has run in batches, whose programs compile in the background."""
+    for _ in range(200):
+        before = await pipe.stats()
+        await check()
+        ranks = zip(before, await pipe.stats(), strict=True)
+        if all(new.calls - old.calls >= mean * (new.programs - old.programs) for old, new in ranks):
+            return
+    pytest.fail("the calls were never batched")
+
+
 @pytest.fixture
 def downloaded():
     """In another process, since the hub's client keeps its connection open."""
@@ -51,7 +62,7 @@ def downloaded():
 @pytest.mark.timeout(900)
 async def test_smollm2_gives_the_tokens_of_transformers(llama, downloaded):
     model, cases = llama.Checkpoint.find(downloaded), REFERENCE["cases"]
-    engine = importlib.import_module("llama_engine").Engine(model, 160, len(cases), stages=2)
+    engine = importlib.import_module("llama_engine").Engine(model, 160, stages=2)
     message = importlib.import_module("openai_requests").Message
 
     async def check(case):
@@ -64,7 +75,7 @@ async def test_smollm2_gives_the_tokens_of_transformers(llama, downloaded):
     async with engine.pipe:
         for case in cases[:4]:
             await check(case)
-        await asyncio.gather(*map(check, cases))
+        await until_batched(engine.pipe, lambda: asyncio.gather(*map(check, cases)), mean=3)
 
 
 def plain_logits(weights, tokens):
@@ -104,20 +115,26 @@ def plain_greedy(weights, prompt, count):
 
 async def test_a_sequence_gets_the_same_tokens_alone_and_among_31_others(llama, tiny):
     rng, weights = np.random.default_rng(1), tiny_llama.random_weights()
-    lengths = [1, 32, 33, 64, *rng.integers(1, 65, 28)]  # the longest fills its context
+    lengths = [1, 32, 33, 64, *rng.integers(1, 65, 28)]
     prompts = [rng.integers(256, size=length).tolist() for length in lengths]
     expected = [plain_greedy(weights, prompt, 6) for prompt in prompts]
 
     def write(prompt, temperature=0.0, seed=0):
         return collect(llama.generate(pipe, prompt, 6, llama.Sampling.of(temperature, 0.9, seed)))
 
+    async def check_together():
+        together = await asyncio.gather(*map(write, prompts[1:]), write(prompts[0], 1.5, 1))
+        assert together == [*expected[1:], drawn[0]]
+
     model = llama.Checkpoint.find(str(tiny))
-    async with llama.make_pipeline(model, CONTEXT, stages=2, launcher=pa.InProcess()) as pipe:
+    # These caches are large enough to be updated in place, as a real model's are.
+    async with llama.make_pipeline(
+        model, 512, stages=2, max_batch=2, launcher=pa.InProcess()
+    ) as pipe:
         assert [await write(prompt) for prompt in prompts[:4]] == expected[:4]
         drawn = [await write(prompts[0], 1.5, seed) for seed in (1, 2**32 + 1, -1)]
         assert len({tuple(tokens) for tokens in [*drawn, expected[0]]}) == 4
-        together = await asyncio.gather(*map(write, prompts[1:]), write(prompts[0], 1.5, 1))
-        assert together == [*expected[1:], drawn[0]]
+        await until_batched(pipe, check_together, mean=1.5)
 
 
 async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monkeypatch):
@@ -137,11 +154,12 @@ async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monke
     model = llama.Checkpoint.find(str(tiny))
     pipe = llama.make_pipeline(model, CONTEXT, stages=2, launcher=pa.InProcess())
     assert not names
+    prompt = list(range(CONTEXT - 4))  # the padding of its last piece reaches past the context
     async with pipe:
-        tokens = await collect(llama.generate(pipe, [5, 6, 7], 8))
+        tokens = await collect(llama.generate(pipe, prompt, 4))
     assert sorted(names) == sorted([*weights, "model.embed_tokens.weight"])
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
-    assert tokens == plain_greedy({k: np.float32(v) for k, v in weights.items()}, [5, 6, 7], 8)
+    assert tokens == plain_greedy({k: np.float32(v) for k, v in weights.items()}, prompt, 4)
 
 
 def test_tokens_are_drawn_from_the_nucleus_in_proportion(examples_folder):
@@ -182,7 +200,7 @@ def config(**changes):
     ("arguments", "damage", "message"),
     [
         (["--context", "8001"], {}, "the context must be from 2 to 8000 tokens, not 8001"),
-        (["--max-sequences", "0"], {}, "--max-sequences must be at least 1"),
+        (["--max-sequences", "0"], {}, "max_sequences must be .*1"),
         (["--port", "70000"], {}, "--port must be from 0 to 65535"),
         (["--model", "/no/such/folder"], {}, "/no/such/folder is not a folder"),
         ([], {"model.safetensors": None}, "has no model.safetensors"),

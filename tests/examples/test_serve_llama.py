@@ -48,7 +48,8 @@ def launcher():
 @pytest.fixture
 def engine(script, tiny, launcher):
     model = script.Checkpoint.find(str(tiny))
-    return script.Engine(model, CONTEXT, max_sequences=2, stages=2, launcher=launcher)
+    # Batches would only add compiling here; test_llama.py checks them.
+    return script.Engine(model, CONTEXT, max_sequences=2, max_batch=1, stages=2, launcher=launcher)
 
 
 @pytest.fixture
