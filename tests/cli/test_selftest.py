@@ -94,5 +94,6 @@ async def test_an_array_that_arrives_changed_is_named(monkeypatch):
         return arrived(_, (array.at[5].add(1) if is_hit else array, sent))
 
     monkeypatch.setattr(transfers, "_arrived", damaged)
+    monkeypatch.setenv("PIPEACTOR_STAY_ON_DEVICE", "1")  # every other dtype passes on that path
     with pytest.raises(runner.WrongResultError, match=r"^int16 was sent as [^\n]*$"):
         await transfers.dtypes(pa.InProcess(), pa.Topology(2))

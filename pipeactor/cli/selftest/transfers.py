@@ -22,7 +22,7 @@ async def dtypes(launcher: Launcher, topology: Topology) -> str:
     """What arrives must be what the sender reads back from its own device."""
     names = [n for n in dir(jnp) if re.fullmatch(r"bool|(u?int|b?float|complex)\d\w*", n)]
     layers = [Layer(_make, jit=False), Layer(_arrived, jit=False)]
-    passed, absent, faults, before = [], [], [], 0
+    passed, by_message, absent, faults, before = [], [], [], [], 0
     with jax.enable_x64(True):
         async with Pipeline(layers, stages=topology.stages, launcher=launcher) as pipe:
             for name in [*names, _KEYS]:
@@ -32,15 +32,26 @@ async def dtypes(launcher: Launcher, topology: Topology) -> str:
                     absent.append(name)
                 elif received != sent:
                     faults.append(f"{name} was sent as {sent}, and arrived as {received}")
-                elif pulled == before:
-                    faults.append(f"{name} did not travel by a pull")
-                else:
+                elif pulled > before:
                     passed.append(name)
+                elif _is_narrow(name):
+                    by_message.append(name)
+                else:
+                    faults.append(f"{name} did not travel by a pull")
                 before = pulled
     if faults or "float32" not in passed:
         raise WrongResultError("\n".join(faults) or "the device took no float32 array")
-    left_out = f"; JAX cannot put {', '.join(absent)} on this device" if absent else ""
-    return f"{len(passed)} arrived bit for bit{left_out}"
+    found = [f"{len(passed)} arrived bit for bit"]
+    if by_message:
+        found.append(f"so did {len(by_message)} that are narrower than a byte, in messages")
+    if absent:
+        found.append(f"JAX cannot put {', '.join(absent)} on this device")
+    return "; ".join(found)
+
+
+def _is_narrow(name: str) -> bool:
+    """A device packs such items, so they travel from host memory."""
+    return name not in (_KEYS, "bool") and jax.dtypes.itemsize_bits(jnp.dtype(name)) < 8
 
 
 def _make(_: Any, name: str) -> tuple[Any, str | None]:
