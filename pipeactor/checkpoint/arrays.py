@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import logging
 import math
@@ -124,9 +125,41 @@ def _orbax() -> Any:
     return orbax.checkpoint
 
 
+@functools.cache
+def _numpy_handler() -> Any:
+    """Orbax's own writes nothing unless `jax.process_index()` is 0, as on most hosts of a TPU."""
+    import tensorstore
+
+    ocp = _orbax()
+
+    class Handler(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined,misc]
+        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+            await asyncio.gather(*map(self.store, values, infos, args or [None] * len(values)))
+            return []
+
+        async def store(self, value: np.ndarray, info: Any, arg: Any) -> None:
+            await info.await_path_creation()
+            spec = ocp.type_handlers.get_json_tspec_write(
+                info=info,
+                arg=arg,
+                global_shape=value.shape,
+                local_shape=value.shape,
+                dtype=value.dtype,
+                use_ocdbt=info.is_ocdbt_checkpoint,
+                process_index=0,
+            )
+            array = await tensorstore.open(spec, create=True, open=True, context=info.ts_context)
+            await array.write(value, can_reference_source_data_indefinitely=True)
+
+    return Handler()
+
+
 def _checkpointer() -> Any:
     """One that works alone, without barriers, even in a process that is one shard of several."""
     ocp, me = _orbax(), jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _numpy_handler()))
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False, multiprocessing_options=alone, type_handler_registry=registry
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -55,7 +55,9 @@ class Backward:
             graph.outputs[: len(self.reached)],
             graph.outputs[len(self.reached) :],
         )
-        shardings: list[Any] = [placement.replicated] * len(of_inputs)
+        # A gradient lies as its activation does.
+        axes = map(forward.split_axes.get, self.reached)
+        shardings: list[Any] = list(map(placement.split, axes))
         sum_shardings = [placement.abstract(array).sharding for array in accumulators]
         if split:
             kept = self._kept_for_later(known[count:], of_inputs, new_accumulators)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +11,15 @@ from pipeactor.compute.loaded_layer import LeafInfo
 
 
 class Entry(NamedTuple):
-    """One layer. `outline` is its tree with the `LeafInfo` of trainable leaves, else None."""
+    """One layer. `outline` is its tree with the `LeafInfo` of trainable leaves, else None.
+
+    `split_axes` has, by position, the axis of each leaf that the stage's mesh splits.
+    """
 
     infos: Sequence[LeafInfo]
     outline: Any
     jit: bool
+    split_axes: Mapping[int, int | None] = {}
 
 
 class Catalog:

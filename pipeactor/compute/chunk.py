@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeactor.compute.backward import Backward
+from pipeactor.compute.buckets import Buckets
 from pipeactor.compute.forward import Forward
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LoadedLayer
@@ -25,11 +26,15 @@ from pipeactor.core.trees import Flat
 Gradients = dict[int, Any]
 """By position among a tree's arrays. An absent one is zero, and is never multiplied."""
 
+OnReady = Callable[[list[int]], None]
+"""Is given the slots to whose accumulators a chunk has added for the last time in a step."""
+
 
 @dataclass
 class _Variant:
     forward: Forward
-    backwards: dict[tuple[tuple[int, ...], bool], Backward] = field(default_factory=dict)
+    backwards: dict[tuple[Any, ...], Backward] = field(default_factory=dict)
+    buckets: dict[Program, Buckets] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -39,6 +44,7 @@ class Microbatch:
     variant: _Variant
     call: Call
     kept: list[Any]
+    on_ready: OnReady | None = None
     deferred: Backward | None = None
     of_inputs: Gradients | None = None
     """Set if the backward pass has already run, fused with the forward pass."""
@@ -56,7 +62,10 @@ class ForwardTrace(NamedTuple):
 
 
 class TrainingChunk:
-    """The passes of one chunk. They replace entries of the rank's `accumulators`, by slot."""
+    """The passes of one chunk. They replace entries of the rank's `accumulators`, by slot.
+
+    With `bucket_bytes`, the last backward pass of a step finishes that many bytes at a time.
+    """
 
     def __init__(
         self,
@@ -65,10 +74,12 @@ class TrainingChunk:
         context: CompileContext,
         objective: Objective | None,
         accumulators: dict[int, Any],
+        bucket_bytes: int | None = None,
     ) -> None:
+        self._bucket_bytes = bucket_bytes
         start = max((i + 1 for i, loaded in enumerate(layers) if not loaded.jit), default=0)
         self._prelude = segments(layers[:start], weights, context)
-        self._group = group = LayerGroup(layers[start:], weights, context)
+        self._group = group = LayerGroup(layers[start:], weights, context, objective is None)
         self._objective, self._accumulators, self._context = objective, accumulators, context
         self._trained = [i for i, slot in enumerate(group.slots) if weights.infos[slot].trainable]
         self._accumulator_slots = [group.slots[i] for i in self._trained]
@@ -87,10 +98,12 @@ class TrainingChunk:
         call: Call,
         targets: tuple[Flat, float | None] | None = None,
         fuse: bool | None = None,
+        on_ready: OnReady | None = None,
     ) -> tuple[Flat, Microbatch | None]:
         """With the loss, y is `(total, weight, metrics)`, and `fuse` runs the backward pass too.
 
-        `fuse` is then whether to leave the weight gradient for later.
+        `fuse` is then whether to leave the weight gradient for later. `on_ready` is for the
+        microbatch whose weight gradient comes last.
         """
         for segment in self._prelude:
             x = segment(x, call)
@@ -101,11 +114,17 @@ class TrainingChunk:
             return x, None
         with (culprit := blame(self._where, self._layer)):
             layouts, arrays = self._inputs(x, call, targets)
-            key = (layouts, active, call.train, call.stack)
+            key = (
+                layouts,
+                active,
+                call.train,
+                call.stack,
+                self._context.placement.split_axes(arrays),
+            )
             variant = self._variants.get(key, lambda: self._trace(*key))
             forward = variant.forward
             args = self._fixed(forward, call, culprit) + arrays
-            microbatch = Microbatch(variant, call, []) if forward.active_out else None
+            microbatch = Microbatch(variant, call, [], on_ready) if forward.active_out else None
             if microbatch is None or fuse is None:
                 results = _launch(call, forward.program, args, culprit)
                 if microbatch is not None:
@@ -113,8 +132,8 @@ class TrainingChunk:
                     microbatch.kept = [values[i] for i in forward.saved_places]
             else:
                 backward = self._backward(variant, (), fuse)
-                totals = [] if fuse else self._totals()
-                results = _launch(call, backward.fused, args + totals, culprit)
+                launch = self._launch_only if fuse else self._accumulate
+                results = launch(microbatch, backward.fused, args, culprit)
                 microbatch.of_inputs, rest = self._take(backward, results[len(forward.results) :])
                 self._finish(microbatch, backward if fuse else None, rest)
             return group.outputs(forward.primal.out_layouts, iter(results), call), microbatch
@@ -143,11 +162,12 @@ class TrainingChunk:
             return {}
         with (culprit := blame(f"the backward pass of {self._where}", self._layer)):
             call, forward = microbatch.call, microbatch.variant.forward
-            backward = self._backward(microbatch.variant, tuple(of_outputs), split)
             gradients = self._context.placement.adopt(list(of_outputs.values()))
+            axes = self._context.placement.split_axes(gradients)
+            backward = self._backward(microbatch.variant, tuple(of_outputs), split, axes)
             args = self._fixed(forward, call, culprit) + microbatch.kept + gradients
-            totals = [] if split else self._totals()
-            results = _launch(call, backward.program, args + totals, culprit)
+            launch = self._launch_only if split else self._accumulate
+            results = launch(microbatch, backward.program, args, culprit)
             of_inputs, rest = self._take(backward, results)
             if split:
                 values = args + results
@@ -159,9 +179,46 @@ class TrainingChunk:
         if microbatch.deferred is not None and self._accumulator_slots:
             with (culprit := blame(f"the backward pass of {self._where}", self._layer)):
                 call, forward = microbatch.call, microbatch.variant.forward
-                args = self._fixed(forward, call, culprit) + microbatch.kept + self._totals()
-                totals = _launch(call, microbatch.deferred.deferred, args, culprit)
-                self._finish(microbatch, None, totals)
+                args = self._fixed(forward, call, culprit) + microbatch.kept
+                self._accumulate(microbatch, microbatch.deferred.deferred, args, culprit)
+                self._finish(microbatch, None, [])
+
+    @property
+    def trained_slots(self) -> list[int]:
+        return self._accumulator_slots
+
+    @staticmethod
+    def _launch_only(
+        microbatch: Microbatch, program: Program, args: list[Any], culprit: blame
+    ) -> list[Any]:
+        return _launch(microbatch.call, program, args, culprit)
+
+    def _accumulate(
+        self, microbatch: Microbatch, program: Program, args: list[Any], culprit: blame
+    ) -> list[Any]:
+        """Run a program that ends in the accumulators, both ways. Gives its other results."""
+        call, slots, on_ready = microbatch.call, self._accumulator_slots, microbatch.on_ready
+        args = args + self._totals()
+
+        def finish(own: list[int], totals: Sequence[Any]) -> None:
+            if call.dry_run is None:
+                self._accumulators.update(zip(own, totals, strict=True))
+                if on_ready is not None:
+                    on_ready(own)
+
+        if on_ready is None or self._bucket_bytes is None:
+            results = _launch(call, program, args, culprit)
+            finish(slots, results[len(results) - len(slots) :])
+            return results[: len(results) - len(slots)]
+        known = microbatch.variant.buckets
+        if program not in known:
+            with self._context.compiling(), self._context.placement.tracing():
+                known[program] = Buckets(program, args, len(slots), self._bucket_bytes)
+        return known[program].run(
+            args,
+            lambda part, arrays: _launch(call, part, arrays, culprit),
+            lambda positions, totals: finish([slots[i] for i in positions], totals),
+        )
 
     def _inputs(
         self, x: Flat, call: Call, targets: tuple[Flat, float | None] | None
@@ -170,10 +227,15 @@ class TrainingChunk:
         return self._group.inputs(x, call, *more)
 
     def _trace(
-        self, layouts: tuple[Signature, ...], active: tuple[int, ...], train: bool, stack: int
+        self,
+        layouts: tuple[Signature, ...],
+        active: tuple[int, ...],
+        train: bool,
+        stack: int,
+        split_axes: tuple[int | None, ...],
     ) -> _Variant:
         primal = Primal(self._group, self._objective, layouts, train)
-        return _Variant(Forward(primal, stack, self._trained if train else (), active))
+        return _Variant(Forward(primal, stack, self._trained if train else (), active, split_axes))
 
     def _fixed(self, forward: Forward, call: Call, culprit: blame) -> list[Any]:
         parameters = self._group.parameters()
@@ -184,24 +246,28 @@ class TrainingChunk:
             self._hoisted = forward.hoisted, _launch(call, forward.hoisted, parameters, culprit)
         return parameters + self._hoisted[1]
 
-    def _backward(self, variant: _Variant, given: tuple[int, ...], split: bool) -> Backward:
-        if (given, split) not in variant.backwards:
+    def _backward(
+        self,
+        variant: _Variant,
+        given: tuple[int, ...],
+        split: bool,
+        split_axes: tuple[int | None, ...] = (),
+    ) -> Backward:
+        if (key := (given, split, split_axes)) not in variant.backwards:
             with self._context.compiling(), self._context.placement.tracing():
                 backward = Backward(variant.forward, given, self._totals(), split)
-            variant.backwards[given, split] = backward
-        return variant.backwards[given, split]
+            variant.backwards[key] = backward
+        return variant.backwards[key]
 
     def _totals(self) -> list[Any]:
         return list(map(self._accumulators.__getitem__, self._accumulator_slots))
 
     def _take(self, backward: Backward, results: list[Any]) -> tuple[Gradients, list[Any]]:
-        local = self._context.placement.each_local(results)
-        return dict(zip(backward.reached, local, strict=False)), results[len(backward.reached) :]
+        leaving = self._context.placement.leaving(results)
+        return dict(zip(backward.reached, leaving, strict=False)), results[len(backward.reached) :]
 
     def _finish(self, microbatch: Microbatch, deferred: Backward | None, rest: list[Any]) -> None:
         microbatch.deferred, microbatch.kept = deferred, rest if deferred else []
-        if deferred is None and microbatch.call.dry_run is None:
-            self._accumulators.update(zip(self._accumulator_slots, rest, strict=True))
 
 
 def _launch(call: Call, program: Program, args: Sequence[Any], culprit: blame) -> list[Any]:

@@ -21,7 +21,7 @@ class Forward:
     """The program of a forward pass in training, for `stack` microbatches.
 
     `trained` and `active` are the positions, among the parameters and among the arrays of x, to
-    differentiate by.
+    differentiate by. `split_axes` says how the arrays of x lie on a mesh.
 
     Attributes:
         fixed: The graph's values that last for a step: the parameters, and what `hoisted` makes of
@@ -39,7 +39,9 @@ class Forward:
         stack: int,
         trained: Sequence[int],
         active: Sequence[int],
+        split_axes: Sequence[int | None] = (),
     ) -> None:
+        self.split_axes = dict(enumerate(split_axes))
         self.primal, self._stack, self.trained, self.active = primal, stack, trained, active
         self.group, self.objective, context = primal.group, primal.objective, primal.group.context
         self._entry, self._exit = Gate(), Gate()
@@ -76,8 +78,11 @@ class Forward:
         self.saved_places = [places[value] for value in self.saved]
         """Where each saved value is among the program's arguments followed by its results."""
         self.function = graph.function(self.inputs, [*self.results, *fresh], effects=True)
-        self.result_shardings: list[Any] = [context.placement.replicated] * count
-        self.program = Program(context, self.function, self.result_shardings + [None] * len(fresh))
+        leaving = 0 if self.objective else primal.out_layouts[0].array_count
+        free = context.placement.free_layouts([graph.avals[v] for v in self.results[:leaving]])
+        self.result_shardings = free + [context.placement.replicated] * (count - leaving)
+        shardings = self.result_shardings + [None] * len(fresh)
+        self.program = Program(context, self.function, shardings, leaving=leaving)
 
     def _may_weigh_nothing(self) -> bool:
         """A mean's weight comes from the microbatch's share of the rows, which is never zero."""

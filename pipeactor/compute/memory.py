@@ -1,11 +1,15 @@
-"""How much memory a rank may spend on speed."""
+"""How much memory a rank may spend on speed, and whether it has room for more."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
 
 _COPIES_OF_WEIGHTS = 4  # with their gradients and two moments
 
@@ -21,6 +25,15 @@ def spare_bytes(device: Any, ranks: int, weight_bytes: int) -> int:
 def device_bytes(device: Any, ranks: int) -> int:
     """The size of an accelerator's memory, or a rank's share of the host's."""
     return (device.memory_stats() or {}).get("bytes_limit") or _host_bytes() // ranks
+
+
+def require_room(devices: Iterable[Any], size: int) -> None:
+    """Allocate so many bytes and free them, to fail now rather than when it cannot be undone."""
+    for device in devices if size else ():
+        if device.platform == "cpu":  # untouched pages cost nothing
+            np.empty(size, np.uint8)
+        else:
+            jnp.empty((-(-size // 4096), 1024), np.float32, device=device).block_until_ready()
 
 
 def _host_bytes() -> int:

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from pipeactor.compute.compiler import Compilation, Compiler, usable_cores
 from pipeactor.core import trees
+from pipeactor.core.layouts import split_axis
 
 MODEL_AXIS = "model"
 
@@ -42,6 +43,20 @@ class Placement:
             return jax.sharding.make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, PartitionSpec() if spec is None else spec)
 
+    def split(self, axis: int | None) -> Sharding:
+        """The layout that divides an array's `axis` over the mesh, or replicates it."""
+        return self.sharding(None if axis is None else PartitionSpec(*[None] * axis, MODEL_AXIS))
+
+    def split_axes(self, arrays: Sequence[Any]) -> tuple[int | None, ...]:
+        """What a program that takes `arrays` depends on, besides their types."""
+        if self.size == 1:
+            return ()
+        return tuple(split_axis(self.abstract(array).sharding) for array in arrays)
+
+    def free_layouts(self, avals: Sequence[Any]) -> list[Sharding | None]:
+        """For what leaves a chunk: None wherever XLA may choose, since the wire will keep it."""
+        return [None if self.size > 1 and _keeps_layout(a) else self.replicated for a in avals]
+
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         """Lets traced code name the mesh's axis, as in `shard_map`."""
         return jax.set_mesh(self.mesh) if self.uses_mesh else contextlib.nullcontext()
@@ -67,16 +82,39 @@ class Placement:
         """A program's inputs, with those that are on another device or mesh moved here."""
         here = self.replicated
         return [
-            self.put(a) if isinstance(a, jax.Array) and a.sharding != here else a for a in arrays
+            self.put(a)
+            if isinstance(a, jax.Array) and a.sharding != here and not self._is_ours(a.sharding)
+            else a
+            for a in arrays
         ]
+
+    def move(self, array: Any, sharding: Sharding | None = None) -> jax.Array:
+        """`put`, also of an array that is split over the mesh. Then every process must ask."""
+        sharding = sharding or self.replicated
+        if not isinstance(array, jax.Array) or array.sharding.num_devices == 1:
+            return self.put(array, sharding)
+        if array.sharding.is_equivalent_to(sharding, array.ndim):
+            return array
+        self.before_launch()
+        return jax.jit(_identity, out_shardings=sharding)(array)
+
+    def leaving(self, arrays: Iterable[Any]) -> Iterable[Any]:
+        """A program's results, for another chunk: as they lie, if the wire can keep that."""
+        if self.size == 1:
+            return arrays
+        return (
+            a if _keeps_layout(a) and self._is_ours(a.sharding) else self.local(a) for a in arrays
+        )
+
+    def _is_ours(self, sharding: Any) -> bool:
+        return isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh
 
     def local(self, array: Any) -> Any:
         """The whole of `array` on this rank's device. If sharded, every process must ask."""
         if self.size == 1 or not isinstance(array, jax.Array):
             return array
         if not array.is_fully_replicated:
-            self.before_launch()
-            array = jax.jit(_identity, out_shardings=self.replicated)(array)
+            array = self.move(array)
         return array.addressable_data(0)
 
     def each_local(self, arrays: Iterable[Any]) -> Iterable[Any]:
@@ -127,10 +165,17 @@ class Placement:
         if not hasattr(array, "shape"):  # a Python number
             array = jax.typeof(array)
         sharding = getattr(array, "sharding", None)
-        if not (isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh):
+        if isinstance(sharding, PartitionSpec):  # it comes from another stage's dry run
+            sharding = self.sharding(sharding)
+        elif not self._is_ours(sharding):
             sharding = self.replicated
         weak = getattr(array, "weak_type", False)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=weak)
+
+
+def _keeps_layout(array: Any) -> bool:
+    plain = not (trees.is_key(array) or array.weak_type)
+    return plain and len(array.shape) > 0 and 0 not in array.shape
 
 
 def _identity(array: jax.Array) -> jax.Array:

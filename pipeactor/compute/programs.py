@@ -46,6 +46,7 @@ class DryRun:
 
     def __init__(self) -> None:
         self.launches: list[Launch] = []
+        self._compiled = 0
 
     def launch(self, program: Program, args: Sequence[Any]) -> list[Abstract]:
         placement = program.context.placement
@@ -53,23 +54,32 @@ class DryRun:
         with placement.tracing():
             results = [abstract(result) for result in jax.eval_shape(program.fn, *shapes)]
         self.launches.append(Launch(program, args, results))
+        if placement.size > 1:  # the next stage compiles for the layouts that it is sent
+            for result, sharding in zip(results, program.out_shardings, strict=True):
+                result.sharding = sharding
+            if None in program.out_shardings[: program.leaving]:
+                self.compile()
         return results
 
     def compile(self) -> None:
         """Compile all the programs at once, but for those that need another's layouts."""
-        if not self.launches:
+        launches, self._compiled = self.launches[self._compiled :], len(self.launches)
+        if not launches:
             return
-        context = self.launches[0].program.context
+        context = launches[0].program.context
         with context.compiling(), context.placement.compiler.at_once():
-            for program, args, results in self.launches:
+            for program, args, results in launches:
                 for result, sharding in zip(results, program.begin_compiling(args), strict=True):
                     result.sharding = sharding
-        for program, args, _ in self.launches:
+        for program, args, _ in launches:
             program.compile(args)
 
 
 class Program:
-    """`fn(*arrays) -> arrays`, compiled for the arguments of its first call."""
+    """`fn(*arrays) -> arrays`, compiled for the arguments of its first call.
+
+    Its first `leaving` results go to another chunk.
+    """
 
     def __init__(
         self,
@@ -79,9 +89,10 @@ class Program:
         donate: Sequence[int] = (),
         *,
         frugal: bool = False,
+        leaving: int = 0,
     ) -> None:
-        self.context, self.fn = context, fn
-        self._out_shardings, self._donate, self._frugal = out_shardings, donate, frugal
+        self.context, self.fn, self.leaving = context, fn, leaving
+        self.out_shardings, self.donate, self.frugal = out_shardings, donate, frugal
         self._compilation: Compilation | None = None
         self._compiled: Any = None
         self._awaited: int | None = None
@@ -101,18 +112,18 @@ class Program:
     def begin_compiling(self, args: Sequence[Any]) -> Sequence[Any]:
         """Gives the results' layouts. It waits only if XLA is to choose among several."""
         placement, compilation = self.context.placement, self._begin(args)
-        if placement.uses_mesh and None in self._out_shardings:
+        if placement.uses_mesh and None in self.out_shardings:
             return compilation.result().output_shardings
-        return [sharding or placement.replicated for sharding in self._out_shardings]
+        return [sharding or placement.replicated for sharding in self.out_shardings]
 
     def _begin(self, args: Sequence[Any]) -> Compilation:
         if self._compilation is None or has_failed(self._compilation):
             self._compilation = self.context.placement.begin_compiling(
                 self.fn,
                 args,
-                out_shardings=self._out_shardings,
-                donate=self._donate,
-                frugal=self._frugal,
+                out_shardings=self.out_shardings,
+                donate=self.donate,
+                frugal=self.frugal,
             )
         return self._compilation
 

@@ -51,12 +51,19 @@ class Call(NamedTuple):
 
 
 class LayerGroup:
-    """Consecutive jitted layers, and how their arguments line up as one list of arrays."""
+    """Consecutive jitted layers, and how their arguments line up as one list of arrays.
+
+    If their y `leaves` for another chunk, it keeps its layout. Otherwise this rank gets all of it.
+    """
 
     def __init__(
-        self, layers: Sequence[LoadedLayer], weights: Weights, context: CompileContext
+        self,
+        layers: Sequence[LoadedLayer],
+        weights: Weights,
+        context: CompileContext,
+        leaves: bool = False,
     ) -> None:
-        self.layers, self.weights, self.context = layers, weights, context
+        self.layers, self.weights, self.context, self.leaves = layers, weights, context, leaves
         self.slots = sorted({slot for loaded in layers for slot in loaded.slots.values()})
         self.stateful = [loaded.index for loaded in layers if loaded.has_state]
         self.wants_key = any(loaded.wants_key for loaded in layers)
@@ -106,7 +113,8 @@ class LayerGroup:
 
     def outputs(self, layouts: Sequence[Signature], results: Iterator[Any], call: Call) -> Flat:
         """Take y and then the new states from a program's results."""
-        y = layouts[0].fill(self.context.placement.each_local(results))
+        placement = self.context.placement
+        y = layouts[0].fill((placement.leaving if self.leaves else placement.each_local)(results))
         for index, layout in zip(self.stateful, layouts[1:], strict=False):
             call.states[index] = layout.fill(results)
         return y
@@ -135,7 +143,8 @@ class JittedSegment:
         with blame(self.group.where, self.group.layer):
             layouts, arrays = self.group.inputs(x, call)
             key = (layouts, call.train, call.update if self.group.stateful else Update.DROP)
-            return self._cache.get(key, lambda: self._trace(*key)), arrays
+            split_axes = self.group.context.placement.split_axes(arrays)
+            return self._cache.get((key, split_axes), lambda: self._trace(*key)), arrays
 
     def launch(self, traced: TracedSegment, arrays: list[Any], call: Call) -> Flat:
         group = self.group
@@ -169,8 +178,10 @@ class JittedSegment:
                     room[size] -= 1
                     donate.append(position)
         function = graph.function(graph.inputs, graph.outputs, effects=True)
-        replicated = [group.context.placement.replicated] * len(graph.outputs)
-        program = Program(group.context, function, replicated, donate)
+        placement, leaving = group.context.placement, group.leaves * out_layouts[0].array_count
+        shardings = placement.free_layouts([graph.avals[v] for v in graph.outputs[:leaving]])
+        shardings += [placement.replicated] * (len(graph.outputs) - leaving)
+        program = Program(group.context, function, shardings, donate, leaving=leaving)
         return TracedSegment(graph, out_layouts, program, state, donate)
 
 
@@ -187,6 +198,7 @@ class PlainSegment:
         if call.dry_run is not None:
             x = Flat(x.skeleton, [_zeros(leaf) for leaf in x.leaves])
         with blame(loaded.where, loaded.index):
+            x = Flat(x.skeleton, list(context.placement.each_local(x.leaves)))
             state = None
             if loaded.has_state:
                 state = trees.unflatten(call.states[loaded.index])
@@ -210,12 +222,16 @@ Segment = JittedSegment | PlainSegment
 
 
 def segments(
-    layers: Sequence[LoadedLayer], weights: Weights, context: CompileContext
+    layers: Sequence[LoadedLayer], weights: Weights, context: CompileContext, leaves: bool = False
 ) -> list[Segment]:
+    """With `leaves`, the result is for another chunk, and may stay split over the mesh."""
     made: list[Segment] = []
     for jit, group in itertools.groupby(layers, lambda loaded: loaded.jit):
         if jit:
-            made.append(JittedSegment(LayerGroup(list(group), weights, context)))
+            own = list(group)
+            made.append(
+                JittedSegment(LayerGroup(own, weights, context, leaves and own[-1] is layers[-1]))
+            )
         else:
             made += [PlainSegment(loaded, weights, context) for loaded in group]
     return made

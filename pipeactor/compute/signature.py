@@ -28,6 +28,12 @@ class Abstract:
     sharding: Any = None
     """Known once the program that makes it has been compiled."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another stage has a mesh of its own, so only the spec goes there."""
+        spec = getattr(self.sharding, "spec", self.sharding)
+        spec = spec if isinstance(spec, jax.sharding.PartitionSpec) else None
+        return Abstract, (self.shape, self.dtype, self.weak_type, spec)
+
 
 @dataclass(frozen=True)
 class Static:

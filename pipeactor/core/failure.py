@@ -15,6 +15,12 @@ LOSS = -1
 
 _LONGEST_TEXT = 1 << 16
 _LARGEST_PICKLE = 1 << 20
+_REMEDIES = (
+    "The rank ran out of memory. To need less for activations, use a smaller batch, more "
+    "microbatches with stack=1, the '1f1b' schedule, or jax.checkpoint. To need less for weights "
+    "and the optimizer, use more stages or devices, or replicas with shard_optimizer=True. Ranks "
+    "that share a GPU also share its memory."
+)
 _CLASSES: dict[str, type[errors.StageError]] = {
     "": errors.StageError,
     "value": errors.StageValueError,
@@ -50,6 +56,14 @@ class blame:
             raise Blame(self._where, self._layer, argument=self._argument) from error
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA has no class for it, and gives it another status once it has passed through a program."""
+    if type(error).__name__ not in ("JaxRuntimeError", "XlaRuntimeError", "ValueError"):
+        return isinstance(error, MemoryError)
+    text = str(error.args[0]) if error.args and isinstance(error.args[0], str) else ""
+    return "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
+
+
 class RemoteError(Exception):
     """Stands in for an exception that could not be rebuilt in this process."""
 
@@ -78,7 +92,8 @@ class Failure(NamedTuple):
         if isinstance(error, errors.CheckpointError):
             kind = "checkpoint"
         summary, remote = map(_printable, _formatted(error))
-        message = f"{place} raised {summary}\n\nOn rank {rank}:\n{remote}"
+        remedies = f"{_REMEDIES}\n\n" if is_out_of_memory(error) else ""
+        message = f"{place} raised {summary}\n\n{remedies}On rank {rank}:\n{remote}"
         return cls(rank, topology.coords(rank)[0], layer, kind, summary, message, _pickle(error))
 
     def error(self) -> errors.PipelineError:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.codec.wire import Message
 from pipeactor.transport.sockets.auth import SocketAuth
 from pipeactor.transport.transfer_server import PeerTransfers
@@ -37,6 +38,7 @@ class BulkTransport:
         on_lost: Callable[[int, str], None],
     ) -> None:
         self.device: Any = None
+        self.mesh: StageMesh | None = None
         self.patience = 10.0
         self.peers: dict[int, PeerTransfers] = {}
         self._auth, self._on_arrival, self._on_lost = auth, on_arrival, on_lost
@@ -55,8 +57,9 @@ class BulkTransport:
     def to(self, peer: int) -> PeerTransfers:
         if peer not in self.peers:
             on_fault = functools.partial(self._on_lost, peer)
+            devices = self.mesh.devices if self.mesh else [self.device]
             self.peers[peer] = PeerTransfers(
-                self.device, self._auth.host, self._loop, self._on_arrival, on_fault, self.patience
+                devices, self._auth.host, self._loop, self._on_arrival, on_fault, self.patience
             )
         return self.peers[peer]
 

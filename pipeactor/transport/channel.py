@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Message
 
@@ -36,6 +37,10 @@ class Channel(Protocol):
     heartbeat_timeout: float
     on_one_host: bool
     """Whether all ranks are known to share a host."""
+
+    @property
+    def mesh(self) -> StageMesh | None:
+        """That of this rank's stage, if it has several devices."""
 
     def send(
         self,

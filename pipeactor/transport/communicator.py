@@ -43,11 +43,17 @@ class Communicator:
     def tell(self, to: int, record: Any, payload: Payload | None = None) -> None:
         self.channel.send(to, record, payload, self.generation)
 
-    def pack(self, flat: trees.Flat, *, borrow: bool = False) -> Payload:
-        return payloads.pack(flat, self.device if bulk.is_available() else None, borrow=borrow)
+    def pack(self, flat: trees.Flat, *, borrow: bool = False, whole: bool = False) -> Payload:
+        """Unless `whole`, it takes this rank's parts of what lies on the stage's mesh.
+
+        The stage's other shards must then send theirs, each to the shard of its own number.
+        """
+        device, mesh = self.device if bulk.is_available() else None, self.channel.mesh
+        return payloads.pack(flat, device, borrow=borrow, mesh=None if whole else mesh)
 
     def unpack(self, payload: Payload, *, for_jit: bool = False) -> trees.Flat:
-        return payloads.unpack(payload, self.device, for_jit=for_jit)
+        """All shards of a stage must unpack their parts of a tree in the same order."""
+        return payloads.unpack(payload, self.device, for_jit=for_jit, mesh=self.channel.mesh)
 
     def send(self, to: int, scope: int, tag: Any, payload: Payload, *, alone: bool = False) -> None:
         """`alone` promises that no other message to that rank with this tag is under way."""

@@ -4,6 +4,7 @@ The server trusts its caller completely, and most mistakes end in a hang or in w
 only finished, non-empty, single-device arrays that the sender owns are offered (see `payload`), a
 pull's shapes come from those very arrays, each UUID is random and pulled once, nothing is handed
 on before it has arrived, and a pull that stalls is reported. No server is reused after a fault.
+A lack of memory for a pull is no fault of the peer: the message is handed on with that error.
 """
 
 from __future__ import annotations
@@ -14,14 +15,16 @@ import operator
 import queue
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from pipeactor.core import compat
-from pipeactor.transport.codec.payload import nbytes
+from pipeactor.core.failure import is_out_of_memory
+from pipeactor.core.layouts import is_host
+from pipeactor.transport.codec.payload import Payload, nbytes
 from pipeactor.transport.codec.wire import Message, Offer
 from pipeactor.transport.sockets.addresses import join_address
 
@@ -29,6 +32,7 @@ _CHUNK_BYTES = 1 << 20
 _CHUNKS_AT_ONCE = 4  # each is a buffer that the server keeps
 _SLOWEST_BYTES_PER_SECOND = 2 << 20
 _TICK = 0.25
+_DISCARD_ATTEMPTS = 10  # each after twice as long, so for about four minutes
 
 
 _dtype_name = functools.lru_cache(maxsize=256)(operator.attrgetter("name"))
@@ -44,7 +48,7 @@ class PeerTransfers:
 
     def __init__(
         self,
-        device: Any,
+        devices: Sequence[Any],
         host: str,
         loop: asyncio.AbstractEventLoop,
         on_arrival: Callable[[Message], None],
@@ -56,9 +60,9 @@ class PeerTransfers:
         address = join_address(host, 0)  # the default is every interface
         # Raw buffers save a copy, but donating one would corrupt its pull. Only on a CPU can
         # `offer` rule that out.
-        self._raw = device.platform == "cpu"
+        self._raw = is_host(devices[0])
         self._server: Any = transfer.start_transfer_server(
-            device.client,
+            devices[0].client,
             address,
             [address],
             _CHUNKS_AT_ONCE,
@@ -66,7 +70,8 @@ class PeerTransfers:
             use_raw_buffers=self._raw,
         )
         self._address = self._server.address()
-        self._sharding = jax.sharding.make_single_device_sharding(device)
+        self._places = {device: place for place, device in enumerate(devices)}
+        self._shardings = list(map(jax.sharding.make_single_device_sharding, devices))
         self._loop, self._on_arrival, self._on_fault = loop, on_arrival, on_fault
         self._patience = patience
         self._offered: dict[int, list[Any]] = {}
@@ -94,7 +99,10 @@ class PeerTransfers:
         # While NumPy has a view of a buffer, a program that is given it to overwrite takes a copy.
         self._offered[uuid] = list(map(np.asarray, arrays)) if self._raw else arrays
         self._server.await_pull(uuid, arrays)
-        return Offer(self._address, uuid, [(a.shape, _dtype_name(a.dtype)) for a in arrays])
+        specs = [(a.shape, _dtype_name(a.dtype)) for a in arrays]
+        if len(self._places) == 1:
+            return Offer(self._address, uuid, specs)
+        return Offer(self._address, uuid, specs, [self._places[a.devices().pop()] for a in arrays])
 
     def release(self, uuid: int) -> None:
         self._offered.pop(uuid, None)
@@ -105,8 +113,27 @@ class PeerTransfers:
             try:
                 message.payload.bulk = self._pull(message.offer)
             except Exception as error:
-                self._on_fault(f"a pull from it could not start: {error}")
-                return
+                if not is_out_of_memory(error):
+                    self._on_fault(f"a pull from it could not start: {error}")
+                    return
+                message.payload.error = error.with_traceback(None)
+                self._loop.call_later(_TICK, self._discard, message._replace(payload=None), 1)
+                message = message._replace(offer=None)
+        self._enqueue(message)
+
+    def _discard(self, message: Message, attempt: int) -> None:
+        """Pull what there was no room for, since only that makes the sender's server let go."""
+        if self._closed or message.offer is None:
+            return
+        try:
+            arrays = self._pull(message.offer)
+        except Exception:
+            if attempt < _DISCARD_ATTEMPTS:
+                self._loop.call_later(_TICK * 2**attempt, self._discard, message, attempt + 1)
+        else:
+            self._enqueue(message._replace(record=None, payload=Payload(b"", [], bulk=arrays)))
+
+    def _enqueue(self, message: Message) -> None:
         self._queued += 1
         self._arriving.put(message)
         if self._timer is None:
@@ -116,7 +143,8 @@ class PeerTransfers:
         if self._connection is None:
             self._connection = self._server.connect(offer.address)
         with jax.enable_x64(True):  # or a 64-bit array would be asked for at half its size
-            shapes = [_struct(shape, dtype, self._sharding) for shape, dtype in offer.arrays]
+            places = zip(offer.arrays, offer.devices or [0] * len(offer.arrays), strict=True)
+            shapes = [_struct(*spec, self._shardings[place]) for spec, place in places]
             arrays = self._connection.pull(offer.uuid, shapes)
         self._requested_bytes += sum(map(nbytes, arrays))
         return arrays
@@ -124,15 +152,25 @@ class PeerTransfers:
     def _wait(self) -> None:
         while (message := self._arriving.get()) is not None:
             try:
-                for array in message.payload.bulk if message.payload else ():
-                    self.pulled_bytes += nbytes(array.block_until_ready())
+                if message.payload is not None:
+                    self._await_bulk(message.payload)
             except Exception as error:
                 if not self._closed:
                     self._loop.call_soon_threadsafe(self._on_fault, f"a pull failed: {error}")
                 return
             self._on_arrival(message)
             self._arrived += 1
-            message = array = None  # type: ignore[assignment]  # hold nothing while idle
+            message = None  # hold nothing while idle
+
+    def _await_bulk(self, payload: Payload) -> None:
+        for array in payload.bulk:
+            try:
+                array.block_until_ready()
+            except Exception as error:  # some devices allocate only when the data comes
+                if not is_out_of_memory(error):
+                    raise
+                payload.error = error.with_traceback(None)
+            self.pulled_bytes += nbytes(array)
 
     def _check_progress(self, arrived: int, waited: float) -> None:
         self._timer = None

@@ -6,8 +6,6 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import jax
-
 from pipeactor.checkpoint import manifest, revisions
 from pipeactor.checkpoint.manifest import Manifest
 from pipeactor.checkpoint.state import StateCodec
@@ -48,8 +46,7 @@ class Checkpoints:
                 f"rank {session.rank} does not see {folder}, which rank 0 has just made: every "
                 "rank must see the folder, and only one program may save into it at a time"
             )
-        writes = jax.process_index() == 0  # the shard that Orbax trusts
-        return json.dumps({} if session.replica else self._inventory().write(folder, writes))
+        return json.dumps(self._inventory().write(session, folder))
 
     def publish(self, request: m.Save, shares: Sequence[str]) -> None:
         """On rank 0: make what all ranks have written the checkpoint."""
@@ -90,5 +87,5 @@ class Checkpoints:
         model, training = self._model, self.training
         if model.cut is None:
             return LayerInventory(model, training, self._codecs)
-        optimizer = training.optimizer if training else None
+        optimizer = training.optimizer_state if training else None
         return ModelInventory(model.weights, model.cut.params, model.cut.state, optimizer)

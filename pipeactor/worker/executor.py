@@ -56,6 +56,8 @@ class Executor:
         self.targets: dict[int, Flat] = {}
         self.failure: Failure | None = None
         self.draining = False
+        self._sender: ThreadPoolExecutor | None = None
+        self._sends: list[Future[None]] = []
 
     def load(self, batch: Payload, stack: int = 1) -> None:
         """Take the caller's trees: those of each edge to this stage, and then any targets.
@@ -82,13 +84,19 @@ class Executor:
 
     def run(self, run_pass: RunPass) -> None:
         if self.in_flight is None:
-            self._interpret(run_pass, lambda *job: self.attempt(self._send, *job))
+            self._interpret(run_pass)
             return
-        sends: list[Future[None]] = []
-        with ThreadPoolExecutor(1, "pipeactor-sender") as sender:
-            self._interpret(run_pass, lambda *job: sends.append(sender.submit(self._send, *job)))
-        for finish in (self.in_flight.wait, *(send.result for send in sends)):
+        with ThreadPoolExecutor(1, "pipeactor-sender") as self._sender:
+            self._interpret(run_pass)
+        for finish in (self.in_flight.wait, *(send.result for send in self._sends)):
             self.attempt(finish)
+
+    def send_later(self, send: Callable[..., None], *args: Any) -> None:
+        """During `run`: call `send`, on the thread that sends. Its error is this rank's failure."""
+        if self._sender is None:
+            self.attempt(send, *args)
+        else:
+            self._sends.append(self._sender.submit(send, *args))
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         """Its result, or None once its error has become this rank's failure."""
@@ -107,12 +115,13 @@ class Executor:
         self.failure, self.draining = self.failure or failure, True
         self._trees.clear()
 
-    def _interpret(self, run_pass: RunPass, send: Callable[[Send, Flat | None], Any]) -> None:
+    def _interpret(self, run_pass: RunPass) -> None:
         for each in self._plan.instructions[self._session.stage]:
             if isinstance(each, Recv):
                 self._receive(each)
             elif isinstance(each, Send):
-                send(each, self._trees.pop((each.edge, each.microbatches[0]), None))
+                tree = self._trees.pop((each.edge, each.microbatches[0]), None)
+                self.send_later(self._send, each, tree)
             elif not self.draining:
                 self.attempt(self._run, each, run_pass)
 

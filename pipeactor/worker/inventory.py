@@ -17,6 +17,7 @@ from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
 from pipeactor.worker.replacement import Replacement, replace_array, replace_state
+from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
 from pipeactor.worker.training import Training
 
@@ -29,6 +30,7 @@ class LayerInventory:
     ) -> None:
         self._catalog, self._weights, self._codecs = model.catalog, model.weights, codecs
         self._has_optimizer = training is not None
+        self._optimizer: Any = training and training.optimizer_state
         self._places: dict[int | None, dict[str, tuple[Any, Any]]] = {None: {}}
         """By layer and name, the container of an array and its key there."""
         for index, loaded in model.weights.layers.items():
@@ -37,23 +39,29 @@ class LayerInventory:
                 for info, name in self._names(index).items()
                 if model.catalog.is_original(info)
             }
+        self._state_paths: dict[int | None, dict[str, str]] = {index: {} for index in self._places}
+        """By layer and name, the path of a leaf in the optimizer's state."""
         if training is not None:
             for path, owner in training.optimizer.state_owners.items():
                 layer = None if owner is None else training.trained[owner].layer
-                self._places[layer][f"optimizer{path}"] = (training.optimizer.state, path)
+                self._state_paths[layer][f"optimizer{path}"] = path
 
-    def write(self, folder: Path, writes: bool) -> dict[str, Any]:
-        """The manifest's parts. Every shard helps to gather each layer, and one `writes` it."""
+    def write(self, session: Session, folder: Path) -> dict[str, Any]:
+        """The manifest's parts. The stage's ranks gather each layer, and the first writes it."""
         weights, parts = self._weights, {}
         for index in [*weights.layers, *([None] if 0 in weights.layers else [])]:
+            paths = self._state_paths[index].items()
+            whole = {leaf: self._optimizer.fetch(session, path) for leaf, path in paths}
+            if session.replica:
+                continue
             name, about, held = _part_name(index), {}, self._arrays(index)
             if index is not None and index in self._codecs:
                 codec = self._codecs[index]
                 outline, state = codec.encode(trees.unflatten(weights.states[index]))
                 about = {"state": outline, "initial_state": codec.initial_arrays}
                 held |= state
-            whole = {leaf: weights.placement.on_host(array) for leaf, array in held.items()}
-            if writes:
+            whole |= {leaf: weights.placement.on_host(array) for leaf, array in held.items()}
+            if session.shard == 0:
                 parts[name] = arrays.write(folder / name, whole) | about
                 parts[name]["leaves"] |= self._later_places(index)
         return parts
@@ -72,7 +80,12 @@ class LayerInventory:
             }
             self._check_fit(index, leaves, part.get("initial_state"), folder)
             files.verify(path, part["files"])
-            stored = arrays.read(path, {k: v for k, v in leaves.items() if "tied_to" not in v})
+            ours = self._held_paths(index)
+            others = self._state_paths[index].keys() - ours
+            wanted = {k: v for k, v in leaves.items() if "tied_to" not in v and k not in others}
+            stored = arrays.read(path, wanted)
+            for leaf, state_path in ours.items():
+                changes += self._optimizer.replace(state_path, stored[leaf])
             for leaf, place in self._places[index].items():
                 changes.append(replace_array(self._weights, *place, stored[leaf]))
             if index is not None and index in self._codecs:
@@ -87,8 +100,10 @@ class LayerInventory:
         ours = self._records(0) | self._records(None)
         ours |= {name: record(jnp.asarray(leaf)) for name, leaf in present.items()}
         stored = tree.StoredTree(folder, found, ours, state, self._has_optimizer)
-        places = self._places[0] | self._places[None]
+        places = self._places[0]
         changes = [replace_array(self._weights, *places[n], stored.read(n)) for n in places]
+        for name, path in (self._held_paths(0) | self._held_paths(None)).items():
+            changes += self._optimizer.replace(path, stored.read(name))
         if self._codecs:
             values = map(stored.read, present)
             state = jax.tree.map(lambda x: _like(x, next(values)) if tree.is_array(x) else x, state)
@@ -112,6 +127,12 @@ class LayerInventory:
         if (initial_state is None) == (index in self._codecs):
             raise CheckpointError(f"{folder} is for another model: only one has the state{where}")
 
+    def _held_paths(self, layer: int | None) -> dict[str, str]:
+        """Those of `_state_paths` of which this replica has a part."""
+        return {
+            n: path for n, path in self._state_paths[layer].items() if self._optimizer.is_held(path)
+        }
+
     def _names(self, layer: int) -> dict[LeafInfo, str]:
         infos = self._catalog.entries[layer].infos
         names = arrays.leaf_names("params", {info.position: info.path for info in infos})
@@ -123,6 +144,8 @@ class LayerInventory:
 
     def _records(self, layer: int | None) -> dict[str, Record]:
         records = {name: record(array) for name, array in self._arrays(layer).items()}
+        for name, path in self._state_paths[layer].items():
+            records[name] = record(self._optimizer.optimizer.whole_state[path])
         return records | self._later_places(layer)
 
     def _later_places(self, layer: int | None) -> dict[str, Record]:

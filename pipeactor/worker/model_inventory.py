@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,16 @@ from pipeactor.checkpoint.tree import StoredTree
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
 from pipeactor.model.layout import Layout, Part, describe_types
+from pipeactor.worker.optimizer_state import OptimizerState
 from pipeactor.worker.replacement import Replacement, replace_array, replace_state
-
-if TYPE_CHECKING:
-    from pipeactor.compute.optimizer import SplitOptimizer
+from pipeactor.worker.session import Session
 
 
 class _Held(NamedTuple):
-    """The array `holder[key]`, which is the leaf `name` or a part of it. One stage `writes` it."""
+    """The array `holder[key]`, which is the leaf `name` or a part of it. One stage `writes` it.
+
+    The holder of a leaf of the optimizer's is the `OptimizerState`.
+    """
 
     name: str
     part: zarr.LeafRange | None
@@ -41,34 +43,42 @@ class ModelInventory:
         weights: Weights,
         params: Layout,
         state: Layout | None,
-        optimizer: SplitOptimizer | None,
+        optimizer: OptimizerState | None,
     ) -> None:
         self._weights, self._params, self._state = weights, params, state
         self._optimizer, self._first = optimizer, 0 in weights.layers
         self._names = _names("params", params)
         self._state_names = _names("state", state) if state else {}
 
-    def write(self, folder: Path, writes: bool) -> dict[str, Any]:
-        """The manifest's parts. Every shard helps to gather each array, and one `writes` it."""
+    def write(self, session: Session, folder: Path) -> dict[str, Any]:
+        """The manifest's parts. The stage's ranks gather each array, and the first writes it."""
+        writes = session.replica == session.shard == 0
         shares = [{"leaves": self._later_places(), "files": {}, "initial_state": self._initial()}]
         for held in [*self._held_params(), *self._held_state(), *self._held_by_optimizer()]:
-            if held.writes:
+            if held.writes and isinstance(held.holder, OptimizerState):
+                whole = held.holder.fetch(session, held.key)
+            elif held.writes and session.replica == 0:
                 whole = self._weights.placement.on_host(held.holder[held.key])
-                if writes:
-                    shares.append(zarr.write(folder / manifest.ARRAYS, held.name, whole, held.part))
+            else:
+                continue
+            if writes:
+                shares.append(zarr.write(folder / manifest.ARRAYS, held.name, whole, held.part))
         return manifest.merge({manifest.ARRAYS: share} for share in shares) if writes else {}
 
     def read(self, folder: Path, found: Manifest) -> list[Replacement]:
         ours = {self._names[i]: arrays.record(leaf) for i, leaf in self._params.leaves.items()}
         ours |= self._later_places() | self._initial()
-        for path, slot in self._optimizer.whole_state.items() if self._optimizer else ():
+        for path, slot in self._optimizer.optimizer.whole_state.items() if self._optimizer else ():
             ours[f"optimizer{path}"] = arrays.record(slot)
         like = self._state and self._state.tree(dict.fromkeys(self._state.leaves, 0))
         stored = StoredTree(folder, found, ours, like, self._optimizer is not None)
         changes = [
             replace_array(self._weights, held.holder, held.key, stored.read(held.name, held.part))
-            for held in [*self._held_params(), *self._held_by_optimizer()]
+            for held in self._held_params()
         ]
+        for held in self._held_by_optimizer():
+            if held.holder.is_held(held.key):
+                changes += held.holder.replace(held.key, stored.read(held.name, held.part))
         return changes + [self._read_state(stored, chunk) for chunk in self._weights.states]
 
     def _read_state(self, stored: StoredTree, chunk: int) -> Replacement:
@@ -105,12 +115,13 @@ class ModelInventory:
                 yield _Held(self._state_names[part.leaf], _slice(self._state, part), held, index)
 
     def _held_by_optimizer(self) -> Iterator[_Held]:
-        if (optimizer := self._optimizer) is None:
+        if self._optimizer is None:
             return
+        optimizer = self._optimizer.optimizer
         for key, (path, slicing, span) in optimizer.state_slices.items():
             part = zarr.LeafRange(*span, slicing.bounds) if slicing and span else None
             writes = self._first or optimizer.state_owners[key] is not None
-            yield _Held(f"optimizer{path}", part, optimizer.state, key, writes)
+            yield _Held(f"optimizer{path}", part, self._optimizer, key, writes)
 
     def _later_places(self) -> dict[str, Record]:
         """The records of the leaves that the user has tied to an earlier one."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from pipeactor.compute import signature
 from pipeactor.compute.backward import WEIGHT
-from pipeactor.compute.chunk import Gradients, Microbatch, TrainingChunk
+from pipeactor.compute.chunk import Gradients, Microbatch, OnReady, TrainingChunk
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.objective import LossAccumulator
 from pipeactor.compute.segments import Call
@@ -40,7 +40,10 @@ class _Saved(NamedTuple):
 
 
 class Passes:
-    """A `RunPass` for the executor. It collects the losses, and threads the states of `call`."""
+    """A `RunPass` for the executor. It collects the losses, and threads the states of `call`.
+
+    `on_ready` is by chunk and microbatch, for those that `TrainingChunk.forward` is to give one.
+    """
 
     def __init__(
         self,
@@ -50,9 +53,10 @@ class Passes:
         step: Step,
         targets: Mapping[int, Flat],
         recorder: Recorder,
+        on_ready: Mapping[tuple[int, int], OnReady],
     ) -> None:
         self._chunks, self._keys, self._call, self._step = chunks, keys, call, step
-        self._targets, self._recorder = targets, recorder
+        self._targets, self._recorder, self._on_ready = targets, recorder, on_ready
         self._saved: dict[tuple[int, int], _Saved] = {}
         self._losses, self._unread, self._unread_bytes = LossAccumulator(), list[Flat](), 0
 
@@ -99,8 +103,9 @@ class Passes:
                 else self._keys.for_stack(*place, call.stack)
             )
             call = call._replace(key=key)
+        on_ready = self._on_ready.get((run.chunk, index))
         if run.writes:
-            y, microbatch = chunk.forward(x, active, call)
+            y, microbatch = chunk.forward(x, active, call, None, None, on_ready)
             outputs = trees.separate(y, len(run.writes))
             saved = self._saved[run.chunk, index] = _Saved(microbatch, starts, _starts(outputs))
             wanted = _by_edge(microbatch.active if microbatch else (), saved.output_starts)
@@ -108,7 +113,7 @@ class Passes:
             return [Flat(y.skeleton, [*y.leaves, bits]) for y, bits in pairs]
         targets = self._targets[index], step.shares[index]
         y, microbatch = chunk.forward(
-            x, active, call, targets, run.fused and run.fused is Kind.INPUT_GRAD
+            x, active, call, targets, run.fused and run.fused is Kind.INPUT_GRAD, on_ready
         )
         self._saved[run.chunk, index] = _Saved(microbatch, starts, [])
         if run.fused is not None and microbatch is not None:

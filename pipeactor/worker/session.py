@@ -39,6 +39,7 @@ class Session:
             "all": list(range(self.topology.size)),
             "stages": self.stage_ranks,
             "replicas": self.topology.peers(self.rank, "replicas"),
+            "grid": list(range(self.shard, self.topology.size, self.topology.shards)),
         }
         self.begin(0)
 
@@ -47,7 +48,10 @@ class Session:
         self._teams: dict[str, Team] = {}
 
     def team(self, name: str) -> Team:
-        """This request's team of "all" ranks, or of this one's "stages" or "replicas"."""
+        """This request's team of "all" ranks, or of this one's "stages" or "replicas".
+
+        The "grid" has the ranks with this shard number: each stage's replicas in turn.
+        """
         if name not in self._teams:
             self._teams[name] = Team(self.comm, self._members[name], name, self.scope)
         return self._teams[name]

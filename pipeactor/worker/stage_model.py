@@ -12,6 +12,7 @@ from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext
 from pipeactor.compute.weights import Weights
 from pipeactor.core.layer import Layer
+from pipeactor.core.layouts import split_axis
 from pipeactor.model.chunks import Chunk
 from pipeactor.plan.partition import Partition
 from pipeactor.protocol.messages import Load
@@ -57,7 +58,7 @@ class StageModel:
             for chunk in partition.chunks_on(session.stage)
         }
         self.segments = {
-            chunk: segments.segments(own, self.weights, self.context)
+            chunk: segments.segments(own, self.weights, self.context, chunk < partition.chunks - 1)
             for chunk, own in self.layers.items()
         }
         self.plain_chunks = {chunk for chunk, own in self.layers.items() if not own[0].jit}
@@ -83,6 +84,7 @@ class StageModel:
                 if loaded.jit
                 else None,
                 loaded.jit,
+                {i: split_axis(self.weights.shardings[slot]) for i, slot in loaded.slots.items()},
             )
             for index, loaded in self.weights.layers.items()
         }

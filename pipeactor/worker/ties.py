@@ -29,7 +29,7 @@ def spread(
             value = owned(slot)
             for stage in others:
                 # It is next overwritten after an agreement, which the receiver joins later.
-                complete(team.send(value, stage, ("value", name), borrow=True))
+                complete(team.send(value, stage, ("value", name), borrow=True, whole=False))
     for name, slot, (owner, *_) in held:
         if owner != session.stage:
             received[slot] = complete(team.recv(owner, ("value", name)))
@@ -40,12 +40,14 @@ def share_values(
     session: Session, catalog: Catalog, weights: Weights, names: Iterable[str]
 ) -> None:
     """Give every holder the owner's bits."""
-    for slot, value in spread(session, catalog, weights, names, weights.whole).items():
+    for slot, value in spread(session, catalog, weights, names, weights.arrays.__getitem__).items():
         # Only an owner donates its leaf, so what has arrived need not be copied.
         sharding = weights.shardings[slot]
         plain = sharding is None or not isinstance(value, jax.Array)
-        placed = weights.place(slot, value) if plain else weights.placement.put(value, sharding)
-        weights.arrays[slot] = placed
+        if plain:
+            weights.arrays[slot] = weights.place(slot, weights.placement.local(value))
+        else:
+            weights.arrays[slot] = weights.placement.move(value, sharding)
 
 
 def collect_gradients(
@@ -60,14 +62,14 @@ def collect_gradients(
     held = _held(catalog, weights, names)
     for name, slot, (owner, *_) in held:
         if owner != session.stage:
-            ours = placement.local(accumulators[slot])
-            complete(team.send(ours, owner, ("gradient", name), borrow=True))
+            ours = accumulators[slot]
+            complete(team.send(ours, owner, ("gradient", name), borrow=True, whole=False))
     for name, slot, (owner, *others) in held:
         for stage in others if owner == session.stage else ():
             theirs = complete(team.recv(stage, ("gradient", name)))
             combine = jnp.maximum if weights.infos[slot].takes_maximum else jnp.add
             ours = accumulators[slot]
-            accumulators[slot] = combine(ours, placement.put(theirs, ours.sharding))
+            accumulators[slot] = combine(ours, placement.move(theirs, ours.sharding))
 
 
 def _held(

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.compute import dispatch
+from pipeactor.compute import buckets, dispatch, memory
 from pipeactor.compute.chunk import TrainingChunk
 from pipeactor.compute.objective import LossAccumulator, Objective
 from pipeactor.compute.programs import DryRun, Program
 from pipeactor.compute.segments import Call, Update
 from pipeactor.core.failure import Failure, blame
+from pipeactor.core.layouts import stays_on_device
 from pipeactor.core.trees import Flat
 from pipeactor.model.trained import trained_leaves
 from pipeactor.plan.steps import plan_step
@@ -22,9 +27,13 @@ from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.worker import replication, ties
 from pipeactor.worker.executor import Executor
+from pipeactor.worker.optimizer_state import OptimizerState
 from pipeactor.worker.passes import Passes
+from pipeactor.worker.reducer import Reducer
 from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
+
+logger = logging.getLogger("pipeactor")
 
 
 class TrainConfig(NamedTuple):
@@ -67,6 +76,8 @@ class Training:
         """By slot. Empty while they would have to be zeroed."""
         self._trainable = [slot for slot, info in enumerate(weights.infos) if info.trainable]
         self._ties = [name for name, (first, *_) in catalog.ties.items() if first.trainable]
+        replicas = session.topology.replicas
+        self._on_device = replicas > 1 and stays_on_device(weights.placement.device)
         self.chunks = {
             chunk: TrainingChunk(
                 layers,
@@ -74,6 +85,7 @@ class Training:
                 model.context,
                 config.objective if chunk == last else None,
                 self._grad_accumulators,
+                buckets.BUCKET_BYTES if self._on_device else None,
             )
             for chunk, layers in model.layers.items()
         }
@@ -95,8 +107,11 @@ class Training:
             for info, owner in zip(self.trained, owners, strict=True)
             if owner == session.stage
         ]
-        self._maximized = [slot for slot in self._owned if weights.infos[slot].takes_maximum]
         shardings: list[Any] = [weights.shardings[slot] for slot in self._owned]
+        sharing = None
+        if config.shard_optimizer and replicas > 1:
+            axes = [catalog.entries[i.layer].split_axes.get(i.position) for i in self.trained]
+            sharing = optimizer.Replicas(replicas, session.replica, axes)
         with blame("optimizer", argument=True), session.recorder.span("compile"):
             self.optimizer = optimizer.SplitOptimizer(
                 config.optimizer,
@@ -106,21 +121,40 @@ class Training:
                 weights.placement,
                 shardings,
                 slicings,
+                sharing,
             )
             self.optimizer.compile()
+        if sharing and self.optimizer.shares is None and session.rank == 0:
+            logger.warning(
+                "shard_optimizer has no effect, since the optimizer joins the tensors of several "
+                "leaves, as optax.flatten does; every replica keeps all of its stage's state"
+            )
+        self.optimizer_state = OptimizerState(self.optimizer, weights)
+        self._reducer = Reducer(
+            session, model, self._grad_accumulators, self._owned, self._ties, self.optimizer.shares
+        )
 
     def init_optimizer(self, session: Session) -> None:
+        self._reducer.require_agreement(session)
         with blame("optimizer", argument=True), session.recorder.span("compile"):
-            self.optimizer.init(self._parameters(), lambda values: _exchange(session, values))
+            self.optimizer.init(self._reducer.parameters(), self._exchange(session))
 
     def drop_optimizer_state(self, session: Session) -> None:
         """Free all that a snapshot will replace, so that a recovery needs no more memory."""
         self.drop_gradients()
+        self._reducer.require_agreement(session)
         with blame("optimizer", argument=True):
-            self.optimizer.drop_state(lambda values: _exchange(session, values))
+            self.optimizer.drop_state(self._exchange(session))
 
     def drop_gradients(self) -> None:
         self._grad_accumulators.clear()
+        self._reducer.drop_totals()
+
+    def discard_passes(self, step: Step) -> None:
+        """On all ranks together, before they run the step's passes again."""
+        if step.mode != "evaluate":
+            self._reducer.discard()
+        self.drop_gradients()
 
     def run_passes(
         self,
@@ -142,8 +176,15 @@ class Training:
             executor.attempt(self._zero_missing_accumulators)
         update = Update.REPLACE if train else Update.DROP
         call = Call(dict(model.weights.states), None, train, update, dry_run, step.stack, in_flight)
+        on_ready = self._reducer.begin(session, step, executor, plan, self.chunks) if train else {}
         passes = Passes(
-            chunks or self.chunks, model.keys, call, step, executor.targets, session.recorder
+            chunks or self.chunks,
+            model.keys,
+            call,
+            step,
+            executor.targets,
+            session.recorder,
+            on_ready,
         )
         try:
             executor.run(passes)
@@ -155,28 +196,20 @@ class Training:
 
     def reduce_gradients(self, session: Session, weight: float) -> None:
         """Give each leaf's owner the total of all its places and replicas."""
-        model, totals = self._model, self._grad_accumulators
-        if self._ties or session.topology.replicas > 1:
-            with session.recorder.span("reduce"):
-                ties.collect_gradients(session, model.catalog, model.weights, self._ties, totals)
-                summed = [slot for slot in self._owned if slot not in self._maximized]
-                for op, slots in (("sum", summed), ("max", self._maximized)):
-                    if slots and session.topology.replicas > 1:
-                        ours = [totals[slot] for slot in slots]
-                        reduced = replication.reduce_arrays(session.team("replicas"), ours, op)
-                        totals.update(zip(slots, reduced, strict=True))
-        for slot in self._maximized:  # every accumulator is divided by the weight later
-            totals[slot] = totals[slot] * weight
+        self._reducer.finish(session, weight)
 
     def gradients(self, session: Session, weight: float) -> dict[int, Any] | None:
         """By layer, its tree of gradients, with a tied leaf's total at each of its places."""
         if session.replica != 0:
             return None
         weights = self._model.weights
-        totals = {s: weights.placement.local(self._grad_accumulators[s]) for s in self._owned}
+        totals = {slot: self._grad_accumulators[slot] for slot in self._owned}
         totals |= ties.spread(session, self._model.catalog, weights, self._ties, totals.__getitem__)
         gradients = {
-            slot: np.asarray(np.asarray(total) / (weight or 1.0), weights.infos[slot].dtype)
+            slot: np.asarray(
+                np.asarray(weights.placement.on_host(total)) / (weight or 1.0),
+                weights.infos[slot].dtype,
+            )
             for slot, total in totals.items()
         }
         return {
@@ -189,11 +222,12 @@ class Training:
     ) -> PendingStep:
         if states and session.topology.replicas > 1:
             states = replication.merge_states(session.team("replicas"), states, self._model.weights)
-        totals = [self._grad_accumulators[slot] for slot in self._owned]
         with session.recorder.span("update"):
-            update = self.optimizer.prepare(
-                self._parameters(), totals, weight, lambda values: _exchange(session, values)
-            )
+            parameters, totals = self._reducer.parameters(), self._reducer.totals()
+            update = self.optimizer.prepare(parameters, totals, weight, self._exchange(session))
+            # The update overwrites the weights, so it must not run out of memory half-way.
+            devices = self._model.weights.placement.mesh.local_devices
+            memory.require_room(devices, self.optimizer.scratch_bytes)
         return PendingStep(update.grad_norm, update.finite, update, states)
 
     def apply_update(self, session: Session, pending: PendingStep) -> None:
@@ -201,17 +235,22 @@ class Training:
         with session.recorder.span("update"):
             self.drop_gradients()
             parameters, zeroed = self.optimizer.apply(pending.update)
-            for slot, parameter in zip(self._owned, parameters, strict=True):
-                weights.arrays[slot] = parameter
-            self._grad_accumulators.update(zip(self._owned, zeroed, strict=True))
-            self._zero_missing_accumulators()  # those of tied leaves that another stage owns
+            pending.update.arrays.clear()  # the weights that arrive below take the gradients' room
+            self._grad_accumulators.update(zip(self._owned, zeroed, strict=False))
             weights.states.update(pending.states)
+        self._reducer.set_parameters(session, parameters)
         if self._ties:
             with session.recorder.span("reduce"):
                 ties.share_values(session, self._model.catalog, weights, self._ties)
+        # Ahead of the next step, which tries again and reports a failure. Shards must do it alike.
+        if session.topology.shards == 1 and len(self._grad_accumulators) < len(self._trainable):
+            with session.recorder.span("update"), contextlib.suppress(jax.errors.JaxRuntimeError):
+                self._zero_missing_accumulators()
 
-    def _parameters(self) -> list[Any]:
-        return [self._model.weights.arrays[slot] for slot in self._owned]
+    def _exchange(self, session: Session) -> Callable[[Any], list[Any]]:
+        return functools.partial(
+            _exchange, session, "grid" if self._reducer.is_sharded else "stages"
+        )
 
     def _zero_missing_accumulators(self) -> None:
         slots = tuple(slot for slot in self._trainable if slot not in self._grad_accumulators)
@@ -228,7 +267,7 @@ class Training:
         self._grad_accumulators.update(zip(slots, self._zeros[slots]([]), strict=True))
 
 
-def _exchange(session: Session, values: Any) -> list[Any]:
-    """Every stage's scalars for the optimizer."""
+def _exchange(session: Session, team: str, values: Any) -> list[Any]:
+    """Every member's scalars for the optimizer."""
     with session.recorder.span("reduce"):
-        return session.agree("stages", Vote(["optimizer"], values))
+        return session.agree(team, Vote(["optimizer"], values))

@@ -37,7 +37,7 @@ class StepTransaction:
         session, step, training = self.session, self.request, self.training
         losses, states = self._run_passes(step)
         if losses.weightless and step.stack > 1:  # a stack's sum cannot leave one out
-            training.drop_gradients()
+            training.discard_passes(step)
             losses, states = self._run_passes(step._replace(stack=1))
         result: dict[str, Any] = {"loss": losses.loss, "aux": losses.mean_metrics()}
         if step.mode != "evaluate":

@@ -70,7 +70,7 @@ class Process:
 
     on_message: OnMessage
     on_lost: OnLost
-    on_one_host = False
+    on_one_host, mesh = False, None
 
     def __init__(self, world: World, rank: int) -> None:
         self.world, self.rank, self.pid = world, rank, next(world.pids)

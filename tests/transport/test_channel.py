@@ -13,6 +13,7 @@ from pipeactor.transport.codec import payload, wire
 from pipeactor.transport.records import Data
 from pipeactor.transport.sockets.auth import SocketAuth
 from pipeactor.transport.sockets.channel import SocketChannel
+from pipeactor.transport.transfer_server import PeerTransfers
 from tests.support import eventually, reserved_port
 
 pytestmark = pytest.mark.quick
@@ -187,3 +188,22 @@ async def test_an_oversized_frame_costs_only_its_senders_link(ends):
     b.send(1, "still here")
     await eventually(lambda: b.messages)
     assert b.trees() == ["still here"]
+
+
+async def test_a_pull_without_room_fails_its_message_and_is_discarded_later(ends, monkeypatch):
+    a, b = ends
+    huge = wire.Offer("127.0.0.1:1", 7, [((1 << 24, 1 << 24), "float32")])
+    pull, attempts = PeerTransfers._pull, []
+
+    def first_too_large(self, offer):
+        attempts.append(offer)
+        return pull(self, huge._replace(address=offer.address) if len(attempts) == 1 else offer)
+
+    monkeypatch.setattr(PeerTransfers, "_pull", first_too_large)
+    for value in range(2):
+        a.send(1, jnp.full(1 << 17, value))
+    await eventually(lambda: len(b.messages) == 2 and not a.channel.bulk.pinned_bytes)
+    with pytest.raises(Exception, match="Out of memory"):
+        payload.unpack(b.messages.pop(0).payload)
+    assert [int(array[-1]) for array in b.trees()] == [1]
+    assert (len(attempts), b.losses) == (3, [])

@@ -144,3 +144,12 @@ def test_the_limits_on_depth_leaves_and_header():
 def test_a_damaged_header_is_refused_cleanly(data):
     with pytest.raises(wire.MalformedError):
         CODEC.decode(memoryview(AUTH_TAG + data), [])
+
+
+def test_on_an_accelerator_all_jax_arrays_are_pulled_and_no_numpy_array_is(monkeypatch):
+    monkeypatch.setenv("PIPEACTOR_STAY_ON_DEVICE", "1")
+    tree = [np.ones(1 << 20), jnp.ones(3), jnp.zeros(0), jnp.array(True)]
+    with jax.transfer_guard("disallow_explicit"):
+        packed = payload.pack_tree(tree, jax.devices()[0], borrow=True)
+    assert [array.shape for array in packed.bulk] == [(3,), ()]
+    assert_identical(round_trip(tree, jax.devices()[0]), tree)

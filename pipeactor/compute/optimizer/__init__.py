@@ -2,6 +2,7 @@
 
 from pipeactor.compute.optimizer.gradient import sum_dtype
 from pipeactor.compute.optimizer.programs import Exchange
+from pipeactor.compute.optimizer.sharding import Replicas
 from pipeactor.compute.optimizer.split import PendingUpdate, SplitOptimizer
 
-__all__ = ["Exchange", "PendingUpdate", "SplitOptimizer", "sum_dtype"]
+__all__ = ["Exchange", "PendingUpdate", "Replicas", "SplitOptimizer", "sum_dtype"]

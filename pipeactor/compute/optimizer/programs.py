@@ -32,6 +32,10 @@ class BoundProgram(NamedTuple):
         self.placement.before_launch()
         return self.compilation.result()(*[arrays[position] for position in self.positions])
 
+    def scratch_bytes(self) -> int:
+        """The memory that it needs on each device, besides its arguments and results."""
+        return getattr(self.compilation.result().memory_analysis(), "temp_size_in_bytes", 0)
+
     def finish(self, arrays: Sequence[Any]) -> list[jax.Array]:
         """Run and wait, so that no two programs hold temporaries at once."""
         results = self(arrays)

@@ -15,13 +15,20 @@ LARGEST_GATHER = 2**22
 """A value with so many entries may be sent whole to every stage, as stacked biases are."""
 
 
-def in_slices(traced: TracedOptimizer, slicings: Mapping[int, Slicing]) -> TracedOptimizer:
-    """`slicings` is by the parameter's index. State that is made from slices is sliced too."""
+def in_slices(
+    traced: TracedOptimizer, slicings: Mapping[int, Slicing], *, strict: bool = True
+) -> TracedOptimizer:
+    """`slicings` is by the parameter's index. State that is made from slices is sliced too.
+
+    If `strict`, it raises ValueError where a large value would have to be put together.
+    """
     params = [slicings.get(index) for index in range(len(traced.params))]
     state = _state_slicings(traced, params)
     sliced = copy.copy(traced)
-    sliced.init = _slice(traced, traced.init, params, state)
-    sliced.update = _slice(traced, traced.update, [*params, *state, *params], [*params, *state])
+    sliced.init = _slice(traced, traced.init, params, state, strict)
+    sliced.update = _slice(
+        traced, traced.update, [*params, *state, *params], [*params, *state], strict
+    )
     sliced.params, sliced.names, sliced.state = [], [], {}
     for param, name, slicing in zip(traced.params, traced.names, params, strict=True):
         for span in slicing.spans if slicing else [None]:
@@ -57,10 +64,11 @@ def _slice(
     graph: Graph,
     inputs: Sequence[Slicing | None],
     outputs: Sequence[Slicing | None],
+    strict: bool,
 ) -> SlicedGraph:
     given = _by_value(graph, inputs)
     sliced = SlicedGraph(graph, given, dict(enumerate(outputs)))
-    for value, reader in sliced.gathers:
+    for value, reader in sliced.gathers if strict else ():
         if math.prod(shape := graph.avals[value].shape) > LARGEST_GATHER:
             names = [*traced.names, *(f"state{path}" for path in traced.state), *traced.names]
             name = names[graph.inputs.index(_origin(graph, sliced.slicings, value))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,9 +16,11 @@ from pipeactor.compute.optimizer.gradient import NO_NORMS, partial_norm, whole_n
 from pipeactor.compute.optimizer.parts import UpdatePart, divide
 from pipeactor.compute.optimizer.plan import ExchangePlan
 from pipeactor.compute.optimizer.programs import BoundProgram, Exchange, StagePrograms
+from pipeactor.compute.optimizer.sharding import Divider, Division, Replicas
 from pipeactor.compute.optimizer.slices import in_slices
 from pipeactor.compute.optimizer.tracing import TracedOptimizer
 from pipeactor.compute.placement import Placement
+from pipeactor.compute.shares import Share
 from pipeactor.compute.slicing import Slicing
 
 
@@ -36,6 +39,9 @@ class SplitOptimizer:
     stage's leaves. A leaf whose index is in `slicings` counts as one leaf for each slice, here and
     in every method. Only traces. Raises `ValueError` if the optimizer cannot be split.
 
+    With `replicas`, this one keeps only some `shares` of the stage's leaves. They then take the
+    place of the leaves in every method, and an `Exchange` is among all replicas of all stages.
+
     Inside, a parameter, state leaf or sum goes by its value among the update graph's inputs.
     """
 
@@ -48,14 +54,58 @@ class SplitOptimizer:
         placement: Placement,
         shardings: Sequence[Sharding],
         slicings: Mapping[int, Slicing] | None = None,
+        replicas: Replicas | None = None,
     ) -> None:
         traced = TracedOptimizer(optimizer, model)
         if slicings:
             traced = in_slices(traced, slicings)
-        init, update, count = traced.init, traced.update, len(traced.params)
         state_homes = ownership.state_owners(traced, model)
+        plans = _plans(traced, state_homes, owners)
+        self._describe_state(traced, state_homes, owners, stage)
+        self.shares: list[list[Share]] | None = None
+        """Of each of this stage's leaves. None unless the replicas divide the optimizer."""
+        self.state_parts: dict[str, dict[str, Share]] = {}
+        """For each leaf of `state_owners` that they divide, the keys of its parts in `state`."""
+        if replicas is not None:
+            divider = Divider(traced, owners, state_homes, replicas)
+            if found := _first_that_works(divider, owners, replicas.size):
+                (traced, shares, state_homes, self.state_parts), holders, plans = found
+                self.shares = [own for own, s in zip(shares, owners, strict=True) if s == stage]
+                pairs = zip(self.shares, shardings, strict=True)
+                shardings = [s for own, s in pairs for each in own if each.replica == replicas.rank]
+                owners, stage = holders, stage * replicas.size + replicas.rank
+        self._bind(traced, state_homes, plans, owners, stage, placement, shardings)
+
+    def _describe_state(
+        self,
+        traced: TracedOptimizer,
+        homes: Sequence[int | None],
+        owners: Sequence[int],
+        stage: int,
+    ) -> None:
+        pairs = zip(traced.state, homes, strict=True)
+        self.state_owners = {n: home for n, home in pairs if home is None or owners[home] == stage}
+        """By its path in the whole state, the parameter of each leaf here; None if replicated."""
+        self.state_slices = {name: traced.state[name] for name in self.state_owners}
+        """Which leaf of the whole state each of them is, or is a slice of."""
+        self.whole_state = traced.layout.slots
+        """The type of every stage's leaves, whole, by path."""
+        self.state_layout = traced.layout
+        """Its `load` makes the optimizer's own tree of those."""
+
+    def _bind(
+        self,
+        traced: TracedOptimizer,
+        state_homes: list[int | None],
+        plans: tuple[ExchangePlan, ExchangePlan],
+        owners: Sequence[int],
+        stage: int,
+        placement: Placement,
+        shardings: Sequence[Sharding],
+    ) -> None:
+        init, update, count = traced.init, traced.update, len(traced.params)
         homes = ownership.update_input_homes(traced, state_homes)
-        init_plan, plan = _plans(traced, state_homes, owners)
+        init_plan, plan = plans
         self._fingerprint = np.array([init_plan.fingerprint(), plan.fingerprint()], np.uint32)
         self._part = {value: plan.parts[home] for value, home in homes.items()}
 
@@ -72,13 +122,7 @@ class SplitOptimizer:
         self._initial = dict(zip(state, init.outputs, strict=True))
         self._updated = dict(zip(update.inputs[: -count - 1], update.outputs, strict=True))
         self.state: dict[str, jax.Array] = {}
-        """This stage's share and the replicated leaves, by their paths in the whole state."""
-        self.state_owners = {name: homes.get(value) for value, name in self._names.items()}
-        """The index of the parameter that each of them belongs to; None if replicated."""
-        self.state_slices = {name: traced.state[name] for name in self._names.values()}
-        """Which leaf of the whole state each of them is, or is a slice of."""
-        self.whole_state = traced.layout.slots
-        """The type of every stage's leaves, whole, by path."""
+        """The arrays of `state_owners`, or this replica's `state_parts` in their place."""
 
         sharding_of = dict(zip(map(homes.get, self._params), shardings, strict=True))
         self._shapes: dict[int, Any] = {}
@@ -114,6 +158,8 @@ class SplitOptimizer:
         """Compile every program that `prepare` and `apply` run."""
         with self._compiler.at_once():
             self._begin_compiling()
+        self.scratch_bytes = max(program.scratch_bytes() for program, _ in self._appliers)
+        """What `apply` needs on each device for a moment."""
 
     def _begin_compiling(self) -> None:
         programs = self._update
@@ -128,7 +174,7 @@ class SplitOptimizer:
                 outputs, self._shardings(values), donate=set(values), effects_of=part
             )
             self._appliers.append((program, values))
-        if self._accumulators:
+        if self._accumulators and self.shares is None:  # a share's total is not used again
             self._appliers.append(
                 (programs.compile_zeroing(self._accumulators), self._accumulators)
             )
@@ -161,14 +207,16 @@ class SplitOptimizer:
         return PendingUpdate(*whole_norm([vectors[-1] for vectors in gathered]), arrays)
 
     def apply(self, pending: PendingUpdate) -> tuple[list[jax.Array], list[jax.Array]]:
-        """New parameters and zeroed accumulators, in the old ones' memory. Updates `state`."""
+        """New parameters and zeroed accumulators, in the old ones' memory. Updates `state`.
+
+        With `shares` it gives no accumulators.
+        """
         results: dict[int, jax.Array] = {}
         for program, values in self._appliers:
             results.update(zip(values, program.finish(pending.arrays), strict=True))
         self.state = {name: results[value] for value, name in self._names.items()}
-        return [results[value] for value in self._params], [
-            results[value] for value in self._accumulators
-        ]
+        zeroed = [results[value] for value in self._accumulators if value in results]
+        return [results[value] for value in self._params], zeroed
 
     def _shardings(self, values: Sequence[int]) -> list[Sharding]:
         return [self._shapes[value].sharding for value in values]
@@ -207,6 +255,19 @@ class SplitOptimizer:
                 "optimizer traces differently on different stages, so they cannot exchange its "
                 "scalars; does it iterate over a set, or differ in version between hosts?"
             )
+
+
+def _first_that_works(
+    divider: Divider, owners: Sequence[int], count: int
+) -> tuple[Division, list[int], tuple[ExchangePlan, ExchangePlan]] | None:
+    """A division, the holder of each share, and their plans. None if leaves must stay together."""
+    for way in (divider.evenly, divider.by_whole_leaves):
+        with contextlib.suppress(ValueError):
+            division = way()
+            pairs = zip(owners, division.shares, strict=True)
+            holders = [stage * count + share.replica for stage, own in pairs for share in own]
+            return division, holders, _plans(division.traced, division.state_homes, holders)
+    return None
 
 
 def _plans(

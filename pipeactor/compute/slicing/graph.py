@@ -60,6 +60,8 @@ class SlicedGraph(Graph):
         self.inputs = [self.values[region] for region in given]
         self.outputs = [self.values[region] for region in wanted]
         self.gathers = planner.gathers
+        if isinstance(graph, SlicedGraph):  # it is sliced a second time
+            self.joined.update(v for (old, _), v in self.values.items() if old in graph.joined)
 
     def _add_step(self, step: SliceStep) -> None:
         ins = [self.values[region] for region in step.needs]

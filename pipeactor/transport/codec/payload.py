@@ -2,7 +2,8 @@
 
 A leaf travels in one of three ways: tiny ones inside the header, larger ones as further ZeroMQ
 frames, and bulk between ranks as arrays on the sender's transfer server. Between a caller and the
-ranks on its host, a block of shared memory may stand in for the frames.
+ranks on its host, a block of shared memory may stand in for the frames. On an accelerator every
+JAX array is bulk, and no NumPy array is.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ import numpy as np
 import zmq
 
 from pipeactor.core import pickling, trees
+from pipeactor.core.layouts import is_host, stays_on_device
 from pipeactor.core.trees import Flat, raw_bytes
+from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.codec.shared_memory import Block
 
 BULK_BYTES = 256 << 10
@@ -37,13 +40,17 @@ _EMBEDDED_TOTAL_BYTES = 1 << 20
 
 # What a leaf is.
 _VALUE, _TEXT, _BYTES, _PICKLE, _NUMPY, _NUMPY_SCALAR, _JAX, _WEAK_JAX, _KEY = range(9)
+_ON_MESH = 9  # made of the specs before it
 # Where its bytes are, unless they are embedded or given as a count of frames.
 _PULLED_ARRAY, _PULLED_BYTES, _IN_BLOCK = -1, -2, -3
 
 
 @dataclass(slots=True)
 class Payload:
-    """A packed tree. It owns its bytes, unless they were borrowed, so the tree may change."""
+    """A packed tree. It owns its bytes, unless they were borrowed, so the tree may change.
+
+    If its bulk could not be received, `error` says why, and unpacking raises it.
+    """
 
     skeleton: bytes
     specs: list[Any]
@@ -51,6 +58,7 @@ class Payload:
     bulk: list[jax.Array] = field(default_factory=list)
     inline_bytes: int = 0
     block: Block | None = None
+    error: Exception | None = None
 
     @property
     def nbytes(self) -> int:
@@ -63,15 +71,21 @@ def nbytes(array: jax.Array) -> int:
 
 
 def pack(
-    flat: Flat, device: Any = None, *, borrow: bool = False, block: Block | None = None
+    flat: Flat,
+    device: Any = None,
+    *,
+    borrow: bool = False,
+    block: Block | None = None,
+    mesh: StageMesh | None = None,
 ) -> Payload:
     """Pack a tree. With a `device`, its bulk is put there to be pulled.
 
-    `borrow` promises that no leaf changes or is donated before the receiver has it.
+    `borrow` promises that no leaf changes or is donated before the receiver has it. Of an array on
+    `mesh`, only this rank's parts are packed.
     """
     if len(flat.leaves) > MAX_LEAVES:
         raise ValueError(f"the tree has {len(flat.leaves)} leaves; the limit is {MAX_LEAVES}")
-    packer = _Packer(Payload(flat.skeleton, [], block=block), device, borrow)
+    packer = _Packer(Payload(flat.skeleton, [], block=block), device, borrow, mesh)
     for index, leaf in enumerate(flat.leaves):
         try:
             packer.payload.specs.append(packer.spec(leaf))
@@ -93,16 +107,24 @@ def _check_structure(payload: Payload) -> None:
         )
 
 
-def unpack(payload: Payload, device: Any = None, *, for_jit: bool = False) -> Flat:
+def unpack(
+    payload: Payload, device: Any = None, *, for_jit: bool = False, mesh: StageMesh | None = None
+) -> Flat:
     """Rebuild the leaves. JAX arrays go to `device`, or become NumPy arrays without one.
 
     `for_jit` leaves small ones in NumPy, which a compiled program takes sooner than `device_put`.
     """
+    if payload.error is not None:
+        raise payload.error
     frames, bulk = iter(payload.frames), iter(payload.bulk)
-    leaves = []
+    leaves: list[Any] = []
     for kind, where, *detail in payload.specs:
         if kind == _VALUE:
             leaves.append(where)
+            continue
+        if kind == _ON_MESH:
+            assert mesh is not None
+            leaves[-where:] = [mesh.assemble(detail[0], detail[1], leaves[-where:])]
             continue
         data: Any
         if type(where) is bytes:
@@ -173,6 +195,7 @@ class _Packer:
     payload: Payload
     device: Any
     borrow: bool
+    mesh: StageMesh | None
 
     def spec(self, leaf: Any) -> Sequence[Any]:
         cls = type(leaf)
@@ -181,7 +204,7 @@ class _Packer:
         if cls is bool or cls is float or (cls is int and -(2**63) <= leaf < 2**64):
             return _VALUE, leaf
         if isinstance(leaf, jax.Array):
-            return self._jax(leaf)
+            return self._jax(leaf) if self.mesh is None else self._on_mesh(leaf, self.mesh)
         if cls is str:
             return _TEXT, self._inline(leaf.encode(errors="surrogatepass"))
         if cls is bytes:
@@ -205,8 +228,23 @@ class _Packer:
             return self._pickle(leaf)
         return kind, self._host_array(leaf), name, leaf.shape
 
+    def _on_mesh(self, leaf: jax.Array, mesh: StageMesh) -> Sequence[Any]:
+        plain = _dtype_name(leaf.dtype) and not (leaf.weak_type or leaf.is_deleted())
+        if not plain or (division := mesh.divide(leaf, nbytes(leaf) > BULK_BYTES)) is None:
+            return self._jax(leaf)
+        for part, device in zip(division.parts, mesh.devices, strict=True):
+            where = self._bulk(part, device) if self._pulls(leaf) else self._inline(raw_bytes(part))
+            self.payload.specs.append((_JAX, where, _dtype_name(leaf.dtype), part.shape))
+        return _ON_MESH, len(division.parts), division.axis, division.replicated
+
+    def _pulls(self, leaf: jax.Array) -> bool:
+        if self.device is None or _is_packed(leaf.dtype):
+            return False
+        return nbytes(leaf) > (0 if stays_on_device(self.device) else BULK_BYTES)
+
     def _jax(self, leaf: jax.Array) -> Sequence[Any]:
-        if self.borrow:  # a program's result, as a rule, so the checks below would be wasted
+        if self.borrow and not (self.device and stays_on_device(self.device)):
+            # A program's result, as a rule, so the checks below would be wasted.
             shape = leaf.shape
             if (name := _name_if_small(shape, leaf.dtype)) and not leaf.weak_type:
                 return _JAX, self._host_array(np.asarray(leaf)), name, shape
@@ -221,19 +259,23 @@ class _Packer:
             _, *rest = self._jax(jax.random.key_data(leaf))
             return _KEY, *rest, pickling.dumps(jax.random.key_impl(leaf))
         kind = _WEAK_JAX if leaf.weak_type else _JAX
-        if self.device is None or nbytes(leaf) <= BULK_BYTES or _is_packed(leaf.dtype):
+        if not self._pulls(leaf):
             return kind, self._host_array(np.asarray(leaf)), name, leaf.shape
+        return kind, self._bulk(leaf, self.device), name, leaf.shape
+
+    def _bulk(self, leaf: jax.Array, device: Any) -> int:
         # The server matches shards by position, so only whole arrays on one device are offered.
         if len(leaf.sharding.device_set) > 1 and leaf.is_fully_replicated:
             leaf = leaf.addressable_data(0)
-        if leaf.sharding.device_set != {self.device}:
-            leaf = jax.device_put(leaf, self.device)
-        if not self.borrow and self.device.platform == "cpu":  # jnp.copy would compile
-            leaf = to_device(_aligned_copy(np.asarray(leaf)), self.device)
+        if leaf.sharding.device_set != {device}:
+            leaf = jax.device_put(leaf, device)
+        if not self.borrow and is_host(device):
+            leaf = to_device(_aligned_copy(np.asarray(leaf)), device)  # jnp.copy would compile
         elif not self.borrow:
-            leaf = jnp.copy(leaf)
+            with jax.enable_x64(True):
+                leaf = jnp.copy(leaf)
         self.payload.bulk.append(leaf.block_until_ready())
-        return kind, _PULLED_ARRAY, name, leaf.shape
+        return _PULLED_ARRAY
 
     def _host_array(self, array: np.ndarray) -> bytes | int:
         if array.nbytes <= EMBEDDED_LEAF_BYTES:
@@ -243,10 +285,10 @@ class _Packer:
         if block and fits and trees.is_numeric(array):
             _next_in(block, array.nbytes).view(array.dtype).reshape(array.shape)[...] = array
             return _IN_BLOCK
-        if self.device is None or array.nbytes <= BULK_BYTES:
+        if self.device is None or array.nbytes <= BULK_BYTES or not is_host(self.device):
             return self._inline(raw_bytes(array))
         usable = array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
-        if self.device.platform == "cpu" and not (self.borrow and usable):
+        if not (self.borrow and usable):
             array = _aligned_copy(array)
         self.payload.bulk.append(jax.device_put(raw_bytes(array), self.device).block_until_ready())
         return _PULLED_BYTES

@@ -17,11 +17,15 @@ _KEPT_BUFFER_BYTES = 1 << 20
 
 
 class Offer(NamedTuple):
-    """Where to pull a message's bulk, and each array's (shape, dtype)."""
+    """Where to pull a message's bulk, and each array's (shape, dtype).
+
+    `devices` gives each array's place among the rank's devices, if it has several.
+    """
 
     address: str
     uuid: int
     arrays: list[tuple[tuple[int, ...], str]]
+    devices: Sequence[int] = ()
 
 
 class Message(NamedTuple):

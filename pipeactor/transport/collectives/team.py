@@ -60,18 +60,21 @@ class Team:
         It needs no credit, since a rank cannot go on to send another until it has received.
         """
         comm, key = self.comm, Key(self.members[source], self.scope, (self.name, tag))
-        comm.send(self.members[to], self.scope, key.tag, comm.pack(flat), alone=True)
+        comm.send(self.members[to], self.scope, key.tag, comm.pack(flat, whole=True), alone=True)
         payload = comm.take(*key) if self.poller is None else await self.poller.receive(key)
         return comm.unpack(payload)
 
-    async def send(self, tree: Any, to: int, tag: Any, *, borrow: bool = False) -> None:
+    async def send(
+        self, tree: Any, to: int, tag: Any, *, borrow: bool = False, whole: bool = True
+    ) -> None:
+        """`borrow` and `whole` are those of `Communicator.pack`."""
         peer, comm = self.members[to], self.comm
         if self.credits is None:
-            payload = comm.pack(trees.flatten(tree), borrow=borrow)
+            payload = comm.pack(trees.flatten(tree), borrow=borrow, whole=whole)
             comm.send(peer, self.scope, (self.name, tag), payload)
             return
         async with self.credits.turn(peer):
-            payload = comm.pack(trees.flatten(tree), borrow=borrow)
+            payload = comm.pack(trees.flatten(tree), borrow=borrow, whole=whole)
             comm.send(peer, self.scope, (self.name, tag), payload)
             self.credits.spend(peer, payload)
 

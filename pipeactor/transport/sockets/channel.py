@@ -17,6 +17,7 @@ from pipeactor.core.compat import UnsupportedJaxError
 from pipeactor.core.topology import CALLER
 from pipeactor.transport.bulk import BulkTransport
 from pipeactor.transport.channel import OnLost, OnMessage, Peer
+from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Codec, MalformedError, Message
 from pipeactor.transport.mailbox import AbandonedError
@@ -78,6 +79,10 @@ class SocketChannel:
         self._loop.add_reader(self._heartbeat.fileno(), self._heartbeat.get, _EVENTS)
         self._loop.add_reader(self._inbox.fileno(), self._read)
         self._loop.call_soon(self._read)
+
+    @property
+    def mesh(self) -> StageMesh | None:
+        return self.bulk.mesh
 
     def listen(self, port: int = 0) -> None:
         """Listen on the host that `auth` names, besides any earlier one."""
@@ -229,7 +234,8 @@ class SocketChannel:
     def _on_pulled(self, message: Message) -> None:
         if message.offer is not None:
             self.send(message.source, Ack(message.offer.uuid), None, message.generation)
-        self._on_message(message)
+        if message.record is not None:  # else it was pulled only to be discarded
+            self._on_message(message)
 
     def close(self) -> None:
         """On the loop. `bulk.join` then waits for the transfer servers to go."""

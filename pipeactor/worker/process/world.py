@@ -10,12 +10,14 @@ import threading
 from typing import Any
 
 import jax
+import numpy as np
 
 from pipeactor.compute.placement import Placement
 from pipeactor.core import compat, settings
 from pipeactor.core.topology import Topology
 from pipeactor.protocol.messages import Setup
 from pipeactor.transport.bulk import BulkTransport
+from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.sockets import addresses
 
 logger = logging.getLogger("pipeactor")
@@ -57,11 +59,15 @@ class World:
         if not self._own_process:
             first = self._rank * setup.devices
             devices = [local[(first + i) % len(local)] for i in range(setup.devices)]
+        elif setup.world is None:
+            devices = local[: setup.devices]
         else:
-            processes = range(topology.shards) if setup.world else [jax.process_index()]
+            processes = _processes_by_shard(topology.coords(self._rank)[2])
             devices = [d for p in processes for d in jax.local_devices(p)[: setup.devices]]
         self.placement = Placement(devices, use_mesh=setup.use_mesh)
         self._bulk.device = self.placement.device
+        if len(devices) > 1:
+            self._bulk.mesh = StageMesh(self.placement.mesh, self.placement.move)
 
     def _configure_process(self, setup: Setup, topology: Topology) -> None:
         if os.path.isdir(setup.script_folder) and setup.script_folder not in sys.path:
@@ -102,6 +108,16 @@ class World:
         thread.join(_SHUTDOWN_SECONDS)
         if thread.is_alive():
             logger.warning("jax.distributed did not shut down in %g s; ending", _SHUTDOWN_SECONDS)
+
+
+def _processes_by_shard(shard: int) -> list[int]:
+    """Each shard's `jax.process_index()`, which on a TPU is its host's place in the slice."""
+    devices = jax.devices()
+    world = Placement(devices)
+    ours = world.put(np.full(len(devices), shard, np.int32), world.split(0))
+    shards = np.asarray(world.local(ours)).tolist()
+    by_shard = {shard: device.process_index for shard, device in zip(shards, devices, strict=True)}
+    return [by_shard[shard] for shard in sorted(by_shard)]
 
 
 def _local_devices() -> list[Any]:
