@@ -1,0 +1,61 @@
+"""Measure what replicas gain, and what `shard_optimizer` saves and costs.
+
+Run it as `python -m benchmarks.replicas`, on an idle machine with two cores or more.
+"""
+
+import argparse
+import sys
+
+from benchmarks import report, runner
+from benchmarks.plan import Comparison, Contender, Metric
+
+
+def replicas(name: str, count: int, *, sharded: bool = False) -> Contender:
+    options = {"replicas": count, "shard_optimizer": sharded}
+    return Contender(f"pipeactor-{name}", "train_replicas", options)
+
+
+def comparisons(tiny: bool) -> list[Comparison]:
+    width, rows = (16, 2) if tiny else (512, 128)
+    # A rank's heap grows for about three steps, which are slower by their page faults.
+    large = {"blocks": 8, "width": width, "rows": rows, "microbatches": 16, "count": 4, "warmup": 3}
+    times = [Metric("step", "ms"), Metric("fastest step", "ms", best=True)]
+    one_core = Contender("jax-one-core", "train_jax", {"whole_batch": False}, one_core=True)
+    two = [replicas("replicas", 2), one_core]
+    four = [replicas("whole", 4), replicas("sharded", 4, sharded=True)]
+    adamw, size = large | {"adamw": True}, [Metric("largest state", "MiB")]
+    return [
+        Comparison("speed", "2 replicas of 1 stage, SGD", large | {"adamw": False}, two, times),
+        Comparison("cost", "A step of 4 replicas, AdamW", adamw, four, times, "share"),
+        Comparison(
+            "state",
+            "The state of 4 replicas, AdamW",
+            adamw | {"count": 0},
+            four,
+            size,
+            "share",
+            True,
+        ),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.replicas", description=__doc__)
+    names = [comparison.section for comparison in comparisons(False)]
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(names)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(names):
+        parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(names)}")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    chosen = [each for each in comparisons(args.tiny) if each.section in (args.sections or names)]
+    outcomes = [each for each in runner.run(chosen, args.rounds, [], 600) if each.finished]
+    for outcome in outcomes:
+        print("\n" + report.render(report.summarise(outcome)))
+    sys.exit(not all(outcome.ok for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    main()
