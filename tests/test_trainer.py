@@ -27,7 +27,8 @@ def pytest_generate_tests(metafunc):
         grid = list(itertools.product(SCHEDULES, (1, 2, 3, 4), (1, 2, 3, 7, 16), OPTIMIZERS))
         if not metafunc.config.getoption("--full"):
             random.Random(0).shuffle(grid)
-            grid = [c for s in SCHEDULES for c in [c for c in grid if c[0] == s][:2]]
+            sampled = SCHEDULES[:-1]  # dualpipe-v has a test of its own below
+            grid = [c for s in sampled for c in [c for c in grid if c[0] == s][:2]]
             grid += [(schedule, 3, 2, "sgd") for schedule in SCHEDULES]
         metafunc.parametrize("case", sorted(set(grid)), ids=lambda c: "-".join(map(str, c)))
 

@@ -85,6 +85,7 @@ def test_the_comparison_notices_wrong_numbers():
             model.compare(*wrong)
 
 
+@pytest.mark.full
 async def test_an_array_that_arrives_changed_is_named(monkeypatch):
     arrived = transfers._arrived
 
