@@ -54,6 +54,7 @@ class Pipeline:
     __init__ = _constructor(pipeline.Pipeline)
     __call__ = _method(pipeline.Pipeline.__call__)
     params = _method(pipeline.Pipeline.params)
+    set_params = _method(pipeline.Pipeline.set_params)
     restore = _method(pipeline.Pipeline.restore)
     stats = _method(pipeline.Pipeline.stats)
 
@@ -150,7 +151,10 @@ class Trainer(Pipeline):
     step = _method(trainer.Trainer.step)
     value_and_grad = _method(trainer.Trainer.value_and_grad)
     evaluate = _method(trainer.Trainer.evaluate)
+    optimizer_state = _method(trainer.Trainer.optimizer_state)
     save = _method(trainer.Trainer.save)
+    saved = _method(trainer.Trainer.saved)
+    resize = _method(trainer.Trainer.resize)
 
     @property
     def step_count(self) -> int:

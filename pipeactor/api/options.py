@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from pipeactor.core import checks
+import numpy as np
+
+from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
 from pipeactor.launch.base import Launcher
 from pipeactor.launch.local import Local
@@ -68,6 +70,22 @@ def stage_count(
             f"but there are only {layers}"
         )
     return count
+
+
+def scalars(given: Any) -> dict[str, Any]:
+    """`optimizer_args`, as Python numbers."""
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"optimizer_args must be a dict of scalars, not {type(given).__name__}")
+    found = {}
+    for name, value in (given or {}).items():
+        if not isinstance(name, str):
+            raise TypeError(f"optimizer_args must have str keys, not {name!r}")
+        is_array = trees.is_numeric(value) and not trees.is_key(value) and not np.ndim(value)
+        found[name] = np.asarray(value).item() if is_array else value
+        if not isinstance(found[name], (bool, int, float)):
+            kind = trees.describe_leaf(value)
+            raise TypeError(f"optimizer_args[{name!r}] must be a real scalar, not {kind}")
+    return found
 
 
 def check_keywords(name: str, given: Iterable[str], *takers: Callable[..., Any]) -> None:

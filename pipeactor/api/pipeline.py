@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
+import copy
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import Any, Self
 
 from pipeactor.api import cautions, options, streaming
+from pipeactor.api.arrangement import Arranger
 from pipeactor.api.sequence import Sequence
 from pipeactor.checkpoint import arguments
-from pipeactor.controller import deadlines, startup, tracing, transactions, warmup
+from pipeactor.controller import deadlines, replay, startup, tracing, transactions, warmup, weights
 from pipeactor.controller.admission import AdmissionQueue
+from pipeactor.controller.checkpoints import Checkpoints
 from pipeactor.controller.deployment import Deployment, Worker
 from pipeactor.controller.driver import Driver
 from pipeactor.controller.inference import Inference
 from pipeactor.controller.operations import Operations
 from pipeactor.controller.recovery import Recovery, retrying
 from pipeactor.controller.snapshots import Snapshots
-from pipeactor.core import checks
+from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed, PipelineError
@@ -64,8 +66,10 @@ class Pipeline:
     _snapshots: Snapshots
     _inference: Inference
     _operations: Operations
+    _checkpoints: Checkpoints
     _snapshot_dir: str | None = None
     _snapshot_every = 1
+    _min_stages: int | None = None
 
     def __init__(
         self,
@@ -86,10 +90,8 @@ class Pipeline:
         start_timeout: float = 600.0,
         restarts: int = 0,
     ) -> None:
-        self._layers = options.checked_layers(
-            [layers.layer] if isinstance(layers, Model) else layers
-        )
-        cautions.about_keywords(self._layers)
+        checked = options.checked_layers([layers.layer] if isinstance(layers, Model) else layers)
+        cautions.about_keywords(checked)
         self._launcher = options.checked_launcher(launcher)
         self._devices = checks.integer("devices", devices)
         self._seed = checks.integer("seed", seed, -(2**63), 2**64)
@@ -102,22 +104,18 @@ class Pipeline:
         if max_sequences is not None:
             self._max_sequences = checks.integer("max_sequences", max_sequences)
         self._restarts = checks.integer("restarts", restarts, 0)
-        self._topology = Topology(1, replicas, shards)
-        chunks, copies = len(self._place_chunks(1)), self._topology.size
-        self._model: CutModel | None = None
-        if isinstance(layers, Model):
-            with self._launcher._sparing_accelerators():  # tracing may start JAX's backends
-                self._model = self._cut(layers, stages, chunks)
-                self._layers, stages = tuple(self._model.chunks(self._seed)), self._model.stages
-        size = len(self._layers)
-        self._counts: list[int] | None = None
-        if isinstance(stages, (list, tuple)):
-            if chunks > 1:
-                raise ValueError("a schedule with several pieces per stage takes stages as a count")
-            self._counts = options.checked_counts(stages, size)
-            stages = len(stages)
-        count = options.stage_count(stages, size, chunks, self._launcher, self._devices, copies)
-        self._topology = Topology(count, replicas, shards)
+        self._arranger = Arranger(
+            layers if isinstance(layers, Model) else checked,
+            Topology(1, replicas, shards),
+            self._devices,
+            self._launcher,
+            self._place_chunks,
+            self._warmup(replicas),
+            self._seed,
+            train=self._train_config() is not None,
+        )
+        self._arranged = self._arranger.arrange(stages)
+        count, chunks = self._topology.stages, len(self._place_chunks(1))
         if max_in_flight is None:
             limits = [max(8, 4 * count) * replicas, self._max_batch * count * replicas]
         else:
@@ -130,20 +128,9 @@ class Pipeline:
         self._driver: Driver | None = None
         self._started = self._closed = False
 
-    def _cut(self, model: Model, stages: Any, chunks_per_stage: int) -> CutModel:
-        if (example := self._warmup()) is None:
-            raise ValueError("a Model needs example=, an input to trace it on and cut it by")
-        if or_fewer := stages is None:
-            stages = options.room(self._launcher, self._devices, self._topology.size)
-        return CutModel(
-            model,
-            example.batch().inputs[0],
-            options.model_stages(stages),
-            chunks_per_stage,
-            train=self._train_config() is not None,
-            devices=self._devices * self._topology.shards,
-            or_fewer=or_fewer,
-        )
+    @property
+    def _topology(self) -> Topology:
+        return self._arranged.topology
 
     def _place_chunks(self, stages: int) -> tuple[int, ...]:
         """The stage of each chunk of the model."""
@@ -165,7 +152,7 @@ class Pipeline:
                 await startup.launch(driver, driver.ranks)
                 await startup.connect(driver, driver.ranks, self._setup)
                 await self._load()
-            driver.handle(Ready(self._restarts))
+            driver.handle(Ready(self._restarts, self._min_stages))
             await driver.ready()
         except BaseException:
             await self.aclose()
@@ -174,7 +161,7 @@ class Pipeline:
         return self
 
     async def _open(self) -> Driver:
-        use_mesh = any(layer.specs is not None for layer in self._layers)
+        use_mesh = any(layer.specs is not None for layer in self._arranged.layers)
         self._setup = startup.RankSetup(self._devices, use_mesh)
         driver = await startup.open_driver(
             self._launcher,
@@ -183,43 +170,54 @@ class Pipeline:
             self._heartbeat_timeout,
             self._start_timeout,
         )
-        self._deployment = deployment = self._deploy(driver)
+        self._deployment = deployment = Deployment(driver, self._seed, self._train_config())
+        self._place()
         deployment.compare_inits = bool(self._restarts) and deployment.train_config is None
         deployment.max_batch = self._max_batch
-        every = self._snapshot_every if self._restarts else None
+        every = self._snapshot_every if self._restarts or self._min_stages else None
         self._snapshots = snapshots = Snapshots(deployment, self._snapshot_dir, every)
         driver.recover = recovery = Recovery(
-            deployment, self._setup, snapshots, self._start_timeout
+            deployment, self._setup, snapshots, self._start_timeout, self._cut_anew
         )
         self._inference = Inference(
             deployment, recovery, self._admission, self._timeout, self._max_sequences
         )
         self._operations = Operations(driver, self._admission, snapshots, self._timeout)
+        self._checkpoints = Checkpoints(deployment, self._operations, snapshots)
         self._driver = driver
         if self._closed:  # the close found no driver yet
             raise PipelineClosed("the pipeline is closed")
         return driver
 
-    def _deploy(self, driver: Driver) -> Deployment:
-        chunk_stages = self._place_chunks(self._topology.stages)
-        counts = self._counts or even_cut(len(self._layers), len(chunk_stages))
-        model, config = self._model, self._train_config()
-        partition = Partition.of(counts, chunk_stages, model.cut.edges if model else ())
-        return Deployment(driver, self._layers, partition, self._seed, config, model)
+    def _place(self) -> None:
+        arranged = self._arranged
+        self._deployment.place(arranged.layers, arranged.partition, arranged.model)
+
+    async def _balance(self) -> None:
+        if self._arranger.example is not None and self._arranged.counts is None:
+            await warmup.fit(self._deployment, self._arranger.example)
+
+    async def _cut_anew(self) -> None:
+        if (topology := self._deployment.driver.topology) != self._topology:
+            self._arranged = self._arranger.arrange(topology.stages)
+        self._place()
+        await self._balance()
 
     async def _load(self) -> None:
-        deployment, example = self._deployment, self._warmup()
-        if example is not None and self._counts is None:
-            await warmup.fit(deployment, example)
+        deployment = self._deployment
+        await self._balance()
         await deployment.load(deployment.driver.ranks)
-        if example is not None:
-            await warmup.warm_up(deployment, example)
+        if self._arranger.example is not None:
+            await warmup.warm_up(deployment, self._arranger.example)
 
-    def _warmup(self) -> warmup.Example | None:
+    def _warmup(self, replicas: int) -> warmup.Example | None:
         return None if self._example is None else warmup.Example(self._example)
 
     async def aclose(self) -> None:
-        """End the ranks. Calls in flight raise `PipelineClosed`. Closing twice is harmless."""
+        """End the ranks. Calls in flight raise `PipelineClosed`. Closing twice is harmless.
+
+        It first waits for a background save, and raises that one's error after the ranks' end.
+        """
         if self._loop is not None and not self._closed:
             self._check_loop()
         was_running, self._closed = self._started and not self._closed, True
@@ -230,7 +228,8 @@ class Pipeline:
             cleanup.callback(self._deployment.close)
             cleanup.push_async_callback(self._driver.close)
             if was_running:
-                await self._snapshots.before_close()
+                cleanup.push_async_callback(self._snapshots.before_close)
+                await self._checkpoints.saved()
 
     async def __aenter__(self) -> Self:
         return await self.start()
@@ -286,22 +285,49 @@ class Pipeline:
         self._running_driver()
         return await self._operations.run("params()", self._deployment.params)
 
-    async def restore(self, folder: str | os.PathLike[str]) -> Any:
+    async def set_params(self, params: Any) -> None:
+        """Replace the parameters on all stages, or on none. `params` is shaped like `params()`.
+
+        None keeps a leaf, or all that is below it. Calls that came earlier use the old values.
+        """
+        driver, deployment, snapshots = self._running_driver(), self._deployment, self._snapshots
+
+        async def attempt() -> None:
+            await snapshots.take_if_due()
+            await driver.ready()
+            by_rank = weights.pack(deployment, params)
+            size = sum(payload.nbytes for payload in by_rank) // self._arranger.stage.size
+            kept = trees.map_leaves(copy.deepcopy, params) if snapshots.enabled else None
+            change = replay.set_params(deployment, kept, size)
+            await transactions.set_params(driver, by_rank, lambda: snapshots.record(change))
+
+        await self._operations.on_disk("set_params()", attempt)
+
+    async def restore(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        missing_ok: bool = False,
+        optimizer: bool = True,
+        strict: bool = True,
+    ) -> Any:
         """Load a checkpoint, written under any layout, and give its `extra`.
 
         A `Pipeline` takes the parameters and layer state. A `Trainer` also takes the optimizer's
         state, the step count and the seed. After a `CheckpointError` nothing has changed.
-        """
-        driver, path = self._running_driver(), arguments.folder("folder", folder)
-        on_commit = functools.partial(self._restored, path)
-        found = await self._operations.on_disk(
-            "restore()", lambda: transactions.restore(driver, path, on_commit)
-        )
-        return found.extra
 
-    def _restored(self, folder: str, found: transactions.Restored) -> None:
-        self._deployment.compare_inits = False
-        self._snapshots.restored(folder, found)
+        Args:
+            folder: A checkpoint, or a folder of them by step, of which the newest is taken.
+            missing_ok: Give None if there is no checkpoint yet.
+            optimizer: With False, a `Trainer` takes only what a `Pipeline` does.
+            strict: With False, leaves that the checkpoint lacks keep their values, and are logged.
+        """
+        self._running_driver()
+        flags = {"optimizer": optimizer, "strict": strict, "missing_ok": missing_ok}
+        checked = {name: checks.flag(name, value) for name, value in flags.items()}
+        request = m.Restore(0, arguments.folder("folder", folder), **checked)
+        found = await self._checkpoints.restore(request)
+        return found and found.extra
 
     async def stats(self) -> Stats:
         """What each rank has done so far, by rank. It answers while the stages compute."""

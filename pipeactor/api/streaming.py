@@ -20,7 +20,7 @@ async def stream(
 
     def start(x: Any) -> None:
         # Packing copies the item, which the iterable may overwrite once it is asked for the next.
-        call = asyncio.create_task(inference.call(inference.pack(x), key))
+        call = asyncio.create_task(inference.call(inference.pack(x, keep=True), key))
         call.add_done_callback(_see_outcome)
         calls.put_nowait(call)
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, overload
 
 from pipeactor import schedules
 from pipeactor.api import cautions, options, stepping
 from pipeactor.api.pipeline import Pipeline
 from pipeactor.checkpoint import arguments
 from pipeactor.compute.objective import Objective
-from pipeactor.controller import batches, transactions, warmup
+from pipeactor.controller import batches, replay, transactions, warmup, weights
 from pipeactor.controller.batch_axes import checked_axes
 from pipeactor.core import checks
 from pipeactor.core.layer import Layer
+from pipeactor.errors import PipelineError
 from pipeactor.model.model import Model
+from pipeactor.protocol.events import Resize
 from pipeactor.worker.training import TrainConfig
 
 _MISSING: Any = object()
@@ -53,7 +57,8 @@ class Trainer(Pipeline):
         stack: The most microbatches to run in one program, whatever that costs; 1 runs each alone.
             By default it is chosen from the model's shapes, within a memory budget.
         shard_optimizer: Each replica keeps and updates only its share of the optimizer's state.
-        snapshot_every: With `restarts`, the most steps that a recovery has to replay.
+        min_stages: When a lost rank cannot be replaced, go on with fewer stages, down to this many.
+        snapshot_every: The most steps that a recovery has to replay.
         snapshot_dir: Where snapshots go. Every rank must see it. On one host it is optional.
         example_targets: The targets that go with `example`, which is a whole batch.
         pipeline_options: Those of `Pipeline`.
@@ -72,6 +77,7 @@ class Trainer(Pipeline):
         has_aux: bool = False,
         stack: int | None = None,
         shard_optimizer: bool = False,
+        min_stages: int | None = None,
         snapshot_every: int = 100,
         snapshot_dir: str | os.PathLike[str] | None = None,
         example_targets: Any = None,
@@ -98,11 +104,16 @@ class Trainer(Pipeline):
         if snapshot_dir is not None:
             self._snapshot_dir = arguments.folder("snapshot_dir", snapshot_dir)
         self._example_targets = example_targets
-        self._step_count = 0
+        self._resizes = 0
+        """How many calls of `resize` are waiting or running."""
         super().__init__(layers, **pipeline_options)
+        if min_stages is not None:
+            self._min_stages = checks.integer("min_stages", min_stages)
+            if self._min_stages > (count := self._topology.stages):
+                raise ValueError(f"min_stages={min_stages} is more than the {count} stages")
         # Shapes can run ahead of the first step's data, unless a plain layer would run twice.
         cold = self._example is None and self._topology.stages > 1
-        self._compile_ahead = cold and all(layer.jit for layer in self._layers)
+        self._compile_ahead = cold and all(layer.jit for layer in self._arranged.layers)
 
     def _place_chunks(self, stages: int) -> tuple[int, ...]:
         return schedules.piece_stages(self._training.schedule, stages, self._training.chunks)
@@ -110,31 +121,40 @@ class Trainer(Pipeline):
     def _train_config(self) -> TrainConfig:
         return self._training
 
-    def _warmup(self) -> warmup.Example | None:
+    def _warmup(self, replicas: int) -> warmup.Example | None:
         if self._example is None:
             return None
-        count = self._microbatches * self._topology.replicas
+        count = self._microbatches * replicas
         return warmup.Example(self._example, self._example_targets, count, self._axes)
 
     async def _load(self) -> None:
-        if self._restarts and not self._snapshots.possible:
-            raise ValueError(
-                "with restarts and ranks on other hosts, give snapshot_dir: a folder that every "
-                "rank sees"
-            )
+        if self._snapshots.enabled:
+            self._require_snapshots("restarts" if self._restarts else "min_stages")
         await super()._load()
         cautions.about_parameters(self._deployment.catalog)
-        if self._restarts:
+        if self._snapshots.enabled:
             await self._snapshots.take()
+
+    def _require_snapshots(self, reason: str) -> None:
+        if not self._snapshots.possible:
+            raise ValueError(
+                f"with {reason} and ranks on other hosts, give snapshot_dir: a folder that every "
+                "rank sees"
+            )
 
     @property
     def step_count(self) -> int:
         """The number of updates applied so far."""
-        return self._step_count
+        return 0 if self._driver is None else self._deployment.step_count
 
-    async def step(self, x: Any, targets: Any = _MISSING) -> StepResult:
-        """Compute the batch's gradient and apply the optimizer, unless it is not finite."""
-        (result,) = await self._run("step", x, targets)
+    async def step(
+        self, x: Any, targets: Any = _MISSING, *, optimizer_args: Mapping[str, Any] | None = None
+    ) -> StepResult:
+        """Compute the batch's gradient and apply the optimizer, unless it is not finite.
+
+        `optimizer_args` are scalars for the optimizer's `update`. Its `value` is the loss by default.
+        """
+        (result,) = await self._run("step", x, targets, options.scalars(optimizer_args))
         return StepResult(**result)
 
     def steps(
@@ -153,32 +173,96 @@ class Trainer(Pipeline):
         results = await self._run("grad", x, targets)
         return results[0]["loss"], self._deployment.gradients(r["grads"] for r in results)
 
-    async def evaluate(self, x: Any, targets: Any = _MISSING) -> float:
-        """The loss with `train=False`, without a backward pass."""
-        (result,) = await self._run("evaluate", x, targets)
-        return result["loss"]
+    @overload
+    async def evaluate(self, x: Any, targets: Any = ..., *, aux: Literal[False] = ...) -> float: ...
 
-    async def save(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
+    @overload
+    async def evaluate(self, x: Any, targets: Any = ..., *, aux: bool) -> Any: ...
+
+    async def evaluate(self, x: Any, targets: Any = _MISSING, *, aux: bool = False) -> Any:
+        """The loss with `train=False`, without a backward pass. With `aux`, `(loss, metrics)`."""
+        if checks.flag("aux", aux) and not self._training.objective.has_aux:
+            raise ValueError("aux=True needs a Trainer with has_aux=True, whose loss gives metrics")
+        (result,) = await self._run("evaluate", x, targets)
+        return (result["loss"], result["aux"]) if aux else result["loss"]
+
+    async def optimizer_state(self) -> Any:
+        """The optimizer's state with NumPy arrays, as `optimizer.init` would shape it."""
+        self._running_driver()
+        fetch = functools.partial(weights.optimizer_state, self._deployment)
+        return await self._operations.run("optimizer_state()", fetch)
+
+    async def save(
+        self,
+        folder: str | os.PathLike[str],
+        extra: Any = None,
+        *,
+        keep: int | None = None,
+        wait: bool = True,
+        only: Literal["trainable"] | None = None,
+    ) -> None:
         """Write a checkpoint, with `extra`, small JSON data that `restore` gives back.
 
         Every rank must see `folder`. An earlier checkpoint there is replaced entirely or not at
         all. A folder that holds anything else is refused with `CheckpointError`.
+
+        Args:
+            keep: Write into `folder/step-00000120`, and keep only so many such checkpoints.
+            wait: With False it returns once the state is captured. A failure then raises from
+                `saved()`, the next `save` or the close.
+            only: "trainable" leaves out the frozen parameters.
+        """
+        self._running_driver()
+        if only not in (None, "trainable"):
+            raise ValueError(f"only must be 'trainable' or None, not {only!r}")
+        await self._checkpoints.save(
+            arguments.folder("folder", folder),
+            arguments.extra_as_json(extra),
+            None if keep is None else checks.integer("keep", keep),
+            only is not None,
+            checks.flag("wait", wait),
+        )
+
+    async def saved(self) -> None:
+        """Wait until a save with `wait=False` is on the disk. Raises if it has failed."""
+        self._running_driver()
+        await self._checkpoints.saved()
+
+    async def resize(self, stages: int | list[int] | tuple[int, ...]) -> None:
+        """Cut the model anew, and go on with all its state. Every rank is started afresh.
+
+        If the new stages cannot be had, it goes back to the present number and raises.
         """
         driver = self._running_driver()
-        path, text = arguments.folder("folder", folder), arguments.extra_as_json(extra)
+        if stages is None:
+            raise TypeError("stages must be a count or a list of layer counts, not None")
+        wanted = self._arranger.arrange(stages)
+        self._require_snapshots("resize()")
 
         async def attempt() -> None:
-            revision = await transactions.save(driver, path, self._step_count, text)
-            self._snapshots.saved(path, self._step_count, revision)
+            if wanted.counts is None and wanted.topology == driver.topology:
+                return
+            await self._snapshots.take()
+            await driver.ready()
+            self._arranged = wanted
+            driver.handle(Resize(wanted.topology.stages))
+            await driver.ready()
+            if (error := driver.controller.undone) is not None:
+                raise PipelineError(
+                    f"resize(stages={stages}) failed, so the trainer goes on with "
+                    f"{driver.topology.stages}: {error}"
+                ) from error.__cause__
 
-        await self._operations.on_disk("save()", attempt)
+        self._resizes += 1
+        try:
+            await self._operations.on_disk("resize()", attempt)
+        finally:
+            self._resizes -= 1
 
-    def _restored(self, folder: str, found: transactions.Restored) -> None:
-        self._step_count = found.step
-        super()._restored(folder, found)
-
-    async def _run(self, mode: str, x: Any, targets: Any) -> list[Any]:
-        driver = self._running_driver()
+    async def _run(
+        self, mode: str, x: Any, targets: Any, optimizer_args: Mapping[str, Any] = {}
+    ) -> list[Any]:
+        driver, deployment, snapshots = self._running_driver(), self._deployment, self._snapshots
         if targets is _MISSING:
             if self._takes_targets:
                 raise TypeError("targets are missing; pass None if the loss needs none")
@@ -186,26 +270,33 @@ class Trainer(Pipeline):
         elif targets is not None and not self._takes_targets:
             raise TypeError("a Trainer whose loss is None takes no targets; pass one batch")
         batch = batches.cut(x, targets, self._microbatches * self._topology.replicas, self._axes)
-        by_rank = self._deployment.by_rank(batch, train=mode != "evaluate")
-        size = sum(each.payload.nbytes for each in by_rank[:: self._topology.shards])
-        log_batch = self._snapshots.recorder(batch, size) if mode == "step" else None
-
-        def on_commit() -> None:
-            assert log_batch is not None
-            self._step_count += 1
-            log_batch()
+        may_be_cut_anew = self._min_stages or self._resizes or driver.is_recovering
+        if may_be_cut_anew or (snapshots.enabled and mode == "step"):
+            batch = copy.deepcopy(batch)
+        train = mode != "evaluate"
+        packed = None if may_be_cut_anew else deployment.by_rank(batch, train)
 
         async def attempt() -> list[Any]:
             if mode == "step":  # if it failed after the last step, the log must not grow
-                await self._snapshots.take_if_due()
-            stack = await self._deployment.stacks.choose(by_rank)
-            if self._compile_ahead and mode != "evaluate":
+                await snapshots.take_if_due()
+            await driver.ready()
+            by_rank = packed or deployment.by_rank(batch, train)
+            stack = await deployment.stacks.choose(by_rank)
+            if self._compile_ahead and train:
                 self._compile_ahead = False
                 if stack == 1:  # else choosing has compiled it
-                    await warmup.compile_step(self._deployment, by_rank)
-            number = self._step_count
-            results = await transactions.step(driver, mode, number, by_rank, stack, on_commit)
-            results[0]["step"] = self._step_count
+                    await warmup.compile_step(deployment, by_rank)
+            number = deployment.step_count
+
+            def on_commit() -> None:
+                deployment.step_count += 1
+                if snapshots.enabled:
+                    size = sum(each.payload.nbytes for each in by_rank[:: self._topology.shards])
+                    snapshots.record(replay.step(deployment, number, batch, optimizer_args, size))
+
+            request = mode, number, by_rank, stack, optimizer_args
+            results = await transactions.step(driver, *request, on_commit)
+            results[0]["step"] = deployment.step_count
             return results
 
         return await self._operations.run("the step", attempt)

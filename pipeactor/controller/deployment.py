@@ -59,33 +59,29 @@ class Deployment:
     Attributes:
         model: The `Model` whose chunks the layers are, if they are not the user's own.
         compare_inits: Whether a replacement will rely on `init` giving the same parameters again.
+        step_count: The number of updates applied so far.
         pool: Memory shared with the ranks, or None where ZeroMQ frames have to do.
     """
 
     catalog: Catalog
 
-    def __init__(
-        self,
-        driver: Driver,
-        layers: Sequence[Layer],
-        partition: Partition,
-        seed: int,
-        train_config: TrainConfig | None,
-        model: CutModel | None = None,
-    ) -> None:
-        self.driver, self.layers, self.partition = driver, layers, partition
-        self.seed, self.train_config, self.model = seed, train_config, model
-        self.route: Route = (lambda x, train: {0: x}) if model is None else model.route
+    def __init__(self, driver: Driver, seed: int, train_config: TrainConfig | None) -> None:
+        self.driver, self.seed, self.train_config = driver, seed, train_config
         self.workers: list[Worker] = []
-        self.compare_inits, self.max_batch = False, 1
+        self.compare_inits, self.max_batch, self.step_count = False, 1, 0
         self.pool: SharedMemoryPool | None = None
+
+    def place(self, layers: Sequence[Layer], partition: Partition, model: CutModel | None) -> None:
+        """Take a cut, for ranks that have loaded nothing yet."""
+        self.layers, self.partition, self.model = layers, partition, model
+        self.route: Route = (lambda x, train: {0: x}) if model is None else model.route
         self._entries: dict[int, Entry] = {}
         self._checksums: dict[int, int] = {}
         self.stacks = stacking.StackSizes(self)
         self._may_stack = (
-            train_config is not None
-            and train_config.stack != 1
-            and driver.topology.shards == 1
+            self.train_config is not None
+            and self.train_config.stack != 1
+            and self.driver.topology.shards == 1
             and all(layer.jit and layer.state is None for layer in layers)
         )
 

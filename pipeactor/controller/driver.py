@@ -23,6 +23,7 @@ from pipeactor.protocol.events import Finish, Mode, Outgoing
 from pipeactor.transport.channel import Channel, Peer
 from pipeactor.transport.codec.payload import Payload, unpack_tree
 from pipeactor.transport.codec.wire import Message
+from pipeactor.transport.sockets import descriptors
 
 logger = logging.getLogger("pipeactor")
 
@@ -37,11 +38,11 @@ class Driver:
     """The caller's connection to its ranks: `ask`, `transaction`, and `request` beneath both.
 
     Attributes:
-        recover: Set it to carry out a `Recover` command.
+        recover: Set it to carry out a `Recover` or `Reshape` command.
         on_stuck: Set it to hear of rank programs that can only wait.
     """
 
-    recover: Callable[[e.Recover], Coroutine[Any, Any, None]]
+    recover: Callable[[e.Recover | e.Reshape], Coroutine[Any, Any, None]]
     on_stuck: Callable[[int, m.Stuck], None]
 
     def __init__(self, topology: Topology, fleet: Fleet, heartbeat_timeout: float) -> None:
@@ -57,6 +58,8 @@ class Driver:
         self._on_finish: dict[int, Callable[[Finish], None]] = {}
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._retiring = False
+        """While the launcher ends the processes of an earlier grid, which are no ranks any more."""
         self._recovery: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         fleet.on_exit = self._on_exit
@@ -70,7 +73,7 @@ class Driver:
 
     def handle(self, event: Any) -> None:
         controller = self.controller
-        state = controller.state
+        state = controller.state, controller.generation
         for command in controller.handle(event):
             match command:
                 case Outgoing():
@@ -81,15 +84,17 @@ class Driver:
                     self.channel.add_peers({hello.rank: Peer(hello.inbox, hello.heartbeat)})
                     self.channel.watch(hello.rank)
                     self._changed.set()
+                case e.Refuse(hello, _, int(rank)):
+                    self.channel.refuse(hello.inbox, m.Rejoin(rank))
                 case e.Refuse(hello, reason):
                     if reason:
                         logger.warning("%s", controller.roster.refusals[-1])
                     self.channel.refuse(hello.inbox, m.Shutdown(reason))
                 case e.Diagnose():
                     self.start_task(self._diagnose(command))
-                case e.Recover():
+                case e.Recover() | e.Reshape():
                     self._begin_recovery(command)
-        if controller.state is not state:
+        if (controller.state, controller.generation) != state:
             self._changed.set()
 
     def _send(self, outgoing: Outgoing) -> None:
@@ -101,7 +106,7 @@ class Driver:
             self._supervision.on_output(message.source, message.record)
         elif type(message.record) is m.Stuck:
             self.on_stuck(message.source, message.record)
-        else:
+        elif not self._retiring:
             for each in (messages := self._bursts.received(message)):
                 self.handle(each)
             if len(messages) > 1:
@@ -112,7 +117,8 @@ class Driver:
 
     def _on_exit(self, rank: int) -> None:
         def report() -> None:
-            if generation == self.controller.generation:  # else it has been replaced meanwhile
+            # Otherwise it has been replaced meanwhile.
+            if generation == self.controller.generation and not self._retiring:
                 self._on_lost(rank, "its process ended")
 
         generation = self.controller.generation
@@ -122,17 +128,37 @@ class Driver:
     async def _diagnose(self, command: e.Diagnose) -> None:
         self.handle(e.Diagnosed(await self._supervision.diagnose(*command)))
 
-    def _begin_recovery(self, command: e.Recover) -> None:
+    def _begin_recovery(self, command: e.Recover | e.Reshape) -> None:
         self._bursts.flush()  # they belong to the generation that ends here
         if self._recovery is not None:
             self._recovery.cancel()
-        for rank in command.ranks:
+        if isinstance(command, e.Reshape):
+            self._dismiss_all(command)
+        for rank in command.ranks if isinstance(command, e.Recover) else ():
             self.channel.dismiss(
                 rank, m.Shutdown(f"rank {rank} was given up as lost, and replaced")
             )
             self._supervision.forget(rank)
         self.channel.generation = self.controller.generation
         self._recovery = self.start_task(self.recover(command))
+
+    def _dismiss_all(self, command: e.Reshape) -> None:
+        for rank in command.members:
+            record: Any = m.Shutdown(f"rank {rank} was given up as lost" * (rank in command.gone))
+            if rank in command.moves and not self.fleet.starts_ranks:
+                record = m.Rejoin(command.moves[rank])
+            self.channel.dismiss(rank, record)
+        self.topology, self.ranks = command.topology, range(command.topology.size)
+        self._supervision = Supervision(self.topology, self.fleet)
+        self._retiring = self.fleet.starts_ranks
+
+    async def resize_fleet(self, command: e.Reshape) -> None:
+        try:
+            descriptors.make_room(command.topology.size)
+            await self.fleet.resize(command.topology, command.moves, command.gone)
+            await asyncio.sleep(0)  # for the last reports of the processes that have ended
+        finally:
+            self._retiring &= command.topology is not self.topology
 
     # Requests.
 
@@ -212,6 +238,10 @@ class Driver:
         """What has ended the pipeline for good, if anything has."""
         over = self.controller.state in (State.FAILED, State.CLOSED)
         return self.controller.error if over else None
+
+    @property
+    def is_recovering(self) -> bool:
+        return self.controller.state in (State.DIAGNOSING, State.RECOVERING)
 
     def check(self) -> None:
         if self.error is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from pipeactor.controller.recovery import Recovery
 from pipeactor.core import pickling, trees
 from pipeactor.core.topology import CALLER
 from pipeactor.errors import PipelineError, StageLost
+from pipeactor.model.prepared import CutModel
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.controller import State
 from pipeactor.protocol.events import Finish, Mode, Outgoing
@@ -28,7 +30,13 @@ from pipeactor.transport.records import Data
 
 
 class PackedInput(dict[int, Payload]):
-    """A copy of a call's input, by the chunk that each part goes to."""
+    """A copy of a call's input, by the chunk that each part goes to.
+
+    Under a `model` that may be cut anew, it keeps the input `x` too.
+    """
+
+    model: CutModel | None = None
+    x: Any = None
 
 
 class Inference:
@@ -44,11 +52,9 @@ class Inference:
     ) -> None:
         self.driver, self.recovery, self.timeout = deployment.driver, recovery, timeout
         self.admission, self._deployment = admission, deployment
-        replicas, inputs = range(self.driver.topology.replicas), deployment.partition.out_of(CALLER)
-        self._entrances = [
-            {edge.target: deployment.ranks_with(edge.target, replica) for edge in inputs}
-            for replica in replicas
-        ]
+        replicas = range(self.driver.topology.replicas)
+        self._entrances: dict[tuple[int, int], list[int]] = {}
+        self._partition = deployment.partition
         self._load = [0 for _ in replicas]
         """By replica, its calls and its open sequences."""
         self._in_flight = [0 for _ in replicas]
@@ -57,11 +63,23 @@ class Inference:
         self._calls, self._sequences = itertools.count(), itertools.count()
         self._last_replica = -1
 
-    def pack(self, x: Any) -> PackedInput:
-        return PackedInput(
+    def pack(self, x: Any, *, keep: bool = False) -> PackedInput:
+        """With `keep`, `x` may change before the call is sent, or sent again."""
+        deployment = self._deployment
+        packed = PackedInput(
             (chunk, payloads.pack(trees.flatten(tree), block=None if chunk else self._block(False)))
-            for chunk, tree in self._deployment.route(x, False).items()
+            for chunk, tree in deployment.route(x, False).items()
         )
+        if deployment.model is not None and deployment.train_config is not None:
+            packed.model, packed.x = deployment.model, copy.deepcopy(x) if keep else x
+        return packed
+
+    def _ranks_with(self, chunk: int, replica: int) -> list[int]:
+        if self._partition is not self._deployment.partition:
+            self._partition, self._entrances = self._deployment.partition, {}
+        if (chunk, replica) not in self._entrances:
+            self._entrances[chunk, replica] = self._deployment.ranks_with(chunk, replica)
+        return self._entrances[chunk, replica]
 
     def _block(self, for_result: bool) -> Block | None:
         pool = self._deployment.pool
@@ -116,6 +134,8 @@ class Inference:
                     await driver.ready()
                 if before_sending is not None:
                     before_sending()
+                if packed.model not in (None, self._deployment.model):
+                    packed = self.pack(packed.x)
                 id, finished = next(driver.ids), loop.create_future()
                 lent[:] = packed[0].block, self._block(for_result=True)
                 inputs, results = (None if block is None else block.number for block in lent)
@@ -123,7 +143,7 @@ class Inference:
                 messages = [
                     Outgoing(rank, Data(id, (CALLER, chunk, 0)) if chunk else record, payload)
                     for chunk, payload in packed.items()
-                    for rank in self._entrances[replica][chunk]
+                    for rank in self._ranks_with(chunk, replica)
                 ]
                 driver.request(id, Mode.CALL, messages, on_finish)
                 _, replies, error, _ = await finished

@@ -1,50 +1,64 @@
-"""What a recovery goes back to: a snapshot on disk, and the steps that were applied since."""
+"""What a recovery goes back to: a snapshot on disk, and the changes that were made since."""
 
 from __future__ import annotations
 
-import copy
 import logging
+import math
 import os
 import secrets
-import shutil
-from collections.abc import Callable
 
-from pipeactor.controller import transactions
-from pipeactor.controller.batches import Batch
+from pipeactor.checkpoint import arguments
+from pipeactor.controller import replay, transactions
 from pipeactor.controller.deployment import Deployment
+from pipeactor.controller.replay import Change
+from pipeactor.controller.saving import BackgroundSave, new_save
 from pipeactor.controller.transactions import Restored
-from pipeactor.errors import CheckpointError, PipelineError, StageError, StageLost
+from pipeactor.errors import CheckpointError, StageLost
 from pipeactor.launch.folder import PrivateFolder
 from pipeactor.protocol import messages as m
 
 logger = logging.getLogger("pipeactor")
 
 LOG_BYTES = 1 << 30
-"""Once the batches that are kept take this much, the next snapshot comes early."""
+"""Once the changes that are kept take this much, the next snapshot comes early."""
 
-_REPLAY_ATTEMPTS = 3
+_HEAD_START = 0.75  # of the log's limits, at which a snapshot begins in the background
 _REMOVE_SECONDS = 0.5
 
 
 class Snapshots:
-    """The latest snapshot and the replay log. With `every` None, there are no restarts to serve.
+    """The latest snapshot and the replay log. With `every` None, there are no losses to survive.
 
     Snapshots go into a folder of their own under `parent`, or else into a temporary one.
+
+    Attributes:
+        writing: The latest background save, be it a snapshot or the user's. There is one at a time,
+            so that the ranks hold one copy of their state at most.
     """
 
     def __init__(self, deployment: Deployment, parent: str | None, every: int | None) -> None:
         self._deployment, self._driver, self._every = deployment, deployment.driver, every
-        self._folder = parent and os.path.join(parent, f"snapshots-{secrets.token_hex(8)}")
+        self._folder = parent and arguments.join(parent, f"snapshots-{secrets.token_hex(8)}")
         self._temporary: PrivateFolder | None = None
         self._base: str | None = None
         """The checkpoint to go back to. Without one, the layers are as they were loaded."""
-        self._borrowed: str | None = None
-        """If that is the user's checkpoint, which may change or go, its revision."""
+        self._borrowed = False
+        """Whether a recovery would read the user's checkpoint, which may change or go."""
         self._keep = False
         """After a final loss, the snapshot in the user's folder is all that is left."""
-        self._step = 0
-        self._log: list[Batch] = []
-        self._log_bytes = 0
+        self._step = self._steps = self._bytes = 0
+        """The step of the snapshot, and the steps and bytes in the log."""
+        self._log: list[Change] = []
+        self._dropped = 0
+        """How many changes came before the log."""
+        self._positions: dict[str, int] = {}
+        """By each revision that may turn up in `_base`, how many changes came before it."""
+        self.writing: BackgroundSave | None = None
+        self._has_failed = False
+
+    @property
+    def enabled(self) -> bool:
+        return self._every is not None
 
     @property
     def possible(self) -> bool:
@@ -52,84 +66,98 @@ class Snapshots:
         return self._folder is not None or hosts <= {os.uname().nodename}
 
     @property
+    def _is_writing(self) -> bool:
+        return self.writing is not None and not self.writing.over
+
+    @property
     def due(self) -> bool:
-        if self._every is None:
-            return False
-        if self._borrowed is not None:
-            return self.possible
-        return len(self._log) >= self._every or self._log_bytes >= LOG_BYTES
+        """Whether a snapshot should begin now."""
+        return (self._borrowed or self._is_full(_HEAD_START)) and self._can_begin()
 
-    def recorder(self, batch: Batch, size: int) -> Callable[[], None]:
-        """Copy a batch of `size` bytes now. The function logs it, once its step has committed."""
-        if self._every is None:
-            return lambda: None
-        kept = copy.deepcopy(batch)
+    def _can_begin(self) -> bool:
+        return self.enabled and not self._is_writing and self.possible
 
-        def record() -> None:
-            self._log.append(kept)
-            self._log_bytes += size
+    def _is_full(self, share: float = 1.0) -> bool:
+        most = math.inf if self._every is None else share * self._every
+        return self._steps >= most or self._bytes >= share * LOG_BYTES
 
-        return record
+    def record(self, change: Change) -> None:
+        """Log a change that has just committed."""
+        if self.enabled:
+            self._log.append(change)
+            self._steps, self._bytes = self._steps + change.steps, self._bytes + change.nbytes
 
-    def restored(self, folder: str, found: Restored) -> None:
-        self._rebase(folder, found.step, found.revision)
+    def restored(self, request: m.Restore, found: Restored) -> None:
+        if request.optimizer and request.strict and found.is_whole:
+            self._positions = {found.revision: self._dropped + len(self._log)}
+            self._rebase(request.folder, found.revision, found.step)
+        else:
+            self.record(replay.restore(self._deployment, request, found.revision))
+        self._borrowed = True
 
-    def saved(self, folder: str, step: int, revision: str) -> None:
-        if folder == self._base:
-            self._rebase(folder, step, revision)
+    def saving(self, request: m.Save) -> None:
+        """Call it before each save, which may replace the checkpoint even if it fails."""
+        if request.folder in (self._base, self._folder) and not request.trainable_only:
+            self._positions[request.revision] = self._dropped + len(self._log)
 
-    def _rebase(self, folder: str, step: int, borrowed: str | None) -> None:
-        self._base, self._step, self._borrowed = folder, step, borrowed
-        self._log, self._log_bytes = [], 0
+    def _rebase(self, folder: str, revision: str, step: int) -> None:
+        position = self._positions[revision]
+        self._base, self._step, self._borrowed, self._has_failed = folder, step, False, False
+        self._log, self._dropped = self._log[position - self._dropped :], position
+        self._steps = sum(change.steps for change in self._log)
+        self._bytes = sum(change.nbytes for change in self._log)
+        self._positions = {name: at for name, at in self._positions.items() if at >= position}
+
+    async def wait_for_writing(self) -> None:
+        if self.writing is not None:
+            await self.writing.wait()
 
     async def take_if_due(self) -> None:
+        """When it returns, the log has room for one more change."""
+        if self._is_full() or self._borrowed:
+            await self.wait_for_writing()
         if self.due:
-            await self.take()
+            await self.take(wait=self._is_full() or self._borrowed or self._has_failed)
 
-    async def take(self) -> None:
+    async def take(self, *, wait: bool = True) -> None:
+        await self.wait_for_writing()
         if self._folder is None:
             # Like the sockets' folder, it is private, and is swept away if this program is killed.
             self._temporary = PrivateFolder()
             self._folder = os.path.join(self._temporary.path, "snapshots")
-        step = self._step + len(self._log)
+        request = new_save(self._folder, self._deployment.step_count)._replace(background=not wait)
+        self.saving(request)
+
+        def rebase() -> None:
+            self._rebase(request.folder, request.revision, request.step)
+
+        def begin_writing() -> None:
+            self.writing = BackgroundSave(self._driver, request, rebase)
+
+        self._has_failed = True  # until it succeeds. The next one then says what is wrong
         try:
-            await transactions.save(self._driver, self._folder, step)
+            await transactions.save(self._driver, request, rebase if wait else begin_writing)
         except CheckpointError as error:
             message = f"restarts need a snapshot (see snapshot_dir), but it failed: {error}"
             raise CheckpointError(message) from error
-        self._rebase(self._folder, step, None)
 
     async def reinstate(self) -> None:
         """Bring every rank to the last acknowledged state."""
-        if self._base is None:
-            return
-        found = await transactions.restore(self._driver, self._base)
-        # A snapshot that the loss interrupted may have been completed all the same.
-        covered = self._step <= found.step <= self._step + len(self._log)
-        if not covered or self._borrowed not in (None, found.revision):
-            raise CheckpointError(f"the checkpoint in {self._base} has been replaced by another")
-        for step, batch in enumerate(self._log[found.step - self._step :], found.step):
-            await self._replay(step, batch)
-
-    async def _replay(self, step: int, batch: Batch) -> None:
-        by_rank = self._deployment.by_rank(batch, train=True)
-        for attempts_left in reversed(range(_REPLAY_ATTEMPTS)):
-            try:
-                stack = await self._deployment.stacks.choose(by_rank)
-                (result,) = await transactions.step(self._driver, "step", step, by_rank, stack)
-            except StageError:  # it worked once, so the cause may pass
-                if not attempts_left:
-                    raise
-            else:
-                if not result["skipped"]:
-                    return
-        raise PipelineError(f"step {step + 1} had a finite gradient, but not when it was replayed")
+        position = self._dropped
+        if self._base is not None:
+            found = await transactions.restore(self._driver, m.Restore(0, self._base))
+            # A save that the loss interrupted may have been completed all the same.
+            if found is None or found.revision not in self._positions:
+                raise replay.replaced(self._base)
+            position = self._positions[found.revision]
+        for change in self._log[position - self._dropped :]:
+            await change.redo()
 
     async def before_close(self) -> None:
         """The ranks have to delete a folder that the caller does not see."""
         lost = isinstance(self._driver.error, StageLost)
         self._keep = lost and self._temporary is None and self._base == self._folder
-        if (folder := self._folder) and self._every and not (lost or os.path.isdir(folder)):
+        if (folder := self._folder) and self._positions and not (lost or os.path.isdir(folder)):
             await self._driver.poll(lambda id, _: m.Remove(id, folder), _REMOVE_SECONDS, [0])
 
     def delete(self) -> None:
@@ -137,6 +165,6 @@ class Snapshots:
         if self._keep and self._folder is not None:
             logger.warning("kept the snapshot of step %d in %s", self._step, self._folder)
         elif self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            arguments.remove(self._folder)
         if self._temporary is not None:
             self._temporary.remove()

@@ -1,21 +1,30 @@
-"""The three transactions, as the caller begins them."""
+"""The transactions, as the caller begins them."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeactor.checkpoint import revisions
 from pipeactor.controller.deployment import RankBatch
 from pipeactor.controller.driver import Driver
 from pipeactor.protocol import messages as m
+from pipeactor.transport.codec.payload import Payload
 
 
 class Restored(NamedTuple):
+    """What a restore has found.
+
+    Attributes:
+        is_whole: False for a checkpoint of the trainable leaves alone.
+        lacking: The names of the leaves that it should have had, and which keep their values.
+    """
+
     revision: str
     step: int
     extra: Any
+    is_whole: bool
+    lacking: list[str]
 
 
 async def step(
@@ -24,34 +33,43 @@ async def step(
     number: int,
     batches: Sequence[RankBatch],
     stack: int,
+    optimizer_args: Mapping[str, Any],
     on_commit: Callable[[], None] = lambda: None,
 ) -> list[dict[str, Any]]:
     """The results of the ranks that report one. Rank 0's comes first."""
 
     def record(id: int, rank: int) -> m.Step:
         batch = batches[rank]
-        return m.Step(id, mode, number, batch.first_microbatch, batch.shares, stack)
+        return m.Step(id, mode, number, batch.first_microbatch, batch.shares, stack, optimizer_args)
 
     answers = await driver.transaction(record, lambda r: batches[r].payload, lambda _: on_commit())
     return [answer for answer in answers.values() if answer is not None]
 
 
-async def save(driver: Driver, folder: str, step: int, extra: str = "null") -> str:
-    """Gives the new revision. `extra` is JSON."""
-    revision = revisions.new_name()
-    await driver.transaction(lambda id, _: m.Save(id, folder, revision, step, extra))
-    return revision
+async def set_params(
+    driver: Driver, by_rank: Sequence[Payload], on_commit: Callable[[], None] = lambda: None
+) -> None:
+    await driver.transaction(lambda id, _: m.SetParams(id), by_rank.__getitem__, lambda _: on_commit())
+
+
+async def save(
+    driver: Driver, request: m.Save, on_commit: Callable[[], None] = lambda: None
+) -> None:
+    """It writes the checkpoint or, if it is a `background` save, captures the state for it."""
+    await driver.transaction(lambda id, _: request._replace(id=id), None, lambda _: on_commit())
 
 
 async def restore(
-    driver: Driver, folder: str, on_commit: Callable[[Restored], None] = lambda found: None
-) -> Restored:
-    def found(answers: dict[int, Any]) -> Restored:
-        revision, step, extra = answers[0]
-        return Restored(revision, step, json.loads(extra))
+    driver: Driver, request: m.Restore, on_commit: Callable[[Restored], None] = lambda found: None
+) -> Restored | None:
+    """None if there is no checkpoint, and the request allows that."""
 
-    return found(
-        await driver.transaction(
-            lambda id, _: m.Restore(id, folder), on_commit=lambda answers: on_commit(found(answers))
-        )
+    def found(answers: dict[int, Any]) -> Restored:
+        revision, step, extra, is_whole, _ = answers[0]
+        lacking = dict.fromkeys(name for answer in answers.values() for name in answer[-1])
+        return Restored(revision, step, json.loads(extra), is_whole, list(lacking))
+
+    answers = await driver.transaction(
+        lambda id, _: request._replace(id=id), on_commit=lambda answers: on_commit(found(answers))
     )
+    return answers[0] and found(answers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from pipeactor.core.topology import Topology
 from pipeactor.launch.environment import Assignment
@@ -28,6 +29,16 @@ def assign(hardware: Hardware, topology: Topology, devices: int) -> list[Assignm
         )
         for rank in ranks
     ]
+
+
+def without(hardware: Hardware, assignments: Sequence[Assignment], gone: Sequence[int]) -> Hardware:
+    """The hardware without the accelerators that only the ranks `gone` had, which may be broken."""
+    lost: set[str] = set()
+    kept: set[str] = set()
+    for rank, each in enumerate(assignments):
+        (lost if rank in gone else kept).update(each.gpus, each.chips)
+    gpus, chips = ([n for n in names if n not in lost - kept] for names in (hardware.gpus, hardware.chips))
+    return hardware._replace(gpus=gpus or hardware.gpus, chips=chips or hardware.chips)
 
 
 def cores_of(hardware: Hardware, rank: int, size: int) -> list[int]:

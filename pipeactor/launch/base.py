@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.core.topology import CALLER, Topology
@@ -28,11 +28,13 @@ class Fleet(abc.ABC):
     Attributes:
         auth, port: Where the caller listens.
         shelf: If the ranks share the caller's process, objects are put here instead of pickled.
+        starts_ranks: False if someone else does. The ranks that stay in a resize then rejoin.
         on_exit: Set by the caller. Call it, from any thread, when a rank's process ends by itself.
     """
 
     auth: SocketAuth
     port = 0
+    starts_ranks = True
     shelf: dict[int, Any] | None = None
     on_exit: Callable[[int], None]
 
@@ -47,6 +49,13 @@ class Fleet(abc.ABC):
     @abc.abstractmethod
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
         """Start these ranks, after ending any that ran under their numbers before."""
+
+    @abc.abstractmethod
+    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+        """End all ranks, and prepare to start those of `topology`.
+
+        `moves` has the new rank for each old one whose place is kept. Those of `gone` are avoided.
+        """
 
     async def exit_info(self, rank: int) -> ExitInfo:
         """What is known about a lost rank, within half a second."""

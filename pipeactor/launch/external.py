@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pipeactor.core.topology import Topology
@@ -51,12 +51,18 @@ class External(Launcher):
 
 
 class _ExternalFleet(Fleet):
+    starts_ranks = False
+
     def __init__(self, auth: SocketAuth, port: int) -> None:
         self.auth, self.port = auth, port
 
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
         address = coordinator.removeprefix("tcp://")
         logger.info("waiting at %s for someone to start ranks %s", address, list(ranks))
+
+    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+        if new := sorted(set(range(topology.size)) - set(moves.values())):
+            logger.warning("stages=%d needs someone to start ranks %s", topology.stages, new)
 
     async def close(self, grace: float) -> None:
         """The processes are not ours to end. They leave when they are told to."""

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +84,11 @@ class _InProcessFleet(Fleet):
             lambda: self.on_exit(rank),
         )
         self._threads[rank].start()
+
+    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+        await self._end(list(self._threads.values()))
+        self._threads.clear()
+        self.shelf.clear()
 
     async def close(self, grace: float) -> None:
         try:

@@ -60,7 +60,7 @@ class _LocalFleet(Fleet):
     def __init__(
         self, launcher: Local, topology: Topology, devices: int, hardware: resources.Hardware
     ) -> None:
-        self._launcher, self._hardware = launcher, hardware
+        self._launcher, self._hardware, self._devices = launcher, hardware, devices
         self._assignments = assignment.assign(hardware, topology, devices)
         # Kept, so that a replacement starts as the first did, whatever the caller changes.
         self._inherited = dict(os.environ)
@@ -105,6 +105,13 @@ class _LocalFleet(Fleet):
         cores = assignment.cores_of(self._hardware, rank, len(self._assignments))
         show = functools.partial(output.show, rank)
         self._processes[rank] = StageProcess(rank, coordinator, env, show, on_exit, cores)
+
+    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+        self._launches.clear()
+        processes, self._processes = list(self._processes.values()), {}
+        await self._end(processes, 0.0)
+        hardware = assignment.without(self._hardware, self._assignments, gone)
+        self._assignments = assignment.assign(hardware, topology, self._devices)
 
     async def exit_info(self, rank: int) -> ExitInfo:
         if (process := self._processes.get(rank)) is None:

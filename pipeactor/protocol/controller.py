@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeactor.core.failure import Failure
 from pipeactor.core.topology import Topology
-from pipeactor.errors import PipelineClosed, PipelineError
+from pipeactor.errors import PipelineClosed, PipelineError, StageLost
 from pipeactor.protocol import events as e
 from pipeactor.protocol import messages as m
+from pipeactor.protocol import resizing
 from pipeactor.protocol.events import Command, Mode, Outgoing
 from pipeactor.protocol.roster import Roster
 from pipeactor.transport.codec.wire import Message
@@ -35,13 +36,16 @@ class State(enum.Enum):
 
 TRANSITIONS: dict[State, dict[type, State]] = {
     State.STARTING: {e.Ready: State.RUNNING, e.RankLost: State.DIAGNOSING},
-    State.RUNNING: {e.RankLost: State.DIAGNOSING},
-    State.DIAGNOSING: {e.Diagnosed: State.RECOVERING},  # with no restart left, it gives up
+    State.RUNNING: {e.RankLost: State.DIAGNOSING, e.Resize: State.RECOVERING},
+    State.DIAGNOSING: {e.Diagnosed: State.RECOVERING},  # with no way on, it gives up
     State.RECOVERING: {e.Ready: State.RUNNING, e.RankLost: State.DIAGNOSING},
     State.FAILED: {e.Close: State.CLOSED},
     State.CLOSED: {},
 }
-"""An event that a state does not list leaves it as it is."""
+"""An event that a state does not list leaves it as it is.
+
+Where another number of stages is a way on, `GiveUp` leads to RECOVERING instead.
+"""
 for _state in (State.STARTING, State.RUNNING, State.DIAGNOSING, State.RECOVERING):
     TRANSITIONS[_state] |= {e.GiveUp: State.FAILED, e.Close: State.CLOSED}
 
@@ -65,6 +69,7 @@ class Controller:
         generation: Raised by each restart. Messages of earlier ones are ignored.
         error: The latest loss, or what has ended the pipeline.
         lost: The ranks that are lost and not yet replaced.
+        undone: Why the latest `Resize` has been taken back, if it has.
     """
 
     def __init__(self, topology: Topology, generation: int) -> None:
@@ -74,6 +79,11 @@ class Controller:
         self.lost: set[int] = set()
         self._topology = topology
         self._restarts = self._attempts = 0
+        self._min_stages: int | None = None
+        self._earlier_stages: int | None = None
+        """What to go back to, while a `Resize` is under way."""
+        self.undone: PipelineError | None = None
+        self._moves: dict[int, int] = {}
         self._open: dict[int, _Open] = {}
         self._handlers: dict[type, Callable[[Any], list[Command]]] = {
             Message: self._on_message,
@@ -82,6 +92,7 @@ class Controller:
             e.RankLost: self._on_lost,
             e.Diagnosed: self._on_diagnosed,
             e.Ready: self._on_ready,
+            e.Resize: self._on_resize,
             e.GiveUp: self._on_give_up,
             e.Close: self._on_close,
         }
@@ -181,6 +192,8 @@ class Controller:
     def _on_hello(self, hello: m.Hello) -> list[Command]:
         if self.state is State.CLOSED:
             return [e.Refuse(hello, "")]
+        if hello.rank >= self._topology.size and hello.rank in self._moves:  # it was on its way
+            return [e.Refuse(hello, "", self._moves.pop(hello.rank))]
         reason = self.roster.admit(hello)
         return [e.Refuse(hello, f"refused: {reason}") if reason else e.Admit(hello)]
 
@@ -192,7 +205,10 @@ class Controller:
 
     def _on_diagnosed(self, event: e.Diagnosed) -> list[Command]:
         if self._attempts == self._restarts:
-            return self._on_give_up(e.GiveUp(event.error))
+            error = event.error
+            if self.state is not State.DIAGNOSING:
+                return []
+            return self._shrink(error, ()) or self._go_back(error, ()) or self._end(error)
         if not self._move(event):
             return []
         # The shards of a stage replica are one JAX world, so they are replaced together.
@@ -206,12 +222,54 @@ class Controller:
 
     def _on_ready(self, event: e.Ready) -> list[Command]:
         if self.state is State.STARTING:
-            self._restarts = event.restarts
-        self._move(event)
+            self._restarts, self._min_stages = event
+        if self._move(event):
+            self._earlier_stages, self._moves = None, {}
         return []
 
     def _on_give_up(self, event: e.GiveUp) -> list[Command]:
-        return self._fail_all(event.error) if self._move(event) else []
+        error, gone = event
+        if self.state is not State.RECOVERING:
+            return self._end(error)
+        return self._go_back(error, gone) or (self._shrink(error, gone) if gone else []) or self._end(error)
+
+    def _end(self, error: PipelineError) -> list[Command]:
+        return self._fail_all(error) if self._move(e.GiveUp(error)) else []
+
+    # Another number of stages.
+
+    def _on_resize(self, event: e.Resize) -> list[Command]:
+        if not self._move(event):
+            return []
+        self._earlier_stages, self.undone = self._topology.stages, None
+        error = StageLost(f"resize() has replaced the ranks of {self._earlier_stages} stages")
+        return self._reshape(event.stages, error, (), requested=True)
+
+    def _go_back(self, error: PipelineError, gone: Sequence[int]) -> list[Command]:
+        stages, self._earlier_stages = self._earlier_stages, None
+        if stages is None:
+            return []
+        self.undone = error
+        return self._reshape(stages, error, gone)
+
+    def _shrink(self, error: PipelineError, gone: Sequence[int]) -> list[Command]:
+        topology = self._topology
+        stages = len(resizing.left(topology, {*self.lost, *gone})) // topology.replicas
+        if self._min_stages is None or stages < self._min_stages:
+            return []
+        return self._reshape(stages, error, gone)
+
+    def _reshape(
+        self, stages: int, error: PipelineError, gone: Sequence[int], *, requested: bool = False
+    ) -> list[Command]:
+        old, members, lost = self._topology, sorted(self.roster.members), {*self.lost, *gone}
+        self._topology = new = Topology(stages, old.replicas, old.shards)
+        self._moves = resizing.moves(old, new, lost)
+        self.state, self.roster, self.lost = State.RECOVERING, Roster(new.size), set()
+        self.generation += 1
+        reshape = e.Reshape(new, members, dict(self._moves), sorted(lost), error, requested)
+        self._moves = {rank: to for rank, to in self._moves.items() if rank not in members}
+        return [reshape, *self._fail_all(error)]
 
     def _on_close(self, event: e.Close) -> list[Command]:
         if not self._move(event):

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineError, StageLost
 from pipeactor.protocol.messages import Hello
 
@@ -59,13 +60,23 @@ class Diagnosed(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """The start or a recovery is complete. The start allows `restarts`."""
+    """The start or a recovery is complete. The start allows `restarts` and `min_stages`."""
 
     restarts: int = 0
+    min_stages: int | None = None
+
+
+class Resize(NamedTuple):
+    """The user asks for another number of stages. There is a snapshot of the present state."""
+
+    stages: int
 
 
 class GiveUp(NamedTuple):
+    """It cannot go on as it is. `gone` has the ranks that could not be started, if that is why."""
+
     error: PipelineError
+    gone: Sequence[int] = ()
 
 
 class Close(NamedTuple):
@@ -89,8 +100,11 @@ class Admit(NamedTuple):
 
 
 class Refuse(NamedTuple):
+    """Turn a process away, for good or to `rejoin` under that number."""
+
     hello: Hello
     reason: str
+    rejoin: int | None = None
 
 
 class Diagnose(NamedTuple):
@@ -109,4 +123,21 @@ class Recover(NamedTuple):
     restarts: int
 
 
-Command = Outgoing | Finish | Admit | Refuse | Diagnose | Recover
+class Reshape(NamedTuple):
+    """Start all ranks afresh in another grid, and then go on as after `Recover`.
+
+    Attributes:
+        members: The ranks of the old grid that had joined.
+        moves: For each old rank whose place is kept, its new number.
+        gone: The old ranks whose places are lost.
+    """
+
+    topology: Topology
+    members: list[int]
+    moves: dict[int, int]
+    gone: list[int]
+    error: PipelineError
+    requested: bool
+
+
+Command = Outgoing | Finish | Admit | Refuse | Diagnose | Recover | Reshape

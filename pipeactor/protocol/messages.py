@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pipeactor.core.failure import Failure
@@ -26,6 +27,12 @@ class Shutdown(NamedTuple):
     """End the rank: cleanly without a reason, else as a refusal or an eviction."""
 
     reason: str = ""
+
+
+class Rejoin(NamedTuple):
+    """Start afresh as `rank`. It is for a process that no launcher could start again."""
+
+    rank: int
 
 
 class Move(NamedTuple):
@@ -157,6 +164,24 @@ class Params(NamedTuple):
     state: bool = False
 
 
+class OptimizerState(NamedTuple):
+    """Send the stage's share of the optimizer's state."""
+
+    id: int
+
+
+class AwaitSave(NamedTuple):
+    """Answered with the rank's parts of the manifest, or a failure, once it has written them."""
+
+    id: int
+
+
+class Publish(NamedTuple):
+    """For rank 0: make a background save the checkpoint or, without all ranks' parts, drop it."""
+
+    id: int
+
+
 class Remove(NamedTuple):
     """Delete a folder of snapshots that only the ranks see."""
 
@@ -199,21 +224,32 @@ class Step(NamedTuple):
     first_microbatch: int
     shares: list[float | None]
     stack: int = 1
+    optimizer_args: Mapping[str, Any] = {}
+
+
+class SetParams(NamedTuple):
+    id: int
 
 
 class Save(NamedTuple):
-    """Write a checkpoint. `extra` is JSON."""
+    """Write a checkpoint, or in the `background` only begin to. `extra` is JSON."""
 
     id: int
     folder: str
     revision: str
     step: int
     extra: str
+    keep: int | None = None
+    trainable_only: bool = False
+    background: bool = False
 
 
 class Restore(NamedTuple):
     id: int
     folder: str
+    optimizer: bool = True
+    strict: bool = True
+    missing_ok: bool = False
 
 
 class Abort(NamedTuple):
@@ -292,8 +328,8 @@ RECORDS: tuple[type[Any], ...] = (
     *(Hello, Shutdown, Connect, Move),
     *(Reserve, Setup, Spawn, Measure, Load, Finalize, OpenPool, WarmUp, Infer, Release, Params),
     *(Remove, Inspect, Trace, Flush, Step, Save, Restore, Abort, Decision, Returned, BarrierSignal),
-    *(Done, Failed, Lost, Stuck, Output),
+    *(Done, Failed, Lost, Stuck, Output, Rejoin, SetParams, OptimizerState, AwaitSave, Publish),
 )
-TRANSACTIONS = (Step, Save, Restore)
-TIMELESS = (Hello, Shutdown, Connect, Move, BarrierSignal, Output)
+TRANSACTIONS = (Step, SetParams, Save, Restore)
+TIMELESS = (Hello, Shutdown, Rejoin, Connect, Move, BarrierSignal, Output)
 """The records that are not dropped when they come from another generation."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
+from pipeactor.checkpoint import arguments
 from pipeactor.compute import memory
 from pipeactor.compute.placement import Placement
 from pipeactor.core import pickling, settings
@@ -18,15 +18,17 @@ from pipeactor.protocol.commit import Transaction
 from pipeactor.protocol.events import Outgoing
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
+from pipeactor.worker import assigning
 from pipeactor.worker.batcher import Batcher
 from pipeactor.worker.checkpoints import Checkpoints
 from pipeactor.worker.inference import CallRunner
 from pipeactor.worker.process.world import World
 from pipeactor.worker.rank_program import RankProgram
+from pipeactor.worker.saving import RestoreTransaction, SaveTransaction, Writer
 from pipeactor.worker.session import Session, done
 from pipeactor.worker.stage_model import StageModel
 from pipeactor.worker.training import TrainConfig, Training
-from pipeactor.worker.transactions import RestoreTransaction, SaveTransaction, StepTransaction
+from pipeactor.worker.transactions import StepTransaction
 from pipeactor.worker.warmup import jobs as warmup
 
 Handler = Callable[[Session, Any, Any], Outgoing | None]
@@ -48,6 +50,7 @@ class Handlers:
         self._config: TrainConfig | None = None
         self._training: Training | None = None
         self._thread_settings = contextlib.ExitStack()
+        self._writer = self._new_writer()
         self.calls: CallRunner | None = None
         self.batcher: Batcher | None = None
         self.program: RankProgram | None = None
@@ -60,13 +63,21 @@ class Handlers:
             m.Finalize: self._finalize,
             m.WarmUp: lambda *job: warmup.warm_up(self._model, self._training, *job),
             m.Params: self._params,
+            m.OptimizerState: self._optimizer_state,
+            m.AwaitSave: self._writer.report,
+            m.Publish: self._writer.publish,
             m.Remove: self._remove,
             m.Flush: lambda session, request, _: done(request),
         }
 
+    def _new_writer(self) -> Writer:
+        return Writer()
+
     def transaction(self, session: Session, request: Any, payload: Any) -> Transaction:
         if type(request) is m.Save:
-            return SaveTransaction(session, request, self._checkpoints)
+            return SaveTransaction(session, request, self._checkpoints, self._writer)
+        if type(request) is m.SetParams:
+            return assigning.SetParamsTransaction(session, payload, self._model)
         if type(request) is m.Restore:
             return RestoreTransaction(session, request, self._checkpoints)
         assert self._training is not None
@@ -75,6 +86,7 @@ class Handlers:
     def close(self) -> None:
         """Let go of every array now, since an `InProcess` rank's process goes on."""
         self._thread_settings.close()
+        self._writer.close()
         if self.batcher is not None:
             self.batcher.close()
         if self.calls is not None and self.calls.pool is not None:
@@ -136,6 +148,7 @@ class Handlers:
         return done(request, (model.entries(), model.weights.checksums))
 
     def _finalize(self, session: Session, request: m.Finalize, payload: Payload) -> Outgoing:
+        self._writer.wait()  # a recovery must not read a folder that an earlier save still changes
         self._model.finalize(session, payloads.unpack_tree(payload))
         if self._config is not None:
             self._training = self._training or Training(session, self._model, self._config)
@@ -151,6 +164,11 @@ class Handlers:
         by_layer = weights.states_on_host() if request.state else weights.params()
         return done(request, by_layer if session.shard == 0 else {})
 
+    def _optimizer_state(self, session: Session, request: m.OptimizerState, _: Any) -> Outgoing:
+        assert self._training is not None
+        return assigning.optimizer_state(session, request, self._training)
+
     def _remove(self, session: Session, request: m.Remove, _: Any) -> Outgoing:
-        shutil.rmtree(request.folder, ignore_errors=True)
+        self._writer.wait()
+        arguments.remove(request.folder)
         return done(request)

@@ -18,7 +18,7 @@ from pipeactor.worker.handlers import Handlers
 from pipeactor.worker.session import Session
 
 # These launch no common program, and may reach the shards in different places among the others.
-_UNSHARDED = frozenset({m.Reserve, m.Setup, m.Spawn, m.Flush, m.Remove})
+_UNSHARDED = frozenset({m.Reserve, m.Setup, m.Spawn, m.Flush, m.Remove, m.AwaitSave, m.Publish})
 
 
 class Job(NamedTuple):

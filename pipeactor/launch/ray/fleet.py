@@ -8,7 +8,7 @@ import math
 import os
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -88,6 +88,16 @@ class RayFleet(Fleet):
             member.task = asyncio.create_task(self._supervise(rank, member, coordinator))
         # A node that was lost may well be replaced, so a restart waits for one.
         await self._while_possible([self._members[rank].address for rank in ranks], check=first)
+
+    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+        """Fewer ranks keep the bundles of those that are left. More need a new placement group."""
+        members, self._members, self._topology = list(self._members.values()), {}, topology
+        await self._end(members, 0.0)
+        if len(moves) == topology.size and len(self._bundle_of) > max(moves):
+            self._bundle_of = [self._bundle_of[old] for old in sorted(moves, key=moves.__getitem__)]
+        elif (group := self._group) is not None:
+            self._group, self._bundle_of = None, []
+            await asyncio.to_thread(ray.util.remove_placement_group, group)
 
     async def _reserve(self) -> None:
         nodes = await self._possible_nodes()

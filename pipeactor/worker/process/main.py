@@ -89,7 +89,18 @@ async def serve(args: argparse.Namespace) -> NoReturn:
         server.watchdog.watch_parent(args.parent, tied=args.tied)
     else:
         asyncio.get_running_loop().call_later(_SILENT_WAIT_SECONDS, mention_the_wait)
-    leave(await server.serve())
+    reason = await server.serve()
+    if server.next_rank is not None:
+        start_afresh(server.next_rank)
+    leave(reason)
+
+
+def start_afresh(rank: int) -> NoReturn:
+    """Only a new program frees the devices and can join another JAX world. It keeps the pid."""
+    logging.shutdown()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], "--rank", str(rank)])
 
 
 def leave(reason: str) -> NoReturn:

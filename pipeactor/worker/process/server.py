@@ -60,8 +60,11 @@ class RankServer:
             m.Setup: self._on_setup,
             m.Inspect: self._inspector.inspect,
             m.Trace: self._inspector.trace,
+            m.Rejoin: self._rejoin,
             m.Shutdown: lambda message: self.end(message.record.reason),
         }
+        self.next_rank: int | None = None
+        """The rank that the process is to serve afresh, once this one has ended."""
         self._thread.start()
 
     async def serve(self) -> str:
@@ -81,6 +84,10 @@ class RankServer:
     def end(self, reason: str) -> None:
         if not self._ended.done():
             self._ended.set_result(reason)
+
+    def _rejoin(self, message: Message) -> None:
+        self.next_rank = message.record.rank
+        self.end("")
 
     def _join(self) -> None:
         channel, (inbox, heartbeat) = self._channel, self._channel.address

@@ -26,6 +26,8 @@ _JOBS = {
     m.Measure: "measuring its layers on the example",
     m.WarmUp: "rehearsing the example",
     m.Params: "gathering its parameters",
+    m.SetParams: "taking new parameters",
+    m.OptimizerState: "gathering the optimizer's state",
     m.Save: "saving a checkpoint",
     m.Restore: "reading a checkpoint",
 }

@@ -1,0 +1,81 @@
+"""A model's layers, and how many stages they go to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pipeactor.api import options
+from pipeactor.controller.warmup import Example
+from pipeactor.core.layer import Layer
+from pipeactor.core.topology import Topology
+from pipeactor.launch.base import Launcher
+from pipeactor.model.model import Model
+from pipeactor.model.prepared import CutModel
+from pipeactor.plan.cut import even_cut
+from pipeactor.plan.partition import Partition
+
+
+class Arrangement(NamedTuple):
+    """`layers` are the user's own, or the chunks of `model`. `counts` are given by the user."""
+
+    topology: Topology
+    layers: tuple[Layer, ...]
+    partition: Partition
+    model: CutModel | None
+    counts: list[int] | None
+
+
+@dataclass
+class Arranger:
+    """Turns a value of `stages=` into an `Arrangement`, at the start and for each resize.
+
+    Attributes:
+        stage: The topology of one stage.
+        place_chunks: From a number of stages to the stage of each chunk.
+    """
+
+    given: tuple[Layer, ...] | Model
+    stage: Topology
+    devices: int
+    launcher: Launcher
+    place_chunks: Callable[[int], tuple[int, ...]]
+    example: Example | None
+    seed: int
+    train: bool
+
+    def arrange(self, stages: Any) -> Arrangement:
+        """Raises ValueError or TypeError if the model cannot fill those stages."""
+        chunks, model, counts = len(self.place_chunks(1)), None, None
+        if isinstance(layers := self.given, Model):
+            with self.launcher._sparing_accelerators():  # tracing may start JAX's backends
+                model = self._cut(layers, stages, chunks)
+                layers, stages = tuple(model.chunks(self.seed)), model.stages
+        if isinstance(stages, (list, tuple)):
+            if chunks > 1:
+                raise ValueError("a schedule with several pieces per stage takes stages as a count")
+            counts = options.checked_counts(stages, len(layers))
+            stages = len(stages)
+        room = self.launcher, self.devices, self.stage.size
+        count = options.stage_count(stages, len(layers), chunks, *room)
+        chunk_stages = self.place_chunks(count)
+        sizes = counts or even_cut(len(layers), len(chunk_stages))
+        partition = Partition.of(sizes, chunk_stages, model.cut.edges if model else ())
+        topology = Topology(count, self.stage.replicas, self.stage.shards)
+        return Arrangement(topology, layers, partition, model, counts)
+
+    def _cut(self, model: Model, stages: Any, chunks_per_stage: int) -> CutModel:
+        if self.example is None:
+            raise ValueError("a Model needs example=, an input to trace it on and cut it by")
+        if or_fewer := stages is None:
+            stages = options.room(self.launcher, self.devices, self.stage.size)
+        return CutModel(
+            model,
+            self.example.batch().inputs[0],
+            options.model_stages(stages),
+            chunks_per_stage,
+            train=self.train,
+            devices=self.devices * self.stage.shards,
+            or_fewer=or_fewer,
+        )

@@ -1,0 +1,72 @@
+"""The changes since a snapshot, in a form that can be made again under any cut."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
+
+from pipeactor.controller import transactions, weights
+from pipeactor.controller.batches import Batch
+from pipeactor.controller.deployment import Deployment
+from pipeactor.errors import CheckpointError, PipelineError, StageError
+from pipeactor.protocol import messages as m
+
+_ATTEMPTS = 3
+
+
+class Change(NamedTuple):
+    """`redo()` makes it again. It keeps `nbytes` of the caller's memory."""
+
+    redo: Callable[[], Awaitable[None]]
+    nbytes: int = 0
+    steps: int = 0
+
+
+def step(
+    deployment: Deployment, number: int, batch: Batch, args: Mapping[str, Any], nbytes: int
+) -> Change:
+    async def attempt() -> None:
+        by_rank = deployment.by_rank(batch, train=True)
+        stack = await deployment.stacks.choose(by_rank)
+        (result,) = await transactions.step(deployment.driver, "step", number, by_rank, stack, args)
+        if result["skipped"]:
+            raise _Skipped(f"step {number + 1} had a finite gradient, but not when it was replayed")
+
+    return Change(functools.partial(_insisting, attempt), nbytes, 1)
+
+
+def set_params(deployment: Deployment, tree: Any, nbytes: int) -> Change:
+    async def attempt() -> None:
+        await transactions.set_params(deployment.driver, weights.pack(deployment, tree))
+
+    return Change(functools.partial(_insisting, attempt), nbytes)
+
+
+def restore(deployment: Deployment, request: m.Restore, revision: str) -> Change:
+    """Of a part of the state."""
+
+    async def redo() -> None:
+        found = await transactions.restore(deployment.driver, request)
+        if found is None or found.revision != revision:
+            raise replaced(request.folder)
+
+    return Change(redo)
+
+
+def replaced(folder: str) -> CheckpointError:
+    return CheckpointError(f"the checkpoint in {folder} has been replaced by another")
+
+
+class _Skipped(PipelineError):
+    pass
+
+
+async def _insisting(attempt: Callable[[], Awaitable[None]]) -> None:
+    """It worked once, so the cause of a failure may pass."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            return await attempt()
+        except (StageError, _Skipped):
+            if not attempts_left:
+                raise
