@@ -15,7 +15,7 @@ from pipeactor.api.sequence import Sequence
 from pipeactor.checkpoint import arguments
 from pipeactor.controller import deadlines, replay, startup, tracing, transactions, warmup, weights
 from pipeactor.controller.admission import AdmissionQueue
-from pipeactor.controller.checkpoints import Checkpoints
+from pipeactor.controller.checkpoints import Checkpointer
 from pipeactor.controller.deployment import Deployment, Worker
 from pipeactor.controller.driver import Driver
 from pipeactor.controller.inference import Inference
@@ -28,10 +28,7 @@ from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed, PipelineError
 from pipeactor.launch.base import Launcher
 from pipeactor.model.model import Model
-from pipeactor.model.prepared import CutModel
 from pipeactor.observe.stats import RankStats, Stats
-from pipeactor.plan.cut import even_cut
-from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Ready
 from pipeactor.worker.training import TrainConfig
@@ -66,7 +63,7 @@ class Pipeline:
     _snapshots: Snapshots
     _inference: Inference
     _operations: Operations
-    _checkpoints: Checkpoints
+    _checkpoints: Checkpointer
     _snapshot_dir: str | None = None
     _snapshot_every = 1
     _min_stages: int | None = None
@@ -183,7 +180,7 @@ class Pipeline:
             deployment, recovery, self._admission, self._timeout, self._max_sequences
         )
         self._operations = Operations(driver, self._admission, snapshots, self._timeout)
-        self._checkpoints = Checkpoints(deployment, self._operations, snapshots)
+        self._checkpoints = Checkpointer(deployment, self._operations, snapshots)
         self._driver = driver
         if self._closed:  # the close found no driver yet
             raise PipelineClosed("the pipeline is closed")

@@ -152,7 +152,7 @@ class Trainer(Pipeline):
     ) -> StepResult:
         """Compute the batch's gradient and apply the optimizer, unless it is not finite.
 
-        `optimizer_args` are scalars for the optimizer's `update`. Its `value` is the loss by default.
+        `optimizer_args` are scalars for the optimizer's `update`. `value` is the loss by default.
         """
         (result,) = await self._run("step", x, targets, options.scalars(optimizer_args))
         return StepResult(**result)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,14 @@ def folder(name: str, value: Any) -> str:
         raise ValueError(f"{name} must be on a mounted file system, not at the URL {path}")
     path = os.path.expanduser(path)
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def join(folder: str, name: str) -> str:
+    return os.path.join(folder, name)
+
+
+def remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def extra_as_json(extra: Any) -> str:

@@ -58,7 +58,7 @@ class CallKind:
                 for i in range(count)
             ]
             outputs = batching.run_batch(
-                graph, [*args[:weights], *own], batching.Batch(size, calls)
+                graph, [*args[:weights], *own], batching.Occupancy(size, calls)
             )
             parts = outputs[results:], outputs[:results]
             return [each[call] for part in parts for call in range(size) for each in part]

@@ -37,7 +37,7 @@ def can_batch(graph: Graph) -> bool:
     return not any(eqn.effects or eqn.primitive.name in _FOREIGN for eqn in eqns)
 
 
-class Batch(NamedTuple):
+class Occupancy(NamedTuple):
     """`size` places, of which the first `count` hold calls. The others are padding."""
 
     size: int
@@ -64,13 +64,13 @@ class PerCall:
         return [jax.lax.index_in_dim(stacked, i, keepdims=False) for i in range(len(stacked))]
 
 
-def run_batch(graph: Graph, args: Sequence[Any], batch: Batch) -> list[list[jax.Array]]:
+def run_batch(graph: Graph, args: Sequence[Any], batch: Occupancy) -> list[list[jax.Array]]:
     """For each output, every call's array. An argument is a `PerCall`, or common to all calls."""
     results, size = zip(graph.outputs, _evaluate(graph, args, batch), strict=True), batch.size
     return [[_typed(a, graph.avals[value]) for a in _each(each, size)] for value, each in results]
 
 
-def _evaluate(graph: Graph, args: Sequence[Any], batch: Batch) -> list[Any]:
+def _evaluate(graph: Graph, args: Sequence[Any], batch: Occupancy) -> list[Any]:
     values = graph.constants | dict(zip(graph.inputs, args, strict=True))
     for op in graph.ops_for(graph.outputs):
         results = _apply(graph, op, [values[value] for value in op.ins], batch)
@@ -78,7 +78,7 @@ def _evaluate(graph: Graph, args: Sequence[Any], batch: Batch) -> list[Any]:
     return [values[value] for value in graph.outputs]
 
 
-def _apply(graph: Graph, op: Op, args: list[Any], batch: Batch) -> list[Any]:
+def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]:
     eqn, name = op.eqn, op.eqn.primitive.name
     if not any(isinstance(arg, PerCall) for arg in args):
         return bind(eqn, *args)
@@ -115,7 +115,7 @@ def _if(is_call: Any, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     )
 
 
-def _scan(body: Graph, eqn: JaxprEqn, args: list[Any], batch: Batch) -> list[Any]:
+def _scan(body: Graph, eqn: JaxprEqn, args: list[Any], batch: Occupancy) -> list[Any]:
     """One loop for all the calls, whose body is batched in the same way."""
     (first, carried), size = scan_counts(eqn), batch.size
     carry = range(first, first + carried)

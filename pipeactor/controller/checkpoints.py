@@ -21,7 +21,7 @@ _NAMES_LOGGED = 20
 
 
 @dataclass
-class Checkpoints:
+class Checkpointer:
     deployment: Deployment
     operations: Operations
     snapshots: Snapshots

@@ -24,6 +24,11 @@ Route = Callable[[Any, bool], Mapping[int, Any]]
 """From an input, and whether it is for training, to a tree for each edge from the caller."""
 
 
+def to_first_chunk(x: Any, train: bool) -> dict[int, Any]:
+    """The route of a list of layers."""
+    return {0: x}
+
+
 @dataclass(frozen=True)
 class Worker:
     """One rank's process.
@@ -74,7 +79,7 @@ class Deployment:
     def place(self, layers: Sequence[Layer], partition: Partition, model: CutModel | None) -> None:
         """Take a cut, for ranks that have loaded nothing yet."""
         self.layers, self.partition, self.model = layers, partition, model
-        self.route: Route = (lambda x, train: {0: x}) if model is None else model.route
+        self.route: Route = to_first_chunk if model is None else model.route
         self._entries: dict[int, Entry] = {}
         self._checksums: dict[int, int] = {}
         self.stacks = stacking.StackSizes(self)

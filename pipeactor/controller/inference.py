@@ -14,12 +14,11 @@ import numpy as np
 
 from pipeactor.controller import deadlines
 from pipeactor.controller.admission import AdmissionQueue
-from pipeactor.controller.deployment import Deployment
+from pipeactor.controller.deployment import Deployment, Route, to_first_chunk
 from pipeactor.controller.recovery import Recovery
 from pipeactor.core import pickling, trees
 from pipeactor.core.topology import CALLER
 from pipeactor.errors import PipelineError, StageLost
-from pipeactor.model.prepared import CutModel
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.controller import State
 from pipeactor.protocol.events import Finish, Mode, Outgoing
@@ -32,10 +31,10 @@ from pipeactor.transport.records import Data
 class PackedInput(dict[int, Payload]):
     """A copy of a call's input, by the chunk that each part goes to.
 
-    Under a `model` that may be cut anew, it keeps the input `x` too.
+    Under a `route` that a resize may change, it keeps the input `x` too.
     """
 
-    model: CutModel | None = None
+    route: Route | None = None
     x: Any = None
 
 
@@ -70,8 +69,8 @@ class Inference:
             (chunk, payloads.pack(trees.flatten(tree), block=None if chunk else self._block(False)))
             for chunk, tree in deployment.route(x, False).items()
         )
-        if deployment.model is not None and deployment.train_config is not None:
-            packed.model, packed.x = deployment.model, copy.deepcopy(x) if keep else x
+        if deployment.route is not to_first_chunk and deployment.train_config is not None:
+            packed.route, packed.x = deployment.route, copy.deepcopy(x) if keep else x
         return packed
 
     def _ranks_with(self, chunk: int, replica: int) -> list[int]:
@@ -134,7 +133,7 @@ class Inference:
                     await driver.ready()
                 if before_sending is not None:
                     before_sending()
-                if packed.model not in (None, self._deployment.model):
+                if packed.route not in (None, self._deployment.route):
                     packed = self.pack(packed.x)
                 id, finished = next(driver.ids), loop.create_future()
                 lent[:] = packed[0].block, self._block(for_result=True)

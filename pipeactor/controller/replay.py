@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
@@ -31,7 +32,9 @@ def step(
         stack = await deployment.stacks.choose(by_rank)
         (result,) = await transactions.step(deployment.driver, "step", number, by_rank, stack, args)
         if result["skipped"]:
-            raise _Skipped(f"step {number + 1} had a finite gradient, but not when it was replayed")
+            raise _SkippedError(
+                f"step {number + 1} had a finite gradient, but not when it was replayed"
+            )
 
     return Change(functools.partial(_insisting, attempt), nbytes, 1)
 
@@ -58,15 +61,13 @@ def replaced(folder: str) -> CheckpointError:
     return CheckpointError(f"the checkpoint in {folder} has been replaced by another")
 
 
-class _Skipped(PipelineError):
+class _SkippedError(PipelineError):
     pass
 
 
 async def _insisting(attempt: Callable[[], Awaitable[None]]) -> None:
     """It worked once, so the cause of a failure may pass."""
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        try:
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(StageError, _SkippedError):
             return await attempt()
-        except (StageError, _Skipped):
-            if not attempts_left:
-                raise
+    return await attempt()

@@ -49,7 +49,9 @@ async def step(
 async def set_params(
     driver: Driver, by_rank: Sequence[Payload], on_commit: Callable[[], None] = lambda: None
 ) -> None:
-    await driver.transaction(lambda id, _: m.SetParams(id), by_rank.__getitem__, lambda _: on_commit())
+    await driver.transaction(
+        lambda id, _: m.SetParams(id), by_rank.__getitem__, lambda _: on_commit()
+    )
 
 
 async def save(

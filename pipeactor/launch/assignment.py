@@ -37,7 +37,9 @@ def without(hardware: Hardware, assignments: Sequence[Assignment], gone: Sequenc
     kept: set[str] = set()
     for rank, each in enumerate(assignments):
         (lost if rank in gone else kept).update(each.gpus, each.chips)
-    gpus, chips = ([n for n in names if n not in lost - kept] for names in (hardware.gpus, hardware.chips))
+    gpus, chips = (
+        [n for n in names if n not in lost - kept] for names in (hardware.gpus, hardware.chips)
+    )
     return hardware._replace(gpus=gpus or hardware.gpus, chips=chips or hardware.chips)
 
 

@@ -51,7 +51,9 @@ class Fleet(abc.ABC):
         """Start these ranks, after ending any that ran under their numbers before."""
 
     @abc.abstractmethod
-    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+    async def resize(
+        self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]
+    ) -> None:
         """End all ranks, and prepare to start those of `topology`.
 
         `moves` has the new rank for each old one whose place is kept. Those of `gone` are avoided.

@@ -60,7 +60,9 @@ class _ExternalFleet(Fleet):
         address = coordinator.removeprefix("tcp://")
         logger.info("waiting at %s for someone to start ranks %s", address, list(ranks))
 
-    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+    async def resize(
+        self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]
+    ) -> None:
         if new := sorted(set(range(topology.size)) - set(moves.values())):
             logger.warning("stages=%d needs someone to start ranks %s", topology.stages, new)
 

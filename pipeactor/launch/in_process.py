@@ -85,7 +85,9 @@ class _InProcessFleet(Fleet):
         )
         self._threads[rank].start()
 
-    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+    async def resize(
+        self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]
+    ) -> None:
         await self._end(list(self._threads.values()))
         self._threads.clear()
         self.shelf.clear()

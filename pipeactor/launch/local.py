@@ -106,7 +106,9 @@ class _LocalFleet(Fleet):
         show = functools.partial(output.show, rank)
         self._processes[rank] = StageProcess(rank, coordinator, env, show, on_exit, cores)
 
-    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+    async def resize(
+        self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]
+    ) -> None:
         self._launches.clear()
         processes, self._processes = list(self._processes.values()), {}
         await self._end(processes, 0.0)

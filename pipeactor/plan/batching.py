@@ -60,7 +60,7 @@ class FairQueue(Generic[K, T]):
         }
 
 
-class Load:
+class Demand:
     """How many calls are in the pipeline, as the recent ones have reported it.
 
     It falls slowly, since a sequence that is between two calls is in no report.

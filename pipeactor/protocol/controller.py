@@ -231,7 +231,11 @@ class Controller:
         error, gone = event
         if self.state is not State.RECOVERING:
             return self._end(error)
-        return self._go_back(error, gone) or (self._shrink(error, gone) if gone else []) or self._end(error)
+        return (
+            self._go_back(error, gone)
+            or (self._shrink(error, gone) if gone else [])
+            or self._end(error)
+        )
 
     def _end(self, error: PipelineError) -> list[Command]:
         return self._fail_all(error) if self._move(e.GiveUp(error)) else []

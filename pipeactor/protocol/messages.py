@@ -164,7 +164,7 @@ class Params(NamedTuple):
     state: bool = False
 
 
-class OptimizerState(NamedTuple):
+class FetchOptimizer(NamedTuple):
     """Send the stage's share of the optimizer's state."""
 
     id: int
@@ -328,7 +328,7 @@ RECORDS: tuple[type[Any], ...] = (
     *(Hello, Shutdown, Connect, Move),
     *(Reserve, Setup, Spawn, Measure, Load, Finalize, OpenPool, WarmUp, Infer, Release, Params),
     *(Remove, Inspect, Trace, Flush, Step, Save, Restore, Abort, Decision, Returned, BarrierSignal),
-    *(Done, Failed, Lost, Stuck, Output, Rejoin, SetParams, OptimizerState, AwaitSave, Publish),
+    *(Done, Failed, Lost, Stuck, Output, Rejoin, SetParams, FetchOptimizer, AwaitSave, Publish),
 )
 TRANSACTIONS = (Step, SetParams, Save, Restore)
 TIMELESS = (Hello, Shutdown, Rejoin, Connect, Move, BarrierSignal, Output)

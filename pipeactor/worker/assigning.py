@@ -29,5 +29,5 @@ class SetParamsTransaction:
         pass
 
 
-def optimizer_state(session: Session, request: m.OptimizerState, training: Training) -> Outgoing:
+def optimizer_state(session: Session, request: m.FetchOptimizer, training: Training) -> Outgoing:
     raise NotImplementedError

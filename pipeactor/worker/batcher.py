@@ -15,7 +15,7 @@ from pipeactor.compute.batch_programs import BatchPrograms, CallKind
 from pipeactor.compute.segments import JittedSegment, Segment, TracedSegment
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
-from pipeactor.plan.batching import FairQueue, Load
+from pipeactor.plan.batching import Demand, FairQueue
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Outgoing
 from pipeactor.transport.codec.payload import Payload
@@ -50,7 +50,7 @@ class Batcher:
     on_end: Callable[[Any], None]
 
     def __init__(self, calls: CallRunner, stages: int, max_batch: int) -> None:
-        self._calls, self._max_batch, self.load = calls, max_batch, Load(stages)
+        self._calls, self._max_batch, self.load = calls, max_batch, Demand(stages)
         self.programs = BatchPrograms(calls.model.context.placement, calls.room // 8)
         self._queue: FairQueue[Hashable, _Waiting] = FairQueue()
         self._kinds: OrderedDict[Hashable, CallKind | None] = OrderedDict()

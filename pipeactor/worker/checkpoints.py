@@ -48,6 +48,10 @@ class Checkpoints:
             )
         return json.dumps(self._inventory().write(session, folder))
 
+    def capture(self, session: Session, request: m.Save) -> Callable[[], str]:
+        share = self.write(session, request)
+        return lambda: share
+
     def publish(self, request: m.Save, shares: Sequence[str]) -> None:
         """On rank 0: make what all ranks have written the checkpoint."""
         parts = manifest.merge(map(json.loads, shares))
@@ -60,7 +64,9 @@ class Checkpoints:
     def discard(self, request: m.Save) -> None:
         revisions.discard(Path(request.folder).resolve(), [request.revision])
 
-    def read(self, session: Session, request: m.Restore) -> tuple[Manifest, Callable[[], None]]:
+    def read(
+        self, session: Session, request: m.Restore
+    ) -> tuple[Manifest | None, list[str], Callable[[], None]]:
         """Read and check this rank's share. Only the function that it gives changes the model."""
         folder, model = Path(request.folder).resolve(), self._model
         found = manifest.read(folder)
@@ -81,7 +87,7 @@ class Checkpoints:
             if self.training is not None:
                 model.keys = Keys(found.seed)
 
-        return found, apply
+        return found, [], apply
 
     def _inventory(self) -> LayerInventory | ModelInventory:
         model, training = self._model, self.training

@@ -63,7 +63,7 @@ class Handlers:
             m.Finalize: self._finalize,
             m.WarmUp: lambda *job: warmup.warm_up(self._model, self._training, *job),
             m.Params: self._params,
-            m.OptimizerState: self._optimizer_state,
+            m.FetchOptimizer: self._optimizer_state,
             m.AwaitSave: self._writer.report,
             m.Publish: self._writer.publish,
             m.Remove: self._remove,
@@ -164,7 +164,7 @@ class Handlers:
         by_layer = weights.states_on_host() if request.state else weights.params()
         return done(request, by_layer if session.shard == 0 else {})
 
-    def _optimizer_state(self, session: Session, request: m.OptimizerState, _: Any) -> Outgoing:
+    def _optimizer_state(self, session: Session, request: m.FetchOptimizer, _: Any) -> Outgoing:
         assert self._training is not None
         return assigning.optimizer_state(session, request, self._training)
 

@@ -167,11 +167,20 @@ class Learner:
         self._require(self._has_optimizer_state, "a save ran without an optimizer state")
         return json.dumps(self.learned)
 
+    def capture(self, session: Session, request: m.Save) -> Callable[[], str]:
+        share = self.write(session, request)
+
+        def write() -> str:
+            self._rank.compute("writing in the background")
+            return share
+
+        return write
+
     def publish(self, request: m.Save, shares: list[str]) -> None:
         self._rank.compute("renaming the manifest")
         self._require(len(set(shares)) == 1, f"a checkpoint mixes the weights {shares}")
         folder = self._rank.disk[request.folder]
-        if request.revision not in folder:
+        if request.revision not in folder or not self._rank.alive:
             raise CheckpointError("another save has overtaken this one")
         learned = tuple(json.loads(shares[0]))
         folder["current"] = SimpleNamespace(
@@ -181,7 +190,9 @@ class Learner:
     def discard(self, request: m.Save) -> None:
         self._rank.disk[request.folder].pop(request.revision, None)
 
-    def read(self, session: Session, request: m.Restore) -> tuple[Any, Callable[[], None]]:
+    def read(
+        self, session: Session, request: m.Restore
+    ) -> tuple[Any, list[str], Callable[[], None]]:
         self._rank.compute("reading a checkpoint")
         recovering = "snapshots-" in request.folder
         self._require(
@@ -195,4 +206,4 @@ class Learner:
             self.learned, self._has_optimizer_state = found.learned, True
             self._share_ties(session, "restored tied leaves")
 
-        return found, apply
+        return found, [], apply

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from greenlet import getcurrent
 
 from pipeactor.compute.catalog import Entry
 from pipeactor.core.topology import CALLER, Topology
@@ -18,6 +21,7 @@ from pipeactor.worker.actor import Actor
 from pipeactor.worker.handlers import Handlers
 from pipeactor.worker.inference import CallRunner
 from pipeactor.worker.jobs import Job, Jobs
+from pipeactor.worker.saving import Writer
 from pipeactor.worker.session import Session, done
 from scripts.simulation.computing import Learner
 from scripts.simulation.world import Process, World
@@ -27,12 +31,35 @@ class InjectedError(Exception):
     pass
 
 
+class SimulatedWriter(Writer):
+    """Its jobs run beside the compute thread, and take as long as several steps."""
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__()
+        self._rank, self._jobs = rank, deque()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.append(job)
+        self._rank.schedule(30 * self._rank.world.delay(), self._run_next)
+
+    def _run_next(self) -> None:
+        self._jobs.popleft()()
+        self._rank.wake()
+
+    def wait(self) -> None:
+        while self._jobs:
+            self._rank.wait()
+
+
 class SimulatedHandlers(Handlers):
     """The real ones, except for those that would start JAX or make parameters."""
 
     def __init__(self, rank: Rank) -> None:
-        super().__init__(rank, rank.fleet.shelf)
         self._rank = rank
+        super().__init__(rank, rank.fleet.shelf)
+
+    def _new_writer(self) -> Writer:
+        return SimulatedWriter(self._rank)
 
     def _setup(self, session: Session, request: m.Setup, _: Any) -> Outgoing:
         self._rank.compute("starting JAX")
@@ -68,6 +95,7 @@ class Rank(Process):
         jobs.queue = self
         self.actor = Actor(self, jobs)
         self.actor.at_once[m.Shutdown] = lambda _: self.kill()
+        self.actor.at_once[m.Rejoin] = lambda message: fleet.rejoin(self, message.record.rank)
         self.on_message, self.on_lost = self.actor.on_message, self.actor.on_lost
         self.start_thread(jobs.work)
         self._peers[CALLER] = self.world.processes[coordinator]
@@ -93,8 +121,9 @@ class Rank(Process):
 
     def compute(self, name: str) -> None:
         """Work that takes time, and that may raise."""
-        self.wake()
-        self.wait()
+        if getcurrent() is self.thread:
+            self.wake()
+            self.wait()
         self.point(f"in {name}")
         if self.must_fail:
             self.must_fail = False
@@ -121,13 +150,21 @@ class Rank(Process):
 
 
 class SimulatedFleet(Fleet, Launcher):
-    """It kills only half of the processes that it replaces. The others may wake up later."""
+    """It kills only half of the processes that it replaces. The others may wake up later.
+
+    Half of the time it is like `External`: it cannot end a process, and those that stay rejoin.
+
+    Attributes:
+        has_spares: While False, nobody starts a rank.
+    """
 
     on_one_host = False
 
     def __init__(self, world: World) -> None:
         self.world, self.shelf = world, {}
+        self.starts_ranks, self.has_spares = world.random.random() < 0.5, True
         self.ranks: dict[int, Rank] = {}
+        self._kept: set[int] = set()
         self.disk: dict[str, dict[str, Any]] = defaultdict(dict)
         self.worlds: dict[str, list[Rank]] = defaultdict(list)
 
@@ -140,13 +177,31 @@ class SimulatedFleet(Fleet, Launcher):
         return caller
 
     async def start(self, ranks: Sequence[int], coordinator: str) -> None:
+        self._coordinator, kept, self._kept = coordinator, self._kept, set()
         for rank in ranks:
-            old, self.ranks[rank] = self.ranks.get(rank), Rank(self, rank, coordinator)
+            if rank in kept and not self.starts_ranks:
+                continue
+            old = self.ranks.pop(rank, None)
+            if self.has_spares or rank in kept:
+                self.ranks[rank] = Rank(self, rank, coordinator)
             if old is not None and self.world.random.random() < 0.5:
                 old.kill()
 
+    async def resize(
+        self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]
+    ) -> None:
+        old, self.ranks, self._kept = self.ranks, {}, set(moves.values())
+        if self.starts_ranks:
+            for process in old.values():
+                process.kill()
+            await asyncio.sleep(2)  # until it has seen them end
+
+    def rejoin(self, process: Rank, rank: int) -> None:
+        process.kill()
+        self.ranks[rank] = Rank(self, rank, self._coordinator)
+
     def report_exit(self, process: Rank) -> None:
-        if self.ranks[process.rank] is process:
+        if self.ranks.get(process.rank) is process:
             self.on_exit(process.rank)
 
     async def close(self, grace: float) -> None:

@@ -13,8 +13,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import pipeactor as pa
-from pipeactor.controller.deployment import Deployment
-from pipeactor.controller.driver import Driver
 from pipeactor.core.topology import CALLER
 from pipeactor.plan.partition import Partition
 from scripts.simulation.ranks import Rank, SimulatedFleet
@@ -28,12 +26,16 @@ _OPERATIONS = {
     "evaluate": 1,
     "grad": 1,
     "save": 2,
+    "background save": 2,
+    "resize": 1,
     "restore": 2,
     "params": 1,
 }
 _FAULTS = {"kill": 3, "freeze briefly": 1, "freeze until replaced": 1, "fail": 4, "cancel": 2}
+_FOR_GOOD = "kill for good"
+_MOST_STAGES = 3
 _FAULTS_PER_RUN = 12
-_HANG_SECONDS = 300.0  # of virtual time, and less than start_timeout
+_START_SECONDS, _HANG_SECONDS = 100.0, 1500.0  # of virtual time
 _FOLDER = "/simulated/checkpoint"
 
 
@@ -63,14 +65,15 @@ def run(seed: int, faults: int = _FAULTS_PER_RUN) -> Outcome:
 class _Trainer(pa.Trainer):
     """Sends every chunk the input, and the first chunk's output to every later one."""
 
-    def _deploy(self, driver: Driver) -> Deployment:
-        deployment = super()._deploy(driver)
-        stages = deployment.partition.chunk_stages
-        chunks, self.driver = range(len(stages)), driver
+    def _place(self) -> None:
+        super()._place()
+        deployment = self._deployment
+        stages, self.driver = deployment.partition.chunk_stages, deployment.driver
+        chunks = range(len(stages))
         shortcuts = [(source, chunk) for source in (CALLER, 0) for chunk in chunks[1:]]
         deployment.partition = Partition.of([1] * len(stages), stages, shortcuts)
+        deployment.layers = deployment.layers[: len(stages)]
         deployment.route = lambda x, train: dict.fromkeys(chunks, x)
-        return deployment
 
 
 class Scenario:
@@ -84,6 +87,8 @@ class Scenario:
         self.steps = 0
         self._faults_left, self._countdown = faults, -1
         self._batches = itertools.count()
+        self._saving: tuple[int, ...] | None = None
+        """What the latest background save has to hold."""
         self._operation: asyncio.Task[Any] | None = None
         (shape,) = self._random.choices(_SHAPES, _SHAPE_WEIGHTS)
         self._topology = topology = pa.Topology(*shape)
@@ -91,7 +96,8 @@ class Scenario:
         self._restarts = self._random.choice([0, 2, *[100] * 18])
         twice = ["interleaved", "zb-v", "dualpipe-v"]
         schedule = self._random.choice(["1f1b"] * 4 + ["gpipe", "zb-h1", *twice])
-        chunks = topology.stages * (2 if schedule in twice else 1)
+        self._min_stages = self._random.choice([None, 1])
+        chunks = _MOST_STAGES * (2 if schedule in twice else 1)
         self.trainer = _Trainer(
             [pa.Layer(len, jit=False)] * chunks,
             len,
@@ -102,7 +108,9 @@ class Scenario:
             shards=topology.shards,
             launcher=self.fleet,
             restarts=self._restarts,
-            snapshot_every=self._random.randint(1, 3),
+            min_stages=self._min_stages,
+            start_timeout=_START_SECONDS,
+            snapshot_every=self._random.choice([1, 2, 4, 5]),
             snapshot_dir="/simulated",
         )
         world.on_point = self._on_point
@@ -121,7 +129,8 @@ class Scenario:
             if not point.startswith("in "):
                 return
             process.must_fail = True
-        elif fault == "kill":
+        elif fault.startswith("kill"):
+            self.fleet.has_spares = fault == "kill"
             process.kill()
         else:
             process.freeze(self._random.uniform(*((0, 1) if "briefly" in fault else (12, 13))))
@@ -131,7 +140,8 @@ class Scenario:
 
     def _arm(self) -> None:
         """The next fault comes at once, within this recovery, or some operations later."""
-        (self._fault,) = self._random.choices(list(_FAULTS), list(_FAULTS.values()))
+        weights = _FAULTS | {_FOR_GOOD: 1 if self._min_stages else 0}
+        (self._fault,) = self._random.choices(list(weights), list(weights.values()))
         self._countdown = self._random.randrange(
             self._random.choice([3, 25, 70, 200]) * self._topology.size
         )
@@ -140,19 +150,35 @@ class Scenario:
         try:
             async with asyncio.timeout(_HANG_SECONDS) as deadline, self.trainer:
                 self._arm()
-                try:
-                    while self._faults_left and not self.world.violations:
-                        deadline.reschedule(self.world.loop.time() + _HANG_SECONDS)
-                        await self._operate()
-                    await self._check_all_ranks()
-                except pa.StageLost as error:  # a final loss needs a reason
-                    used_up = len(self.world.processes) > self._restarts or not self._restarts
-                    excused = (self._restarts < 100 and used_up) or "injected" in str(error)
-                    self.world.require(excused, f"the run ended with {error}")
+                while self._faults_left and not self.world.violations:
+                    deadline.reschedule(self.world.loop.time() + _HANG_SECONDS)
+                    await self._operate()
+                await self._check_saved()
+                await self._check_all_ranks()
+        except pa.StageLost as error:  # a final loss needs a reason
+            used_up = len(self.world.processes) > self._restarts or not self._restarts
+            excused = (self._restarts < 100 and used_up) or "injected" in str(error)
+            self.world.require(
+                excused or self._has_too_few_ranks(error), f"the run ended with {error}"
+            )
         except TimeoutError:
             self.world.violations.append("a hang")
         except Exception as error:
             self.world.violations.append(f"an error that no fault explains: {error!r}")
+
+    def _has_too_few_ranks(self, error: pa.StageLost) -> bool:
+        """Whether ranks failed to join, and a smaller pipeline was not allowed or not possible."""
+        topology, members = (
+            self.trainer.driver.topology,
+            self.trainer.driver.controller.roster.members,
+        )
+        whole = [r for r in members if set(topology.peers(r, "shards")) <= members.keys()]
+        too_few = not self._min_stages or len(whole) < topology.replicas * topology.shards
+        # A rank that is killed while it rejoins has nobody to report it.
+        lost_for_good = not (self.fleet.has_spares and self.fleet.starts_ranks) or any(
+            fault == _FOR_GOOD for fault, _, _ in self.faults
+        )
+        return too_few and lost_for_good and "have not joined" in str(error)
 
     async def _attempt(self, operation: Coroutine[Any, Any, Any]) -> tuple[Any, str]:
         """Its result and "done", or else None and "cancelled" or "failed"."""
@@ -160,7 +186,10 @@ class Scenario:
         await asyncio.wait([task])
         if task.cancelled():
             return None, "cancelled"
-        if isinstance(task.exception(), pa.StageError) and "injected" in str(task.exception()):
+        error = task.exception()
+        if isinstance(error, pa.StageError) and "injected" in str(error):
+            return None, "failed"
+        if type(error) is pa.PipelineError and "so the trainer goes on" in str(error):
             return None, "failed"
         return task.result(), "done"
 
@@ -185,7 +214,17 @@ class Scenario:
         elif name in ("evaluate", "grad"):
             method = trainer.evaluate if name == "evaluate" else trainer.value_and_grad
             await self._attempt(method(batch, None))
+        elif name == "resize":
+            stages = self._random.randint(1, _MOST_STAGES)
+            faults, (_, outcome) = self.faults.total(), await self._attempt(trainer.resize(stages))
+            calm = faults == self.faults.total() and outcome == "done"
+            require(not calm or trainer.workers[-1].stage == stages - 1, "a resize has not applied")
+        elif name == "background save":
+            await self._check_saved()
+            if (await self._attempt(trainer.save(_FOLDER, wait=False)))[1] == "done":
+                self._saving = self.learned
         elif name == "save":
+            await self._check_saved()
             if (await self._attempt(trainer.save(_FOLDER)))[1] == "done":
                 saved = self.fleet.disk[_FOLDER]["current"]
                 require(saved.learned == self.learned, "a checkpoint holds other weights")
@@ -193,12 +232,24 @@ class Scenario:
             params, outcome = await self._attempt(trainer.params())
             require(outcome != "done" or set(params) == {self.learned}, f"params() gave {params}")
         elif saved is not None and len(saved.learned) != len(self.learned):
+            await self._check_saved()
+            if len(self.fleet.disk[_FOLDER]["current"].learned) == len(self.learned):
+                return
             _, outcome = await self._attempt(trainer.restore(_FOLDER))
             saved = self.fleet.disk[_FOLDER]["current"]  # a cancelled save may have got through
             if outcome == "done" or trainer.step_count != len(self.learned):
                 require(outcome != "failed", "a restore that failed has applied")
                 self.learned = saved.learned
         require(trainer.step_count == len(self.learned), "step_count is wrong")
+
+    async def _check_saved(self) -> None:
+        """A background save holds the step at which it was asked for, whatever came after it."""
+        expected, self._saving = self._saving, None
+        while (outcome := (await self._attempt(self.trainer.saved()))[1]) == "cancelled":
+            pass
+        if outcome == "done" and expected is not None:
+            saved = self.fleet.disk[_FOLDER]["current"].learned
+            self.world.require(saved == expected, f"a background save has {saved}, not {expected}")
 
     async def _calls(self, number: int) -> None:
         names = [f"{number}.{index}" for index in range(3)]
@@ -213,7 +264,8 @@ class Scenario:
         await asyncio.sleep(20)
         await self.trainer.params()
         await asyncio.sleep(20)
-        for rank in self.fleet.ranks.values():
+        for worker in self.trainer.workers:
+            rank = next(p for p in self.world.processes.values() if p.pid == worker.pid)
             learned = rank.learner.learned
             self.world.require(
                 learned == self.learned, f"rank {rank.rank} has {learned}, not {self.learned}"

@@ -68,7 +68,7 @@ def batched(fn):
     def run(ws, calls, count=CALLS_AT_ONCE):
         columns = enumerate(zip(*calls, strict=True))
         own = [batching.PerCall(list(column), is_state=i == 1) for i, column in columns]
-        return batching.run_batch(graph, [ws, *own], batching.Batch(len(calls), count))
+        return batching.run_batch(graph, [ws, *own], batching.Occupancy(len(calls), count))
 
     return run, ws, calls
 

@@ -1,4 +1,4 @@
-from pipeactor.plan.batching import BatchSizes, FairQueue, Load
+from pipeactor.plan.batching import BatchSizes, Demand, FairQueue
 
 SECONDS = {"long": 1.0, "short": 0.01}
 
@@ -45,7 +45,7 @@ def test_ever_new_kinds_do_not_starve_one_that_has_had_its_turn():
 
 
 def test_a_batch_leaves_a_share_for_each_stage():
-    load = Load(stages=2)
+    load = Demand(stages=2)
     load.report(16)
     load.report(9)  # the others are between two calls
     assert load.share == 8

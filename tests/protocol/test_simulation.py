@@ -18,7 +18,7 @@ def test_a_seeded_sample_of_faults_breaks_nothing():
     assert {seed: each.violations for seed, each in outcomes.items() if each.violations} == {}
     faults = sum((each.faults for each in outcomes.values()), Counter())
     assert faults.total() > 400 and sum(each.steps for each in outcomes.values()) > 80
-    assert len({(kind, recovering) for kind, _, recovering in faults}) == 5 * 2
+    assert len({(kind, recovering) for kind, _, recovering in faults}) == 6 * 2
 
 
 def test_a_seed_replays_exactly():

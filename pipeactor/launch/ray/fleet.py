@@ -89,7 +89,9 @@ class RayFleet(Fleet):
         # A node that was lost may well be replaced, so a restart waits for one.
         await self._while_possible([self._members[rank].address for rank in ranks], check=first)
 
-    async def resize(self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]) -> None:
+    async def resize(
+        self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]
+    ) -> None:
         """Fewer ranks keep the bundles of those that are left. More need a new placement group."""
         members, self._members, self._topology = list(self._members.values()), {}, topology
         await self._end(members, 0.0)

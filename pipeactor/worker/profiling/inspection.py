@@ -27,7 +27,7 @@ _JOBS = {
     m.WarmUp: "rehearsing the example",
     m.Params: "gathering its parameters",
     m.SetParams: "taking new parameters",
-    m.OptimizerState: "gathering the optimizer's state",
+    m.FetchOptimizer: "gathering the optimizer's state",
     m.Save: "saving a checkpoint",
     m.Restore: "reading a checkpoint",
 }
