@@ -153,12 +153,20 @@ class Placement:
         A `frugal` program's operations are ordered so as to need little scratch memory.
         """
         shapes = [self.abstract(arg) for arg in args]
-        options: dict[str, Any] = {"donate_argnums": tuple(donate), "keep_unused": True}
+        options: dict[str, Any] = {"donate_argnums": tuple(donate)}
         if out_shardings is not None and self.uses_mesh:
             options["out_shardings"] = list(out_shardings)
         wishes = _FRUGAL_ON_CPU if frugal and self.device.platform == "cpu" else {}
+
+        def run(*arrays: Any) -> list[Any]:
+            return list(fn(*arrays))
+
         with self.tracing():
-            traced = jax.jit(lambda *arrays: list(fn(*arrays)), **options).trace(*shapes)
+            traced = jax.jit(run, **options).trace(*shapes)
+            # An argument must stay, to be donated and to tell programs apart. But JAX's caches
+            # never let go of a program with `keep_unused`, so only those that need it get it.
+            if _ignores_an_argument(traced):
+                traced = jax.jit(run, keep_unused=True, **options).trace(*shapes)
             return self.compiler.begin(traced, wishes)
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
@@ -171,6 +179,12 @@ class Placement:
             sharding = self.replicated
         weak = getattr(array, "weak_type", False)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=weak)
+
+
+def _ignores_an_argument(traced: jax.stages.Traced) -> bool:
+    jaxpr: Any = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
+    read = {id(var) for var in (*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.invars))}
+    return any(id(var) not in read for var in jaxpr.invars)
 
 
 def _keeps_layout(array: Any) -> bool:

@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import jax
@@ -89,3 +90,20 @@ def test_an_init_key_is_the_one_that_jax_derives(seed, impl):
         for word in (*divmod(seed % 2**64, 2**32), 0, 0, 7):
             expected = jax.random.fold_in(expected, np.uint32(word))
         assert Keys(seed).for_init(7) == expected
+
+
+def test_a_program_that_nobody_holds_is_freed_and_one_that_ignores_an_argument_traces_once():
+    device, traces = jax.devices()[0], []
+
+    def first(a, b):
+        traces.append(None)
+        return [a + 1]
+
+    def count_after(offset):
+        Placement([device]).compile(lambda a: [a + offset], [np.float32(0)])
+        gc.collect()
+        return len(device.client.live_executables())
+
+    assert count_after(1.5) >= count_after(2.5)
+    Placement([device]).compile(first, [np.float32(0)] * 2)
+    assert len(traces) == 1
