@@ -52,6 +52,7 @@ def uploads(capfd):
                 {"schedule": "interleaved", "devices": 2},
                 {"schedule": "zb-h1", "shard_optimizer": True},
                 {"schedule": "gpipe", "stack": 2},
+                {"schedule": "dualpipe-v", "microbatches": 3, "shard_optimizer": True},
             )
         ),
     ],

@@ -12,6 +12,7 @@ from tests.scale import network
 from tests.support import assert_close, assert_same_bits, eventually
 
 HERE = pa.InProcess()
+DUALPIPE = pytest.param("dualpipe-v", marks=pytest.mark.full)
 
 
 def squared_error(y, targets):
@@ -22,7 +23,7 @@ def scale(w, x):
     return w * x
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"])
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", DUALPIPE])
 async def test_every_schedule_with_replicas_of_two_devices(schedule):
     options = {"replicas": 2, "devices": 2, "schedule": schedule, "launcher": HERE}
     reference = network.OneProcess()

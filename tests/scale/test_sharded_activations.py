@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import pipeactor as pa
+from tests.scale import network
 from tests.support import assert_close, script
 
 WIDTH = 40_000
@@ -101,6 +102,20 @@ async def test_a_stage_gets_the_layout_that_the_one_before_chose_and_compiles_it
     assert_close(result.loss, loss(2 * x + 2, None))
     assert set(seen) == {(2, 6)}
     assert not compiled
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shard_optimizer", [False, True])
+async def test_shards_and_replicas_on_the_accelerators_path(shard_optimizer, tmp_path):
+    reference, launcher = network.OneProcess(), pa.Local(env={"PIPEACTOR_STAY_ON_DEVICE": "1"})
+    options = {"shards": 2, "replicas": 2, "shard_optimizer": shard_optimizer}
+    async with network.trainer(launcher=launcher, **options) as trainer:
+        await network.step_both(trainer, reference, network.batch(1), batch := network.batch(8))
+        assert_close(await trainer.value_and_grad(*batch), reference.value_and_grad(*batch), 1e-4)
+        await trainer.save(tmp_path)
+        await trainer.step(*batch)
+        await trainer.restore(tmp_path)
+        await network.step_both(trainer, reference, batch)
 
 
 async def test_a_plain_layer_gets_a_split_activation_whole():
