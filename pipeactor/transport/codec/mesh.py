@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pipeactor.core.layouts import split_axis
 
 
-class Division(NamedTuple):
+class MeshParts(NamedTuple):
     """An array's parts along `axis`. If it is `replicated`, it is divided only for the wire."""
 
     axis: int
@@ -34,7 +34,7 @@ class StageMesh:
         self._mesh, self._replicate = mesh, replicate
         self.devices = [d for d in mesh.devices.flat if d.process_index == jax.process_index()]
 
-    def divide(self, array: jax.Array, large: bool) -> Division | None:
+    def divide(self, array: jax.Array, large: bool) -> MeshParts | None:
         """This rank's parts, or None if it sends the whole array.
 
         A `large` array that every rank holds is divided too, so that the network carries it once.
@@ -44,14 +44,14 @@ class StageMesh:
             return None
         held = {shard.device: shard.data for shard in array.addressable_shards}
         if (axis := split_axis(sharding)) is not None:
-            return Division(axis, False, [held[device] for device in self.devices])
+            return MeshParts(axis, False, [held[device] for device in self.devices])
         axis = next((i for i, size in enumerate(array.shape) if size % mesh.size == 0), None)
         if axis is None or not large or sharding.is_fully_addressable:
             return None
         places = self._sharding(axis).addressable_devices_indices_map(array.shape)
         bounds = {d: index[axis].indices(array.shape[axis]) for d, index in places.items() if index}
         parts = [jax.lax.slice_in_dim(held[d], *bounds[d], axis=axis) for d in self.devices]
-        return Division(axis, True, parts)
+        return MeshParts(axis, True, parts)
 
     def assemble(self, axis: int, replicated: bool, parts: Sequence[Any]) -> jax.Array:
         """The reverse of `divide`. The parts may be in host memory."""

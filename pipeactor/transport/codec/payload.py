@@ -230,12 +230,12 @@ class _Packer:
 
     def _on_mesh(self, leaf: jax.Array, mesh: StageMesh) -> Sequence[Any]:
         plain = _dtype_name(leaf.dtype) and not (leaf.weak_type or leaf.is_deleted())
-        if not plain or (division := mesh.divide(leaf, nbytes(leaf) > BULK_BYTES)) is None:
+        if not plain or (found := mesh.divide(leaf, nbytes(leaf) > BULK_BYTES)) is None:
             return self._jax(leaf)
-        for part, device in zip(division.parts, mesh.devices, strict=True):
+        for part, device in zip(found.parts, mesh.devices, strict=True):
             where = self._bulk(part, device) if self._pulls(leaf) else self._inline(raw_bytes(part))
             self.payload.specs.append((_JAX, where, _dtype_name(leaf.dtype), part.shape))
-        return _ON_MESH, len(division.parts), division.axis, division.replicated
+        return _ON_MESH, len(found.parts), found.axis, found.replicated
 
     def _pulls(self, leaf: jax.Array) -> bool:
         if self.device is None or _is_packed(leaf.dtype):
