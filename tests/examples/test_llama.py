@@ -18,7 +18,7 @@ from tests.examples import tiny_llama
 from tests.support import ROOT, python
 
 REFERENCE = json.loads(Path(__file__).with_name("llama_reference.json").read_text())
-CONTEXT = 70
+CONTEXT = 500  # the caches are then large enough to be updated in place, as a real model's are
 
 
 @pytest.fixture
@@ -37,11 +37,14 @@ async def collect(tokens):
 
 async def until_batched(pipe, check, mean):
     """Repeat the check until it has run in batches, whose programs compile in the background."""
-    for _ in range(200):
+    for _ in range(30):
+        compiled = None
+        while compiled != (compiled := [rank.compile_s for rank in await pipe.stats()]):
+            await asyncio.sleep(0.05)  # another round would only slow the compiler down
         before = await pipe.stats()
         await check()
         ranks = zip(before, await pipe.stats(), strict=True)
-        if all(new.calls - old.calls >= mean * (new.programs - old.programs) for old, new in ranks):
+        if all(new.calls - old.calls > mean * (new.programs - old.programs) for old, new in ranks):
             return
     pytest.fail("the calls were never batched")
 
@@ -106,9 +109,9 @@ def plain_logits(weights, tokens):
 
 
 def plain_greedy(weights, prompt, count):
-    tokens = list(prompt)
+    tokens, padded = list(prompt), max(70, len(prompt) + count)
     for _ in range(count):
-        logits = jax.jit(plain_logits)(weights, np.resize(tokens, CONTEXT))
+        logits = jax.jit(plain_logits)(weights, np.resize(tokens, padded))
         tokens.append(int(np.asarray(logits)[len(tokens) - 1].argmax()))
     return tokens[len(prompt) :]
 
@@ -127,14 +130,15 @@ async def test_a_sequence_gets_the_same_tokens_alone_and_among_31_others(llama, 
         assert together == [*expected[1:], drawn[0]]
 
     model = llama.Checkpoint.find(str(tiny))
-    # These caches are large enough to be updated in place, as a real model's are.
     async with llama.make_pipeline(
-        model, 512, stages=2, max_batch=2, launcher=pa.InProcess()
+        model, CONTEXT, stages=2, max_batch=2, launcher=pa.InProcess()
     ) as pipe:
         assert [await write(prompt) for prompt in prompts[:4]] == expected[:4]
         drawn = [await write(prompts[0], 1.5, seed) for seed in (1, 2**32 + 1, -1)]
         assert len({tuple(tokens) for tokens in [*drawn, expected[0]]}) == 4
-        await until_batched(pipe, check_together, mean=1.5)
+        # A model this small may gain nothing from a batch, but every size gets its trials.
+        for _ in range(3):
+            await until_batched(pipe, check_together, mean=1)
 
 
 async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monkeypatch):

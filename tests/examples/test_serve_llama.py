@@ -225,7 +225,13 @@ async def test_the_command_outlives_a_killed_stage_and_ends_on_sigterm(
     examples_folder, tiny, count
 ):
     arguments = ["--model", "tiny", "--port", 0, "--context", CONTEXT, "--stages", count]
-    with python(examples_folder / "serve_llama.py", *arguments, cwd=tiny.parent) as server:
+    cached = {  # so that the stage's replacement compiles nothing
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
+        "JAX_COMPILATION_CACHE_DIR": str(tiny.parent / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [examples_folder / "serve_llama.py", *arguments]
+    with python(*command, env=cached, cwd=tiny.parent) as server:
         line = await asyncio.to_thread(server.stdout.readline)
         assert line.startswith("Serving tiny at http://127.0.0.1:"), line or server.stderr.read()
         async with connect(line.split()[-1]) as client:
