@@ -20,6 +20,15 @@ async def test_a_short_run_of_the_fault_harness_finds_nothing():
     assert "hangs: 0\nwrong results: 0\nprocesses left: 0\n" in out
 
 
+@pytest.mark.full
+@pytest.mark.timeout(600)
+async def test_nor_does_one_that_shrinks_and_resizes():
+    with python("-m", "scripts.fault_harness", "--faults", 15, "--resize") as harness:
+        code, out, err = await finished(harness, 580)
+    assert code == 0, out + err
+    assert min(map(int, re.search(r"fewer stages: (\d+); resizes: (\d+)", out).groups())) >= 2
+
+
 async def test_the_harness_notices_a_step_that_was_applied_twice(tmp_path):
     async with model.trainer(tmp_path, 1, launcher=pa.InProcess()) as trainer:
         await trainer.save(tmp_path / "start")

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from pipeactor.api import pipeline, spawning, trainer
+from pipeactor.api import cautions, pipeline, spawning, trainer
 from pipeactor.api.portal import Portal
 from pipeactor.errors import PipelineClosed
 
@@ -76,8 +76,9 @@ class Pipeline:
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        with cautions.behind(kind):
+            self.close()
 
     @property
     def workers(self) -> list[Any]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pipeactor.compute.catalog import Catalog
 from pipeactor.core import layer as layer_module
 from pipeactor.core.layer import Layer
+from pipeactor.errors import PipelineError
 
 logger = logging.getLogger("pipeactor")
 
@@ -30,3 +32,14 @@ def about_parameters(catalog: Catalog) -> None:
             "the model has nothing to train: no jitted layer has a trainable array of floats "
             "(a Python number among the params is static)"
         )
+
+
+@contextlib.contextmanager
+def behind(earlier: object) -> Iterator[None]:
+    """If an `earlier` exception is ending a `with` block, the close's error must not hide it."""
+    try:
+        yield
+    except PipelineError as error:
+        if earlier is None:
+            raise
+        logger.error("a background save has failed, too: %s", error)

@@ -231,8 +231,9 @@ class Pipeline:
     async def __aenter__(self) -> Self:
         return await self.start()
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+    async def __aexit__(self, kind: object = None, *_: object) -> None:
+        with cautions.behind(kind):
+            await self.aclose()
 
     def _check_loop(self) -> None:
         if asyncio.get_running_loop() is not self._loop:

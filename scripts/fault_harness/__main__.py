@@ -52,9 +52,10 @@ async def disturb(
 async def run(args: argparse.Namespace, folder: Path) -> int:
     began, findings = time.monotonic(), Findings()
     options = {"snapshot_every": 10, "heartbeat_timeout": HEARTBEAT_SECONDS}
-    async with model.trainer(folder, args.stages, restarts=4 * args.faults, **options) as trainer:
-        workload = Workload(trainer, folder)
-        injector = Injector(workload, folder, random.Random(args.seed))
+    options |= {"min_stages": 1} if args.resize else {"restarts": 4 * args.faults}
+    async with model.trainer(folder, args.stages, **options) as trainer:
+        workload = Workload(trainer, folder, args.stages if args.resize else None)
+        injector = Injector(workload, folder, random.Random(args.seed), 2 if args.resize else 1)
         logging.getLogger("pipeactor").addHandler(injector)
         await disturb(workload, injector, args, findings)
         injector.stages()
@@ -63,12 +64,14 @@ async def run(args: argparse.Namespace, folder: Path) -> int:
 
     (calm := folder / "undisturbed").mkdir()
     async with model.trainer(calm, args.stages) as reference:
-        findings.wrong += await Workload(reference, calm).disagreements(workload.observations)
+        again = Workload(reference, calm)
+        findings.wrong += await again.disagreements(workload.observations, exact=not args.resize)
     findings.wrong += workload.surprises
 
     kinds = ", ".join(f"{kind} {count}" for kind, count in sorted(injector.injected.items()))
     print(f"faults injected: {injector.injected.total()} ({kinds})")
     print(f"restarts: {injector.restarts}")
+    print(f"times it went on with fewer stages: {injector.shrinks}; resizes: {workload.resizes}")
     print(f"results compared: {len(workload.observations)}, over {trainer.step_count} steps")
     print(f"hangs: {len(findings.hangs)}")
     print(f"wrong results: {len(findings.wrong)}")
@@ -86,9 +89,12 @@ def main() -> int:
     add("--seed", type=int, default=0, help="decides the faults and their delays (default: 0)")
     add("--stages", type=int, default=3, choices=range(1, 6), help="default: %(default)s")
     add("--patience", type=float, default=120, help="seconds that count as a hang (default: 120)")
+    add("--resize", action="store_true", help="replace no stage: shrink, and resize back later")
     args = parser.parse_args()
     if args.faults < 1 or not args.patience > 0:
         parser.error("--faults and --patience must be positive")
+    if args.resize and args.stages < 3:
+        parser.error("--resize needs at least 3 stages")
     os.environ["JAX_LOGGING_LEVEL"] = "CRITICAL"  # or the stages log each injected exception
     with tempfile.TemporaryDirectory(prefix="pipeactor-faults-") as folder:
         return asyncio.run(run(args, Path(folder)))

@@ -27,17 +27,22 @@ _POLL_SECONDS = 0.01
 
 
 class Injector(logging.Handler):
-    """It listens to the log, where each restart has one line."""
+    """It listens to the log, where each restart has one line.
 
-    def __init__(self, workload: Workload, folder: Path, rng: random.Random) -> None:
+    It strikes only while there are at least `fewest` stages.
+    """
+
+    def __init__(self, workload: Workload, folder: Path, rng: random.Random, fewest: int) -> None:
         super().__init__()
+        self._fewest = fewest
         self._workload, self._folder, self._rng = workload, folder, rng
         self.injected: Counter[str] = Counter()
-        self.restarts = 0
+        self.restarts = self.shrinks = 0
         self.processes: set[psutil.Process] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.restarts += "restarting it" in record.getMessage()
+        self.shrinks += "going on with" in record.getMessage()
 
     def plan(self, count: int) -> list[str]:
         """Five or more faults are of every kind but the second kill, which needs fifteen."""
@@ -80,9 +85,9 @@ class Injector(logging.Handler):
 
     async def _signal(self, fault: str) -> None:
         choice, pause = self._rng.random(), self._rng.uniform(0.05, HEARTBEAT_SECONDS / 4)
-        while not (stages := self.stages()):
+        while len(stages := self.stages()) < self._fewest:
             await asyncio.sleep(_POLL_SECONDS)
-        victim, restarts = stages[int(choice * len(stages))], self.restarts
+        victim = stages[int(choice * len(stages))]
         with contextlib.suppress(psutil.NoSuchProcess):
             if fault.startswith("kill"):
                 victim.kill()
@@ -91,7 +96,7 @@ class Injector(logging.Handler):
             try:
                 if fault == "freeze briefly":
                     await asyncio.sleep(pause)
-                while fault != "freeze briefly" and self.restarts == restarts:
+                while fault != "freeze briefly" and is_running(victim):
                     await asyncio.sleep(_POLL_SECONDS)
             finally:
                 victim.resume()

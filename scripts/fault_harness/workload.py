@@ -1,9 +1,8 @@
-"""What a program does with its trainer, with a digest of every result that it was given."""
+"""What a program does with its trainer, with a record of every result that it was given."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import random
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -15,13 +14,19 @@ import numpy as np
 import pipeactor as pa
 from scripts.fault_harness import model
 
-Observation = tuple[int, str, str]
-"""The step count before an operation, the operation, and the digest of its result."""
+Observation = tuple[int, str, np.ndarray]
+"""The step count before an operation, the operation, and all the numbers of its result."""
+
+_WEIGHTS = {"step": 60, "calls": 30, "params": 8, "reload": 1, "background reload": 2}
+_ROUNDING = 1e-3
 
 
 class Workload:
-    def __init__(self, trainer: pa.Trainer, folder: Path) -> None:
-        self.trainer, self._folder = trainer, folder / "checkpoint"
+    """With `stages`, it asks for that many again whenever the trainer has fewer."""
+
+    def __init__(self, trainer: pa.Trainer, folder: Path, stages: int | None = None) -> None:
+        self.trainer, self._folder, self._stages = trainer, folder / "checkpoint", stages
+        self.resizes = 0
         self.observations: list[Observation] = []
         self.surprises: list[str] = []
         self.current: asyncio.Task[None] | None = None
@@ -33,13 +38,16 @@ class Workload:
             "calls": self._calls,
             "params": lambda _: trainer.params(),
             "reload": self._reload,
+            "background reload": self._background_reload,
         }
 
     async def run(self, rng: random.Random) -> None:
         """Random operations, one at a time, until `stopping` is set."""
         while not self.stopping:
-            (name,) = rng.choices(list(self._operations), weights=(60, 30, 8, 2))
-            self.current = task = asyncio.create_task(self.observe(name))
+            (name,) = rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
+            resizes = self._stages and rng.random() < (0.3 if self._is_short() else 0.02)
+            operation = self._resize() if resizes else self.observe(name)
+            self.current = task = asyncio.create_task(operation)
             try:
                 await asyncio.wait([task])
             finally:
@@ -52,10 +60,18 @@ class Workload:
             if error and not (isinstance(error, pa.StageError) and model.INJECTED in str(error)):
                 self.surprises.append(f"{name} raised {error!r}")
 
+    def _is_short(self) -> bool:
+        return len(self.trainer.workers) != self._stages
+
+    async def _resize(self) -> None:
+        assert self._stages is not None
+        self.resizes += 1
+        await self.trainer.resize(self._stages - (not self._is_short()))
+
     async def observe(self, name: str) -> None:
         step = self.trainer.step_count
         result = await self._operations[name](step)
-        self.observations.append((step, name, digest(result)))
+        self.observations.append((step, name, numbers(result)))
         self.progress.set()
 
     async def _step(self, step: int) -> Any:
@@ -74,9 +90,16 @@ class Workload:
         await self.trainer.save(self._folder, step)
         return await self.trainer.restore(self._folder), self.trainer.step_count
 
-    async def disagreements(self, others: list[Observation]) -> list[str]:
-        """Do the same operations at the same steps, and name those that gave other bits."""
-        expected: dict[tuple[int, str], str] = {}
+    async def _background_reload(self, step: int) -> Any:
+        await self.trainer.save(self._folder, step, wait=False)
+        await self._calls(step)
+        await self.trainer.saved()
+        return await self.trainer.restore(self._folder), self.trainer.step_count
+
+    async def disagreements(self, others: list[Observation], *, exact: bool = True) -> list[str]:
+        """Do the same operations at the same steps, and name those that gave other results."""
+        expected: dict[tuple[int, str], np.ndarray] = {}
+        tolerance = 0.0 if exact else _ROUNDING
         wrong = []
         for step, name, seen in sorted(others, key=lambda other: (other[0], other[1] == "step")):
             while self.trainer.step_count < step:
@@ -84,11 +107,10 @@ class Workload:
             if (step, name) not in expected:
                 await self.observe(name)
                 expected[step, name] = self.observations[-1][2]
-            if seen != expected[step, name]:
+            if not np.allclose(seen, expected[step, name], tolerance, tolerance):
                 wrong.append(f"{name} at step {step} differs from the undisturbed run's")
         return wrong
 
 
-def digest(tree: Any) -> str:
-    data = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree))
-    return hashlib.sha256(data).hexdigest()
+def numbers(tree: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=np.float64)

@@ -130,6 +130,31 @@ async def replace_a_node(ray, cluster):
         assert len({node_of(worker.pid) for worker in pipe.workers} - before) == 1
 
 
+async def go_on_without_a_node(folder):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    for _ in range(2):
+        cluster.add_node(**NODE)
+    ray.init(address=cluster.address)
+    layers, launcher = [pa.Layer(lambda p, x: x + p, np.float32(0))] * 2, pa.Ray({"CPU": 2})
+    options = {"stages": 2, "min_stages": 1, "launcher": launcher, "snapshot_dir": folder}
+    async with pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(1.0), **options) as trainer:
+        await trainer.step(np.zeros(8), None)
+        cluster.remove_node(*cluster.worker_nodes)
+        await trainer.step(np.zeros(8), None)
+        assert (len(trainer.workers), await trainer.params()) == (1, [-2, -2])
+        await eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
+        with pytest.raises(pa.PipelineError, match=r"(?s)goes on with 1.*can never meet"):
+            await trainer.resize(2)
+        cluster.add_node(**NODE)
+        await trainer.resize(2)
+        assert (len(trainer.workers), await trainer.params()) == (2, [-2, -2])
+    ray.shutdown()
+    cluster.shutdown()
+
+
 async def on_two_nodes(folder):
     os.environ["MEGASCALE_SLICE_ID"] = "7"  # left by an earlier job, and inherited by the nodes
     import ray
@@ -162,6 +187,13 @@ def ray_folder(monkeypatch):
 @pytest.mark.timeout(300)
 def test_a_cluster_of_two_nodes(ray_folder):
     isolation.run(on_two_nodes, ray_folder, seconds=290)
+
+
+@needs_ray
+@pytest.mark.full
+@pytest.mark.timeout(300)
+def test_a_trainer_goes_on_without_a_node_and_grows_again(ray_folder):
+    isolation.run(go_on_without_a_node, ray_folder, seconds=290)
 
 
 async def on_a_cluster_of_its_own(folder):
