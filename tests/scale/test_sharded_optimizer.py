@@ -41,7 +41,7 @@ def expected(functions, params, optimizer, x, targets, steps):
     "optimizer",
     [
         ADAFACTOR,
-        optax.lamb(0.02),
+        full(optax.lamb(0.02)),  # the leaf of three values has it by default
         optax.contrib.muon(0.02),
         full(optax.lars(0.02)),
         full(optax.novograd(0.02)),
@@ -151,6 +151,7 @@ async def test_losing_a_replica_while_the_weights_are_exchanged_changes_no_bit(
         assert_same_bits(await trainer.params(), undisturbed)
 
 
+@pytest.mark.full
 async def test_an_optimizer_that_joins_leaves_stays_whole_and_says_so(caplog):
     params, (x, targets), optimizer = (
         mixed_params(),
