@@ -191,6 +191,17 @@ async def test_a_check_or_an_effect_runs_call_by_call_beside_a_stage_that_batche
         assert all(rank.calls == rank.programs for rank in (await pipe.stats())[1:])
 
 
+async def test_a_stage_of_several_devices_batches_too():
+    async def round():
+        ys = await asyncio.gather(*map(pipe, XS[:8]))
+        assert_close(ys, list(np.tanh(np.tanh(XS[:8] @ W) @ W)), atol=1e-5)
+
+    columns = jax.sharding.PartitionSpec(None, "model")
+    layers = [pa.Layer(lambda w, x: jnp.tanh(x @ w), W, specs=columns)] * 2
+    async with in_process(layers, stages=2, devices=2, max_batch=2) as pipe:
+        await until_batched(pipe, round, mean=1.3)
+
+
 async def test_max_batch_of_one_runs_every_call_alone():
     async with in_process(ATTENTION, stages=2, max_batch=1) as pipe:
         for _ in range(5):

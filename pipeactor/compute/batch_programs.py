@@ -66,7 +66,8 @@ class CallKind:
         donated = [1 + weights + call * count + i for call in range(size) for i in self.donated]
         options: dict[str, Any] = {"donate_argnums": donated}
         if placement.uses_mesh:
-            options["out_shardings"] = placement.replicated
+            lone = list(self.traced.program.out_shardings)
+            options["out_shardings"] = lone[results:] * size + lone[:results] * size
         with placement.tracing():
             graph = Graph(self.traced.program.fn, shapes, CALLS | REMAT)
             args = placement.abstract(np.int32(size)), *shapes[:weights], *shapes[weights:] * size
@@ -172,4 +173,4 @@ class BatchPrograms:
         self._padding.clear()
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.shutdown()  # XLA cannot be interrupted

@@ -36,7 +36,7 @@ class Writer:
         concurrent.futures.wait(self._last)
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.shutdown(cancel_futures=True)
 
     def begin(
         self, session: Session, save: m.Save, checkpoints: Checkpoints, write: Callable[[], str]
