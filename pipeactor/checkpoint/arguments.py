@@ -1,37 +1,55 @@
-"""Checks of what a caller gives to `save` and `restore`."""
+"""Checks of what a caller gives to `save` and `restore`, and folders in that form."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
-import shutil
 from typing import Any
 
 import numpy as np
 
+from pipeactor.checkpoint import locations
+
 _LARGEST_EXTRA = 1 << 20
+_STORES = ("gs", "s3", "az")
 
 
 def folder(name: str, value: Any) -> str:
-    """An absolute path, since the ranks may have another working directory or home."""
+    """A URL or an absolute path, since the ranks may have another working directory or home."""
     if not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"{name} must be a str or a Path, not {type(value).__name__}")
     path = os.fsdecode(value)
     if not path or re.search("[\0\ud800-\udfff]", path):
         raise ValueError(f"{name} must be a path in valid Unicode, not {path!r}")
-    if re.match(r"\w+://", path):
-        raise ValueError(f"{name} must be on a mounted file system, not at the URL {path}")
+    if url := locations.URL.match(path):
+        return _url(name, url[1], path[url.end() :])
+    if re.match(r"(gs|s3|az):/", path):
+        raise ValueError(f"{name} is {path}, as pathlib spoils a URL; pass the URL as a str")
     path = os.path.expanduser(path)
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
+def _url(name: str, scheme: str, rest: str) -> str:
+    url, parts = f"{scheme}://{rest}", [part for part in rest.split("/") if part]
+    if scheme not in _STORES:
+        schemes = ", ".join(f"{each}://" for each in _STORES)
+        raise ValueError(f"{name} must be a path, or a URL with one of {schemes}, not {url}")
+    # A store's client takes these for patterns, and would delete all that matches.
+    if not parts or {".", ".."} & set(parts) or re.search(r"[][*?#]", rest):
+        raise ValueError(f"{name} must name a bucket, and hold no * ? [ ] # or /../: {url}")
+    return f"{scheme}://{'/'.join(parts)}"
+
+
 def join(folder: str, name: str) -> str:
-    return os.path.join(folder, name)
+    return f"{folder.rstrip('/')}/{name}"
 
 
 def remove(folder: str) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+    """Delete a folder that we have made, as far as that is possible."""
+    with contextlib.suppress(OSError):
+        locations.remove_tree(locations.locate(folder))
 
 
 def extra_as_json(extra: Any) -> str:

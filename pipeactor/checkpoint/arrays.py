@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.checkpoint import files
+from pipeactor.checkpoint import files, locations
 from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
 
@@ -44,24 +44,6 @@ def leaf_names(prefix: str, paths: Mapping[int, str]) -> dict[int, str]:
     return {i: f"{prefix}{path}" + f"#{i}" * (uses[path] > 1) for i, path in paths.items()}
 
 
-def require_same(
-    folder: Path, theirs: Mapping[str, Record], ours: Mapping[str, Record], where: str = ""
-) -> None:
-    """Raises CheckpointError unless the checkpoint's leaves are just those of the model."""
-    for name in sorted({**ours, **theirs}, key=lambda name: name.startswith("optimizer")):
-        there, here = (describe(s[name]) if name in s else "absent" for s in (theirs, ours))
-        if there != here:
-            what = "optimizer, or other frozen leaves" if name[0] == "o" else "model"
-            raise CheckpointError(
-                f"{folder} is for another {what}: {name}{where} is {there} there, but {here} here"
-            )
-
-
-def describe(leaf: Record) -> str:
-    tie = " tied to {1} of layer {0}".format(*leaf["tied_to"]) if "tied_to" in leaf else ""
-    return f"{leaf['dtype']}{leaf['shape']}{tie}"
-
-
 def write(folder: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Gives the part's `leaves` and `files`. Without any data to store, there is no folder."""
     leaves, stored = {}, {}
@@ -69,14 +51,15 @@ def write(folder: Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
         leaves[name], data = _lower(array)
         if data.size:  # Orbax refuses the others
             stored[name] = data
-    with files.writing(folder), _LOCK:
+    with files.writing(folder), files.staging(folder) as local:
         if stored:
-            _checkpointer().save(folder, stored)
-        return {"leaves": leaves, "files": files.seal(folder)}
+            with _LOCK:
+                _checkpointer().save(local, stored)
+        return {"leaves": leaves, "files": files.seal(folder, local, locations.within(local))}
 
 
 def read(folder: Path, leaves: Mapping[str, Record]) -> dict[str, Any]:
-    """NumPy arrays, and PRNG keys. Other leaves in the folder are not read."""
+    """NumPy arrays, and PRNG keys, from a local folder. Its other leaves are not read."""
     wanted = {name: 0 for name, leaf in leaves.items() if math.prod(leaf["shape"])}
     stored = {}
     try:
@@ -158,7 +141,11 @@ def _checkpointer() -> Any:
     """One that works alone, without barriers, even in a process that is one shard of several."""
     ocp, me = _orbax(), jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _numpy_handler()))
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _numpy_handler()),
+        # It gets no such array, but warns if it has no handler for them.
+        (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None)),
+    )
     handler = ocp.PyTreeCheckpointHandler(
         use_compression=False, multiprocessing_options=alone, type_handler_registry=registry
     )

@@ -1,15 +1,22 @@
-"""Getting files onto the disk, and proving later that they are unchanged."""
+"""Getting files onto a disk or into a store, and proving later that they are unchanged.
+
+Orbax and TensorStore only ever see local files: those of an object store pass through a
+temporary folder, a layer or a leaf at a time.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeactor.checkpoint import locations
 from pipeactor.errors import CheckpointError
 
 _BLOCK_BYTES = 1 << 20
@@ -25,10 +32,22 @@ def writing(path: Path) -> Iterator[None]:
         raise CheckpointError(f"cannot write {path}: {error}") from error
 
 
-def within(folder: Path) -> list[str]:
-    """The relative paths of all files below a folder."""
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {locations.reason(error)}") from None
+
+
+@contextlib.contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """The local folder that stands for `folder`. On a file system, that is `folder` itself."""
+    if not locations.is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="pipeactor-staging-") as temporary:
+        yield Path(temporary, folder.name)
 
 
 def sync(path: Path) -> None:
@@ -42,33 +61,45 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def seal(folder: Path) -> dict[str, list[Any]]:
-    """Make a folder durable. Gives each file's size and checksum."""
-    for parent, _, names in os.walk(folder):
-        for name in (*names, "."):
-            sync(Path(parent, name))
-    return {name: _measure(folder / name) for name in within(folder)}
+def seal(folder: Path, local: Path, names: Sequence[str]) -> dict[str, list[Any]]:
+    """Make these files of `local` durable in `folder`. Gives each one's size and checksum."""
+    if locations.is_remote(folder):
+        with locations.accessing(folder):
+            locations.in_parallel(lambda name: _copy(local / name, folder / name), names)
+    else:
+        parents = dict.fromkeys(str(parent) for name in names for parent in Path(name).parents)
+        for name in (*names, *parents):
+            sync(folder / name)
+    return {name: _measure(local / name) for name in names}
 
 
-def seal_files(folder: Path, names: Sequence[str]) -> dict[str, list[Any]]:
-    """`seal`, for some files of a folder that other processes write into as well."""
-    paths = [folder / name for name in names]
-    for path in dict.fromkeys([*paths, *(path.parent for path in paths), folder]):
-        sync(path)
-    return {name: _measure(folder / name) for name in names}
+def fetch(folder: Path, local: Path, sealed: Mapping[str, Sequence[Any]]) -> None:
+    """Have these files of `folder` in `local`, and check that they are as they were sealed."""
 
-
-def verify(folder: Path, sealed: Mapping[str, Sequence[Any]]) -> None:
-    for name, (size, checksum) in sealed.items():
-        path = folder / name
-        try:
-            actual_size, actual_checksum = _measure(path)
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    def fetch_one(name: str) -> None:
+        path, (size, checksum) = folder / name, sealed[name]
+        if name.startswith("/") or ".." in name.split("/"):
+            raise CheckpointError(f"the manifest names {name}, which is outside {folder}")
+        with reading(path), locations.accessing(path):
+            if locations.is_remote(folder):
+                (local / name).parent.mkdir(parents=True, exist_ok=True)
+                _copy(path, local / name)
+            actual_size, actual_checksum = _measure(local / name)
         if actual_size != size:
             raise CheckpointError(f"{path} is damaged: it has {actual_size} bytes, not {size}")
         if actual_checksum != checksum:
             raise CheckpointError(f"{path} is damaged: its checksum does not match")
+
+    if locations.is_remote(folder):
+        locations.in_parallel(fetch_one, sealed)
+    else:
+        for name in sealed:
+            fetch_one(name)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, 32 * _BLOCK_BYTES)
 
 
 def _measure(path: Path) -> list[Any]:

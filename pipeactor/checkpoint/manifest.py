@@ -9,21 +9,31 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipeactor.checkpoint import locations
 from pipeactor.errors import CheckpointError
 
 BY_LAYER, WHOLE_TREE = 1, 2
-"""The formats: that of a list of layers, and that of a `Model`."""
+"""The layouts, and the formats of whole checkpoints: of a list of layers, and of a `Model`."""
+TRAINABLE_ONLY = 3
+"""The format of a checkpoint in either layout that omits the frozen leaves."""
 NAME = "pipeactor.json"
 REVISION = re.compile(r"pipeactor-[0-9a-f]{16}")
-_KEYS = {"revision": "generation"}
 MODEL_WIDE = "optimizer"
 """The part with the optimizer's leaves that belong to no layer."""
 ARRAYS = "arrays"
-"""The only part of format 2."""
+"""The only part of a `Model`."""
 
 
 class NewerFormatError(CheckpointError):
     """Not damage: another version could read it."""
+
+
+class MissingError(CheckpointError):
+    """The folder has no manifest, so no save into it has finished."""
+
+
+class DamagedError(CheckpointError):
+    """The manifest could be read, but is not as any save wrote it."""
 
 
 class Manifest(NamedTuple):
@@ -42,7 +52,12 @@ class Manifest(NamedTuple):
     seed: int
     extra: Any
     parts: dict[str, dict[str, Any]]
-    format: int = BY_LAYER
+    layout: int = BY_LAYER
+    trainable_only: bool = False
+
+    @property
+    def format(self) -> int:
+        return TRAINABLE_ONLY if self.trainable_only else self.layout
 
 
 def layer_part(index: int) -> str:
@@ -61,8 +76,12 @@ def merge(shares: Iterable[dict[str, dict[str, Any]]]) -> dict[str, dict[str, An
 
 
 def encode(manifest: Manifest) -> bytes:
-    fields = {_KEYS.get(name, name): value for name, value in manifest._asdict().items()}
-    body = json.dumps({"format": manifest.format, **fields}, indent=1).removeprefix("{\n")
+    fields = manifest._asdict()
+    head = {"format": manifest.format, "layout": fields.pop("layout")}
+    if not fields.pop("trainable_only"):
+        del head["layout"]  # the releases that read formats 1 and 2 take no other field
+    head["generation"] = fields.pop("revision")
+    body = json.dumps(head | fields, indent=1).removeprefix("{\n")
     return _with_checksum(f"{body}\n".encode())
 
 
@@ -74,23 +93,27 @@ def _with_checksum(body: bytes) -> bytes:
 def read(folder: Path) -> Manifest:
     path = folder / NAME
     try:
-        data = path.read_bytes()
+        data = locations.read(path)
     except OSError as error:
-        raise CheckpointError(f"no checkpoint can be read: {path}: {error.strerror}") from None
+        # A file of the user's may have the name of a step.
+        absent = isinstance(error, (FileNotFoundError, NotADirectoryError))
+        message = f"no checkpoint can be read: {path}: {locations.reason(error)}"
+        raise (MissingError if absent else CheckpointError)(message) from None
     try:
         fields = json.loads(data)
         version = fields["format"]
-        if version > WHOLE_TREE:
+        if version > TRAINABLE_ONLY:
             raise NewerFormatError(
                 f"{path} has the newer format {version}, and this version of pipeactor knows only "
-                f"formats up to {WHOLE_TREE}; upgrade pipeactor"
+                f"formats up to {TRAINABLE_ONLY}; upgrade pipeactor"
             )
         if _with_checksum(data.partition(b"\n")[2]) != data:
             raise ValueError("its checksum does not match")
-        del fields["checksum"]
-        manifest = Manifest(fields.pop(_KEYS["revision"]), **fields)
+        del fields["checksum"], fields["format"]
+        kind = {"trainable_only": True} if version == TRAINABLE_ONLY else {"layout": version}
+        manifest = Manifest(fields.pop("generation"), **fields, **kind)
         if not REVISION.fullmatch(manifest.revision):
             raise ValueError(f"{manifest.revision!r} is not the name of a generation")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+        raise DamagedError(f"{path} is damaged: {type(error).__name__}: {error}") from None
     return manifest

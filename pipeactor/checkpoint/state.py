@@ -33,11 +33,17 @@ class StateCodec:
         self._where = where
         leaves = [None if _is_array(leaf) else leaf for leaf in initial.leaves]
         self._template = trees.unflatten(trees.Flat(initial.skeleton, leaves))
+        self._initial_paths = set(trees.paths(initial))
         self.initial_arrays = {
             f"state{path}": arrays.record(leaf)
             for path, leaf in zip(trees.paths(initial), initial.leaves, strict=True)
             if _is_array(leaf)
         }
+
+    def covers(self, state: Any) -> bool:
+        """Whether a decoded state has something in the place of every leaf of the initial one."""
+        theirs = [path for path, _ in trees.layout(trees.flatten(state))]
+        return self._initial_paths <= set(theirs)
 
     def encode(self, state: Any) -> tuple[Any, dict[str, Any]]:
         """Raises CheckpointError for a state that `decode` could not give back."""
@@ -123,6 +129,15 @@ class StateCodec:
             f"layer's initial state has a different {type(like).__name__} there; classes and "
             "functions are not stored, so the initial state must provide them"
         )
+
+
+def combine(present: Any, stored: Any) -> tuple[Any, list[str]]:
+    """`present` with the leaves that `stored` has at the same paths, and the names of the rest."""
+    ours, theirs = trees.flatten(present), trees.flatten(stored)
+    values, paths = dict(zip(trees.paths(theirs), theirs.leaves, strict=True)), trees.paths(ours)
+    leaves = [values.get(path, leaf) for path, leaf in zip(paths, ours.leaves, strict=True)]
+    missing = [f"state{path}" for path in paths if path not in values]
+    return trees.unflatten(trees.Flat(ours.skeleton, leaves)), missing
 
 
 def kind_of(array: Any) -> str:

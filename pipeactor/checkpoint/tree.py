@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from pipeactor.checkpoint import arrays, files, manifest, zarr
 from pipeactor.checkpoint.arrays import Record
 from pipeactor.checkpoint.manifest import Manifest
+from pipeactor.checkpoint.matching import Matcher
 from pipeactor.checkpoint.state import StateCodec
 from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
@@ -32,59 +34,66 @@ def is_array(leaf: Any) -> bool:
     return trees.is_numeric(leaf) or isinstance(leaf, trees.NUMBERS)
 
 
-class StoredTree:
-    """The checkpoint `found` in `folder`, in either format, by the names in `ours`.
+class StoredTree(contextlib.ExitStack):
+    """The checkpoint `found`, in either layout, by the names of the model that restores it.
 
-    `ours` has the whole leaves of the model that restores it, with its state as it began, and
-    `state` is that state's tree. Raises CheckpointError unless the checkpoint has the same leaves.
-    Without `optimizer`, those of the optimizer are ignored.
+    Call `match` first. Leaving the context deletes what it has downloaded.
     """
 
-    def __init__(
-        self, folder: Path, found: Manifest, ours: Mapping[str, Record], state: Any, optimizer: bool
-    ) -> None:
-        self._folder, self._parts, self._format = folder / found.revision, found.parts, found.format
-        places = [(where, key) for where, part in found.parts.items() for key in part["leaves"]]
+    def __init__(self, matcher: Matcher, found: Manifest) -> None:
+        super().__init__()
+        self._matcher, self._folder = matcher, matcher.folder / found.revision
+        self._parts, self._layout = found.parts, found.layout
+        self._local = functools.cache(self._fetch)
+        self._decoded: dict[str, Any] = {}
+        self._places: dict[str, tuple[str, str]] = {}
+        self.records: dict[str, Record] = {}
+        """What is stored. A state's shapes may differ from those that it began with."""
+
+    def match(self, ours: Mapping[str, Record], state: Any, optimizer: bool) -> set[str]:
+        """The names that can be read. Without `optimizer`, its leaves are ignored.
+
+        `ours` has the model's whole leaves, with its state as it began, and `state` is that
+        state's tree.
+        """
+        places = [(where, key) for where, part in self._parts.items() for key in part["leaves"]]
         renamed = _optimizer_names(ours, [key for _, key in places])
         self._places = {
             renamed.get(key, key): (where, key)
             for where, key in places
             if optimizer or not key.startswith("optimizer")
         }
-        self._verify = functools.cache(self._verify_part)
-        self._decoded: dict[str, Any] = {}
         self.records = {
-            name: found.parts[part]["leaves"][key] for name, (part, key) in self._places.items()
+            name: self._parts[part]["leaves"][key] for name, (part, key) in self._places.items()
         }
-        """What is stored. A state's shapes may differ from those that it began with."""
-        if found.format == manifest.BY_LAYER:
+        if self._layout == manifest.BY_LAYER:
             self._decode_state(state)
-        initial = found.parts.get(manifest.ARRAYS, {}).get("initial_state")
+        initial = self._parts.get(manifest.ARRAYS, {}).get("initial_state")
         theirs = self.records if initial is None else _without_state(self.records) | initial
-        arrays.require_same(folder, theirs, ours)
+        return self._matcher.match(theirs, ours)
 
     def read(self, name: str, part: zarr.LeafRange | None = None) -> Any:
         if name in self._decoded:
             return _take(self._decoded[name], part)
         (where, key), leaf = self._places[name], self.records[name]
-        if self._format == manifest.WHOLE_TREE:
+        if self._layout == manifest.WHOLE_TREE:
             return zarr.read(self._folder / where, leaf, self._parts[where]["files"], part)
-        self._verify(where)
-        return _take(arrays.read(self._folder / where, {key: leaf})[key], part)
+        return _take(arrays.read(self._local(where), {key: leaf})[key], part)
 
-    def _verify_part(self, where: str) -> None:
-        files.verify(self._folder / where, self._parts[where]["files"])
+    def _fetch(self, where: str) -> Path:
+        local = self.enter_context(files.staging(self._folder / where))
+        files.fetch(self._folder / where, local, self._parts[where]["files"])
+        return local
 
     def _decode_state(self, like: Any) -> None:
         where = manifest.layer_part(0)
         part, self.records = self._parts[where], _without_state(self.records)
-        if "state" not in part:
+        if "state" not in part or (like is None and not self._matcher.strict):
             return
         if like is None:
             raise CheckpointError(f"{self._folder.parent} is for another model: only it has state")
-        self._verify(where)
         leaves = {name: leaf for name, leaf in part["leaves"].items() if name.startswith("state")}
-        stored = arrays.read(self._folder / where, leaves)
+        stored = arrays.read(self._local(where), leaves)
         state = StateCodec(trees.flatten(like), "the model").decode(part["state"], stored)
         for name, leaf in state_arrays(state).items():
             array = self._decoded[name] = jnp.asarray(leaf)

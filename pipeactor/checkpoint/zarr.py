@@ -56,14 +56,14 @@ def write(folder: Path, name: str, array: Any, part: LeafRange | None) -> dict[s
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": block}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
     }
-    with files.writing(folder / leaf["folder"]):
+    with files.writing(folder / leaf["folder"]), files.staging(folder) as local:
         mode = {"create": True} if first else {"open": True, "assume_metadata": True}
         spec = {"metadata": metadata, "store_data_equal_to_fill_value": True, **mode}
-        store, written = _open(folder / leaf["folder"], spec), [_METADATA] * first
+        store, written = _open(local / leaf["folder"], spec), [_METADATA] * first
         for file, there, here in _blocks(box, block):
             store[there].write(data[here]).result()
             written.append(file)
-        sealed = files.seal_files(folder, [f"{leaf['folder']}/{file}" for file in written])
+        sealed = files.seal(folder, local, [f"{leaf['folder']}/{file}" for file in written])
     return {"leaves": {name: leaf}, "files": sealed}
 
 
@@ -74,19 +74,21 @@ def read(folder: Path, leaf: Record, sealed: Mapping[str, Any], part: LeafRange 
     dtype = "uint32" if "words" in leaf else "uint8" if "bytes" in leaf else leaf["dtype"]
     data = np.empty([len(indices) for indices in box], jnp.dtype(dtype))
 
-    def verify(file: str) -> None:
-        name = f"{leaf['folder']}/{file}"
-        if name not in sealed:
-            raise CheckpointError(f"{folder / name} is not in the manifest")
-        files.verify(folder, {name: sealed[name]})
+    def fetch(local: Path, wanted: Sequence[str]) -> None:
+        names = [f"{leaf['folder']}/{file}" for file in wanted]
+        if unlisted := [name for name in names if name not in sealed]:
+            raise CheckpointError(f"{folder / unlisted[0]} is not in the manifest")
+        files.fetch(folder, local, {name: sealed[name] for name in names})
 
     try:
         if data.size:
-            verify(_METADATA)
-            store = _open(folder / leaf["folder"], {"open": True})
-            for file, there, here in _blocks(box, store.chunk_layout.read_chunk.shape or ()):
-                verify(file)
-                data[here] = store[there].read().result()
+            with files.staging(folder) as local:
+                fetch(local, [_METADATA])
+                store = _open(local / leaf["folder"], {"open": True})
+                blocks = list(_blocks(box, store.chunk_layout.read_chunk.shape or ()))
+                fetch(local, [file for file, _, _ in blocks])
+                for _, there, here in blocks:
+                    data[here] = store[there].read().result()
     except (ValueError, IndexError, OSError) as error:
         raise CheckpointError(f"cannot read {folder / leaf['folder']}: {error}") from error
     if "prng" in leaf:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from pipeactor.checkpoint import manifest, revisions
+from pipeactor.checkpoint import files, locations, manifest, revisions, rotation
 from pipeactor.checkpoint.manifest import Manifest
+from pipeactor.checkpoint.matching import Matcher
 from pipeactor.checkpoint.state import StateCodec
 from pipeactor.compute.keys import Keys
 from pipeactor.errors import CheckpointError
 from pipeactor.protocol import messages as m
 from pipeactor.worker import ties
+from pipeactor.worker.capture import Piece
 from pipeactor.worker.inventory import LayerInventory
 from pipeactor.worker.model_inventory import ModelInventory
 from pipeactor.worker.session import Session
@@ -21,14 +24,17 @@ from pipeactor.worker.training import Training
 
 
 class Checkpoints:
-    """Writes and reads one rank's share. Make it while the layers' state is the initial one."""
+    """Writes and reads one rank's share. Make it while the layers' state is the initial one.
+
+    `publish`, `discard` and what `capture` gives leave the model alone, so any thread may run them.
+    """
 
     def __init__(self, model: StageModel) -> None:
         self._model = model
         self.training: Training | None = None
         # However a `Model` is cut, it is the same as one layer.
         self._layers = 1 if model.cut else model.partition.bounds[-1]
-        self._format = manifest.WHOLE_TREE if model.cut else manifest.BY_LAYER
+        self._layout = manifest.WHOLE_TREE if model.cut else manifest.BY_LAYER
         self._codecs = {
             index: StateCodec(state, model.weights.layers[index].where)
             for index, state in model.weights.states.items()
@@ -36,62 +42,106 @@ class Checkpoints:
 
     def begin(self, request: m.Save) -> None:
         """On rank 0: make room for the new files."""
-        revisions.begin(Path(request.folder).resolve(), request.revision)
+        folder = locations.locate(request.folder)
+        if request.keep is None:
+            revisions.begin(folder, request.revision)
+        else:
+            rotation.begin(folder, request.step, request.revision)
 
     def write(self, session: Session, request: m.Save) -> str:
-        """Gives this rank's parts of the manifest, as JSON."""
-        folder = Path(request.folder).resolve() / request.revision
-        if not folder.is_dir():
-            raise CheckpointError(
-                f"rank {session.rank} does not see {folder}, which rank 0 has just made: every "
-                "rank must see the folder, and only one program may save into it at a time"
-            )
-        return json.dumps(self._inventory().write(session, folder))
+        """Gives this rank's share of the manifest, as JSON."""
+        pieces = self._inventory(self.training).gather(session, request.trainable_only, copy=False)
+        return _store(session.rank, request, self._model.keys.seed, pieces)
 
     def capture(self, session: Session, request: m.Save) -> Callable[[], str]:
-        share = self.write(session, request)
-        return lambda: share
+        """Copy this rank's share into host memory. The function does the rest of `write`."""
+        gathered = self._inventory(self.training).gather(session, request.trainable_only, copy=True)
+        pieces, rank, seed = collections.deque(gathered), session.rank, self._model.keys.seed
+
+        def write() -> str:
+            try:  # each copy is freed once it is written
+                return _store(rank, request, seed, (pieces.popleft() for _ in range(len(pieces))))
+            finally:
+                pieces.clear()
+
+        return write
 
     def publish(self, request: m.Save, shares: Sequence[str]) -> None:
         """On rank 0: make what all ranks have written the checkpoint."""
-        parts = manifest.merge(map(json.loads, shares))
-        seed, extra = self._model.keys.seed, json.loads(request.extra)
+        seeds, parts = zip(*map(json.loads, shares), strict=True)
         new = Manifest(
-            request.revision, self._layers, request.step, seed, extra, parts, self._format
+            request.revision,
+            self._layers,
+            request.step,
+            seeds[0],
+            json.loads(request.extra),
+            manifest.merge(parts),
+            self._layout,
+            request.trainable_only,
         )
-        revisions.commit(Path(request.folder).resolve(), new)
+        revisions.commit(_destination(request), new)
+        if request.keep is not None:
+            rotation.rotate(locations.locate(request.folder), request.step, request.keep)
 
     def discard(self, request: m.Save) -> None:
-        revisions.discard(Path(request.folder).resolve(), [request.revision])
+        revisions.discard(folder := _destination(request), [request.revision])
+        if request.keep is not None:
+            locations.remove_if_empty(folder)
 
     def read(
         self, session: Session, request: m.Restore
     ) -> tuple[Manifest | None, list[str], Callable[[], None]]:
-        """Read and check this rank's share. Only the function that it gives changes the model."""
-        folder, model = Path(request.folder).resolve(), self._model
-        found = manifest.read(folder)
-        if found.layers != self._layers:
-            note = " (a Model counts as one)" * (
-                manifest.WHOLE_TREE in (found.format, self._format)
-            )
+        """Read and check this rank's share. Only the function that it gives changes the model.
+
+        The list names this rank's leaves that the checkpoint lacks.
+        """
+        model, training = self._model, self.training if request.optimizer else None
+        try:
+            folder, found = rotation.newest(locations.locate(request.folder))
+        except manifest.MissingError:
+            if request.missing_ok:
+                return None, [], lambda: None
+            raise
+        whole_tree = manifest.WHOLE_TREE in (found.layout, self._layout)
+        if found.layers != self._layers and (request.strict or whole_tree):
             raise CheckpointError(
                 f"{folder} is for another model: it has {found.layers} layers, and this one "
-                f"{self._layers}{note}"
+                f"{self._layers}{' (a Model counts as one)' * whole_tree}"
             )
-        changes = self._inventory().read(folder, found)
+        matcher = Matcher(folder, request.strict)
+        changes = self._inventory(training).read(matcher, found)
 
         def apply() -> None:
             while changes:
                 changes.pop()()
             ties.share_values(session, model.catalog, model.weights, list(model.catalog.ties))
-            if self.training is not None:
+            if training is not None:
                 model.keys = Keys(found.seed)
 
-        return found, [], apply
+        return found, list(dict.fromkeys(matcher.missing)), apply
 
-    def _inventory(self) -> LayerInventory | ModelInventory:
-        model, training = self._model, self.training
+    def _inventory(self, training: Training | None) -> LayerInventory | ModelInventory:
+        model = self._model
         if model.cut is None:
             return LayerInventory(model, training, self._codecs)
         optimizer = training.optimizer_state if training else None
         return ModelInventory(model.weights, model.cut.params, model.cut.state, optimizer)
+
+
+def _destination(request: m.Save) -> Path:
+    folder = locations.locate(request.folder)
+    return folder if request.keep is None else rotation.step_folder(folder, request.step)
+
+
+def _store(rank: int, request: m.Save, seed: int, pieces: Iterable[Piece]) -> str:
+    folder, shares = _destination(request), []
+    for piece in pieces:
+        with files.writing(folder):  # a save that was given up should not go on filling the disk
+            if not revisions.is_open(folder, request.revision):
+                raise CheckpointError(
+                    f"rank {rank} does not see the save that rank 0 has begun in {folder}: every "
+                    "rank must see the folder, and only one program may save into it at a time"
+                )
+        shares.append(piece(folder / request.revision))
+        del piece  # or it would hold its arrays while the next is gathered
+    return json.dumps([seed, manifest.merge(shares)])

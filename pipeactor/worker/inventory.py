@@ -1,8 +1,9 @@
-"""A rank's layers and their optimizer state, by the names in a checkpoint of format 1."""
+"""A rank's layers and their optimizer state, by the names in a checkpoint by layer."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ import jax.numpy as jnp
 from pipeactor.checkpoint import arrays, files, manifest, tree
 from pipeactor.checkpoint.arrays import Record, record
 from pipeactor.checkpoint.manifest import MODEL_WIDE, Manifest, layer_part
-from pipeactor.checkpoint.state import StateCodec, as_kind, kind_of
+from pipeactor.checkpoint.matching import Matcher, omitted
+from pipeactor.checkpoint.state import StateCodec, as_kind, combine, kind_of
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
+from pipeactor.worker.capture import Piece, detached
 from pipeactor.worker.replacement import Replacement, replace_array, replace_state
 from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
@@ -46,86 +49,115 @@ class LayerInventory:
                 layer = None if owner is None else training.trained[owner].layer
                 self._state_paths[layer][f"optimizer{path}"] = path
 
-    def write(self, session: Session, folder: Path) -> dict[str, Any]:
-        """The manifest's parts. The stage's ranks gather each layer, and the first writes it."""
-        weights, parts = self._weights, {}
+    def gather(self, session: Session, trainable_only: bool, copy: bool) -> Iterator[Piece]:
+        """The stage's ranks gather each layer, and the first gets it to write.
+
+        Without `copy`, it must be written before the model changes.
+        """
+        weights, on_host = self._weights, self._weights.placement.on_host
         for index in [*weights.layers, *([None] if 0 in weights.layers else [])]:
             paths = self._state_paths[index].items()
-            whole = {leaf: self._optimizer.fetch(session, path) for leaf, path in paths}
+            changing = {leaf: self._optimizer.fetch(session, path) for leaf, path in paths}
             if session.replica:
                 continue
-            name, about, held = _part_name(index), {}, self._arrays(index)
+            frozen, state, about, unstored = {}, {}, {}, self._later_places(index)
+            for name, (holder, slot) in self._places[index].items():
+                if weights.infos[slot].trainable:
+                    changing[name] = on_host(holder[slot])
+                elif trainable_only:
+                    unstored[name] = omitted(record(holder[slot]))
+                else:
+                    frozen[name] = on_host(holder[slot])
             if index is not None and index in self._codecs:
                 codec = self._codecs[index]
-                outline, state = codec.encode(trees.unflatten(weights.states[index]))
+                outline, held = codec.encode(trees.unflatten(weights.states[index]))
                 about = {"state": outline, "initial_state": codec.initial_arrays}
-                held |= state
-            whole |= {leaf: weights.placement.on_host(array) for leaf, array in held.items()}
-            if session.shard == 0:
-                parts[name] = arrays.write(folder / name, whole) | about
-                parts[name]["leaves"] |= self._later_places(index)
-        return parts
+                state = {name: on_host(array) for name, array in held.items()}
+            if session.shard:
+                continue
+            if copy:
+                changing = {name: detached(array) for name, array in changing.items()}
+                state = {name: detached(array, in_place=True) for name, array in state.items()}
+            whole = changing | frozen | state
+            yield functools.partial(_write, _part_name(index), whole, unstored, about)
 
-    def read(self, folder: Path, found: Manifest) -> list[Replacement]:
-        if found.format == manifest.WHOLE_TREE:
-            return self._read_model(folder, found)
-        changes = []
+    def read(self, matcher: Matcher, found: Manifest) -> list[Replacement]:
+        if found.layout == manifest.WHOLE_TREE:
+            with tree.StoredTree(matcher, found) as whole:
+                return self._read_model(whole)
+        changes: list[Replacement] = []
         for index in [*self._weights.layers, None]:
             name = _part_name(index)
-            part, path = found.parts[name], folder / found.revision / name
-            leaves = {
-                leaf: each
-                for leaf, each in part["leaves"].items()
-                if self._has_optimizer or not leaf.startswith("optimizer")
-            }
-            self._check_fit(index, leaves, part.get("initial_state"), folder)
-            files.verify(path, part["files"])
-            ours = self._held_paths(index)
-            others = self._state_paths[index].keys() - ours
-            wanted = {k: v for k, v in leaves.items() if "tied_to" not in v and k not in others}
-            stored = arrays.read(path, wanted)
+            part = found.parts.get(name, {"leaves": {}, "files": {}})
+            others = self._state_paths[index].keys() - (ours := self._held_paths(index))
+            wanted = self._match(matcher, index, part) - others
+            if index in self._codecs:
+                wanted |= {leaf for leaf in part["leaves"] if leaf.startswith("state")}
+            with files.staging(path := matcher.folder / found.revision / name) as local:
+                files.fetch(path, local, part["files"])
+                stored = arrays.read(local, {leaf: part["leaves"][leaf] for leaf in sorted(wanted)})
             for leaf, state_path in ours.items():
-                changes += self._optimizer.replace(state_path, stored[leaf])
+                changes += (
+                    self._optimizer.replace(state_path, stored[leaf]) if leaf in stored else []
+                )
             for leaf, place in self._places[index].items():
-                changes.append(replace_array(self._weights, *place, stored[leaf]))
+                if leaf in stored:
+                    changes.append(replace_array(self._weights, *place, stored[leaf]))
             if index is not None and index in self._codecs:
-                state = self._codecs[index].decode(part["state"], stored)
-                changes.append(replace_state(self._weights, index, state))
+                changes += self._read_state(matcher, index, part, stored)
         return changes
 
-    def _read_model(self, folder: Path, found: Manifest) -> list[Replacement]:
+    def _read_state(
+        self, matcher: Matcher, index: int, part: Mapping[str, Any], stored: Mapping[str, Any]
+    ) -> list[Replacement]:
+        """The stored tree replaces ours whole, unless the layer began with other leaves."""
+        codec, known = self._codecs[index], "state" in part
+        state = codec.decode(part["state"], stored) if known else ()
+        same = known and part["initial_state"].keys() == codec.initial_arrays.keys()
+        if not matcher.strict and not (same and codec.covers(state)):
+            state, missing = combine(trees.unflatten(self._weights.states[index]), state)
+            matcher.missing += [f"{name}{self._where(index)}" for name in missing]
+        return [replace_state(self._weights, index, state)] if known else []
+
+    def _read_model(self, stored: tree.StoredTree) -> list[Replacement]:
         """A `Model`'s checkpoint, into the only layer. Its state must have the present shapes."""
         state = trees.unflatten(self._weights.states[0]) if self._codecs else None
         present = tree.state_arrays(state)
         ours = self._records(0) | self._records(None)
         ours |= {name: record(jnp.asarray(leaf)) for name, leaf in present.items()}
-        stored = tree.StoredTree(folder, found, ours, state, self._has_optimizer)
-        places = self._places[0]
-        changes = [replace_array(self._weights, *places[n], stored.read(n)) for n in places]
+        provided = stored.match(ours, state, self._has_optimizer)
+        changes = [
+            replace_array(self._weights, *place, stored.read(name))
+            for name, place in self._places[0].items()
+            if name in provided
+        ]
         for name, path in (self._held_paths(0) | self._held_paths(None)).items():
-            changes += self._optimizer.replace(path, stored.read(name))
+            changes += self._optimizer.replace(path, stored.read(name)) if name in provided else []
         if self._codecs:
-            values = map(stored.read, present)
-            state = jax.tree.map(lambda x: _like(x, next(values)) if tree.is_array(x) else x, state)
+            values = (_like(x, stored.read(n)) if n in provided else x for n, x in present.items())
+            state = jax.tree.map(lambda x: next(values) if tree.is_array(x) else x, state)
             changes.append(replace_state(self._weights, 0, state))
         return changes
 
-    def _check_fit(
-        self,
-        index: int | None,
-        leaves: Mapping[str, Record],
-        initial_state: Mapping[str, Record] | None,
-        folder: Path,
-    ) -> None:
-        """State is compared as it began, since training may have changed its shapes."""
-        theirs = {name: leaf for name, leaf in leaves.items() if not name.startswith("state")}
-        ours = self._records(index)
-        if index is not None and index in self._codecs:
-            ours |= self._codecs[index].initial_arrays
-        where = "" if index is None else f" of {self._weights.layers[index].where}"
-        arrays.require_same(folder, {**theirs, **(initial_state or {})}, ours, where)
-        if (initial_state is None) == (index in self._codecs):
-            raise CheckpointError(f"{folder} is for another model: only one has the state{where}")
+    def _match(self, matcher: Matcher, index: int | None, part: Mapping[str, Any]) -> set[str]:
+        """The names to read, besides state. That is compared as it began, before training."""
+        ignored = ("state",) if self._has_optimizer else ("state", "optimizer")
+        theirs = {n: leaf for n, leaf in part["leaves"].items() if not n.startswith(ignored)}
+        ours, where = self._records(index), self._where(index)
+        initial = (
+            self._codecs[index].initial_arrays
+            if index is not None and index in self._codecs
+            else {}
+        )
+        provided = matcher.match(theirs | part.get("initial_state", {}), ours | initial, where)
+        if matcher.strict and ("state" in part) != (index in self._codecs):
+            raise CheckpointError(
+                f"{matcher.folder} is for another model: only one has the state{where}"
+            )
+        return provided - initial.keys()
+
+    def _where(self, layer: int | None) -> str:
+        return "" if layer is None else f" of {self._weights.layers[layer].where}"
 
     def _held_paths(self, layer: int | None) -> dict[str, str]:
         """Those of `_state_paths` of which this replica has a part."""
@@ -157,6 +189,18 @@ class LayerInventory:
                 place = [first.layer, self._names(first.layer)[first]]
                 records[name] = record(info) | {"tied_to": place}
         return records
+
+
+def _write(
+    name: str,
+    stored: Mapping[str, Any],
+    unstored: Mapping[str, Record],
+    about: dict[str, Any],
+    folder: Path,
+) -> dict[str, Any]:
+    part = arrays.write(folder / name, stored) | about
+    part["leaves"] |= unstored
+    return {name: part}
 
 
 def _part_name(layer: int | None) -> str:

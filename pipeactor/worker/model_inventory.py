@@ -1,7 +1,8 @@
-"""A rank's parts of a `Model`, by the names of the whole leaves in a checkpoint of format 2."""
+"""A rank's parts of a `Model`, by the names of the whole leaves in a checkpoint."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +13,13 @@ import jax.numpy as jnp
 from pipeactor.checkpoint import arrays, manifest, zarr
 from pipeactor.checkpoint.arrays import Record
 from pipeactor.checkpoint.manifest import Manifest
+from pipeactor.checkpoint.matching import Matcher, omitted
 from pipeactor.checkpoint.state import as_kind
 from pipeactor.checkpoint.tree import StoredTree
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
 from pipeactor.model.layout import Layout, Part, describe_types
+from pipeactor.worker.capture import Piece, detached
 from pipeactor.worker.optimizer_state import OptimizerState
 from pipeactor.worker.replacement import Replacement, replace_array, replace_state
 from pipeactor.worker.session import Session
@@ -33,6 +36,7 @@ class _Held(NamedTuple):
     holder: Any
     key: Any
     writes: bool = True
+    frozen: bool = False
 
 
 class ModelInventory:
@@ -50,52 +54,65 @@ class ModelInventory:
         self._names = _names("params", params)
         self._state_names = _names("state", state) if state else {}
 
-    def write(self, session: Session, folder: Path) -> dict[str, Any]:
-        """The manifest's parts. The stage's ranks gather each array, and the first writes it."""
-        writes = session.replica == session.shard == 0
-        shares = [{"leaves": self._later_places(), "files": {}, "initial_state": self._initial()}]
-        for held in [*self._held_params(), *self._held_state(), *self._held_by_optimizer()]:
-            if held.writes and isinstance(held.holder, OptimizerState):
-                whole = held.holder.fetch(session, held.key)
-            elif held.writes and session.replica == 0:
-                whole = self._weights.placement.on_host(held.holder[held.key])
-            else:
-                continue
-            if writes:
-                shares.append(zarr.write(folder / manifest.ARRAYS, held.name, whole, held.part))
-        return manifest.merge({manifest.ARRAYS: share} for share in shares) if writes else {}
+    def gather(self, session: Session, trainable_only: bool, copy: bool) -> Iterator[Piece]:
+        """The stage's ranks gather each array, and the first gets it to write.
 
-    def read(self, folder: Path, found: Manifest) -> list[Replacement]:
+        Without `copy`, it must be written before the model changes.
+        """
+        writes = session.replica == session.shard == 0
+        unstored = (self._frozen() if trainable_only else {}) | self._later_places()
+        about = {"leaves": unstored, "files": {}, "initial_state": self._initial()}
+        if writes:
+            yield lambda _: {manifest.ARRAYS: about}
+        for held in [*self._held_params(), *self._held_state(), *self._held_by_optimizer()]:
+            if not held.writes or held.name in unstored:
+                continue
+            if isinstance(held.holder, OptimizerState):
+                whole = held.holder.fetch(session, held.key)
+            elif session.replica == 0:
+                whole = self._weights.placement.on_host(held.holder[held.key])
+            if writes:
+                whole = detached(whole) if copy and not held.frozen else whole
+                yield functools.partial(_write, held.name, whole, held.part)
+
+    def read(self, matcher: Matcher, found: Manifest) -> list[Replacement]:
         ours = {self._names[i]: arrays.record(leaf) for i, leaf in self._params.leaves.items()}
         ours |= self._later_places() | self._initial()
         for path, slot in self._optimizer.optimizer.whole_state.items() if self._optimizer else ():
             ours[f"optimizer{path}"] = arrays.record(slot)
         like = self._state and self._state.tree(dict.fromkeys(self._state.leaves, 0))
-        stored = StoredTree(folder, found, ours, like, self._optimizer is not None)
-        changes = [
-            replace_array(self._weights, held.holder, held.key, stored.read(held.name, held.part))
-            for held in self._held_params()
-        ]
-        for held in self._held_by_optimizer():
-            if held.holder.is_held(held.key):
-                changes += held.holder.replace(held.key, stored.read(held.name, held.part))
-        return changes + [self._read_state(stored, chunk) for chunk in self._weights.states]
+        with StoredTree(matcher, found) as stored:
+            provided, changes = stored.match(ours, like, self._optimizer is not None), []
+            for held in self._held_params():
+                if held.name in provided:
+                    value = stored.read(held.name, held.part)
+                    changes.append(replace_array(self._weights, held.holder, held.key, value))
+            for held in self._held_by_optimizer():
+                if held.name in provided and held.holder.is_held(held.key):
+                    changes += held.holder.replace(held.key, stored.read(held.name, held.part))
+            states = [self._read_state(stored, provided, chunk) for chunk in self._weights.states]
+        return changes + states
 
-    def _read_state(self, stored: StoredTree, chunk: int) -> Replacement:
+    def _read_state(self, stored: StoredTree, provided: set[str], chunk: int) -> Replacement:
         assert self._state is not None
+        present = trees.unflatten(self._weights.states[chunk])
 
-        def read(part: Part) -> Any:
-            name = self._state_names[part.leaf]
+        def read(part: Part, held: Any) -> Any:
+            if (name := self._state_names[part.leaf]) not in provided:
+                return held
             array = stored.read(name, _slice(self._state, part))
             return as_kind(array, "weak") if stored.records[name].get("weak") else array
 
-        def whole_type(position: int, initial: Any) -> jax.ShapeDtypeStruct:
-            leaf = stored.records[self._state_names[position]]
-            dtype = initial.dtype if trees.is_key(initial) else jnp.dtype(leaf["dtype"])
+        def whole_type(position: int, held: Any) -> jax.ShapeDtypeStruct:
+            if (name := self._state_names[position]) not in provided:
+                return held
+            leaf = stored.records[name]
+            dtype = held.dtype if trees.is_key(held) else jnp.dtype(leaf["dtype"])
             return jax.ShapeDtypeStruct(leaf["shape"], dtype, weak_type=leaf.get("weak", False))
 
-        types = describe_types(whole_type(*item) for item in self._state.leaves.items())
-        state = {"arrays": list(map(read, self._state.parts[chunk])), "types": types}
+        types = [whole_type(*item) for item in self._state.read_types(present["types"]).items()]
+        parts = list(map(read, self._state.parts[chunk], present["arrays"]))
+        state = {"arrays": parts, "types": describe_types(types)}
         return replace_state(self._weights, chunk, state)
 
     def _held_params(self) -> Iterator[_Held]:
@@ -105,7 +122,8 @@ class ModelInventory:
                 if (slot := loaded.slots[position]) not in seen:  # tied parts share a slot
                     seen.add(slot)
                     name, owns = self._names[part.leaf], layout.holders(part)[0] == chunk
-                    yield _Held(name, _slice(layout, part), self._weights.arrays, slot, owns)
+                    span, frozen = _slice(layout, part), not layout.leaves[part.leaf].trainable
+                    yield _Held(name, span, self._weights.arrays, slot, owns, frozen)
 
     def _held_state(self) -> Iterator[_Held]:
         for chunk, flat in self._weights.states.items():
@@ -131,9 +149,17 @@ class ModelInventory:
             if leaf.original != i
         }
 
+    def _frozen(self) -> dict[str, Record]:
+        leaves = self._params.leaves.items()
+        return {self._names[i]: omitted(arrays.record(x)) for i, x in leaves if not x.trainable}
+
     def _initial(self) -> dict[str, Record]:
         leaves = self._state.leaves if self._state else {}
         return {self._state_names[i]: arrays.record(leaf) for i, leaf in leaves.items()}
+
+
+def _write(name: str, array: Any, part: zarr.LeafRange | None, folder: Path) -> dict[str, Any]:
+    return {manifest.ARRAYS: zarr.write(folder / manifest.ARRAYS, name, array, part)}
 
 
 def _names(prefix: str, layout: Layout) -> dict[int, str]:

@@ -47,9 +47,9 @@ async def test_a_damaged_file_is_named_and_changes_nothing(tmp_path):
                 path.write_bytes(data)
 
         index = folder / "pipeactor.json"
-        index.write_text(json.dumps({**json.loads(index.read_text()), "format": 3}))
+        index.write_text(json.dumps({**json.loads(index.read_text()), "format": 4}))
         for operation in (trainer.restore, trainer.save):
-            with pytest.raises(pa.CheckpointError, match=r"pipeactor\.json has the newer format 3"):
+            with pytest.raises(pa.CheckpointError, match=r"pipeactor\.json has the newer format 4"):
                 await operation(folder)
 
         assert trainer.step_count == 1
@@ -166,7 +166,7 @@ async def test_paths_extra_and_order(tmp_path, monkeypatch):
         for folder, bad, error, message in [
             (None, None, TypeError, "folder must be a str or a Path"),
             ("", None, ValueError, "folder must be a path"),
-            ("gs://bucket/run", None, ValueError, "mounted file system"),
+            ("ftp://host/run", None, ValueError, "or a URL with one of"),
             ("new", {"w": np.zeros(2)}, TypeError, "extra must be JSON data: it holds a ndarray"),
             ("new", [{1: 2}], TypeError, "the key 1 is not a str"),
             ("new", circle, ValueError, "extra must be JSON"),
@@ -228,36 +228,45 @@ def test_a_save_that_was_overtaken_can_do_no_harm(tmp_path):
 
 
 SAVING_FOR_EVER = """
-import asyncio, sys
+import asyncio, os, sys
 from tests.checkpoint.test_all_or_nothing import ONE, tiny
 
 async def main():
     async with tiny(size=100_000) as trainer:
         for _ in range(2000):
-            await trainer.save(sys.argv[1], (await trainer.step(*ONE)).step)
+            step = (await trainer.step(*ONE)).step
+            await trainer.save(f"{sys.argv[1]}/steps", step, keep=1, wait=False)
+            await trainer.step(*ONE)
+            await trainer.saved()
+            os.mkdir(f"{sys.argv[1]}/finished-{step}")
+            await trainer.save(f"{sys.argv[1]}/only", step + 1)
 
 asyncio.run(main())
 """
 
 
-async def test_sigkill_while_saving_over_the_only_checkpoint(tmp_path):
+async def test_sigkill_while_rotating_or_saving_over_the_only_checkpoint(tmp_path):
     """A stopped process leaves on disk what a killed one would, so one gives many moments."""
-    folder, rng, remains = tmp_path / "only", np.random.default_rng(0), []
-    with python(script(tmp_path, SAVING_FOR_EVER), folder) as saver:
+    run, rng, remains = tmp_path / "run", np.random.default_rng(0), []
+    folder = run / "only"
+    with python(script(tmp_path, SAVING_FOR_EVER), run) as saver:
         await eventually((folder / "pipeactor.json").exists, 150)
         process = psutil.Process(saver.pid)
         for moment in range(25):
             await asyncio.sleep(rng.uniform(0, 0.04))
             process.suspend()
             await eventually(lambda: has_stopped(process))
-            remains.append(shutil.copytree(folder, tmp_path / str(moment)))
+            remains.append(shutil.copytree(run, tmp_path / str(moment)))
             process.resume()
         await eventually(lambda: len(os.listdir(folder)) > 2)
         saver.kill()
-    assert any(len(os.listdir(remain)) > 2 for remain in remains)
+    assert any(len(os.listdir(remain / "only")) > 2 for remain in remains)
+    assert any(len(os.listdir(remain / "steps")) > 1 for remain in remains)
     async with tiny(size=100_000) as trainer:
-        for remain in [*remains, folder]:
-            await assert_at_step(trainer, await trainer.restore(remain))
+        for remain in [*remains, run]:
+            await assert_at_step(trainer, await trainer.restore(remain / "only"))
+            await assert_at_step(trainer, step := await trainer.restore(remain / "steps"))
+            assert step >= max(int(path.name[9:]) for path in remain.glob("finished-*"))
         await trainer.save(folder)
     assert_only_a_checkpoint(folder)
 
@@ -286,6 +295,16 @@ async def main(disk):
             await assert_at_step(trainer, await trainer.restore(disk / "run"))
             (disk / "filler").unlink()
         await trainer.save(disk / "run", 0)
+
+        shutil.rmtree(disk / "run")
+        await trainer.save(disk / "run", 0, keep=1)
+        await trainer.step(*ONE)
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - 500_000))
+        await trainer.save(disk / "run", 1, keep=1, wait=False)
+        with pytest.raises(pa.CheckpointError, match="No space left"):
+            await trainer.saved()
+        assert os.listdir(disk / "run") == ["step-00000000"]
+        await assert_at_step(trainer, await trainer.restore(disk / "run"))
 
 asyncio.run(main(Path(sys.argv[1])))
 """

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint import files, manifest, zarr
+from pipeactor.checkpoint import locations, manifest, zarr
 
 VALUES = np.random.default_rng(0).normal(size=(3, 10, 5)).astype(np.float32)
 
@@ -24,7 +24,7 @@ def take(array, part):
 def store(folder, array, parts):
     """The last slice comes first, as any may."""
     shares = [zarr.write(folder, "params['a/b']", take(array, p), p) for p in reversed(parts)]
-    assert sum(len(share["files"]) for share in shares) == len(files.within(folder))
+    assert sum(len(share["files"]) for share in shares) == len(locations.within(folder))
     merged = manifest.merge({"all": share} for share in shares)["all"]
     return merged["leaves"]["params['a/b']"], merged["files"]
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import pipeactor as pa
 from tests.checkpoint import toy
@@ -37,3 +38,20 @@ def arguments(draw=0, depth=5, width=8):
 
 def trainer(model=None, **options):
     return toy.trainer(model or pa.Model(**arguments()), example=toy.batch(0)[0][:4], **options)
+
+
+ROWS = np.ones((2, 3), np.float32)
+
+
+def scaled(params, x, *, state):
+    y = jax.lax.scan(lambda x, w: (x * w, None), x, params["w"])[0]
+    return y + params.get("added", 0), jax.tree.map(lambda calls: calls + 1, state)
+
+
+def small(model=None, params=(), state=(), **options):
+    """A trainer for `ROWS` that is quick to compile. Its `Model` has a leaf on both stages."""
+    params = {"w": np.full((2, 3), 2, np.float32), **dict(params)}
+    model = model or pa.Model(scaled, params, state={"calls": np.float32(0), **dict(state)})
+    example = ROWS[:1] if isinstance(model, pa.Model) else None
+    options = {"stages": 2, "microbatches": 1, "launcher": pa.InProcess(), **options}
+    return pa.Trainer(model, lambda y, _: y.mean(), optax.sgd(0.1, 0.9), example=example, **options)

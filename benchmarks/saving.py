@@ -1,0 +1,39 @@
+"""Measure how long training pauses for a save of 1 GiB, with and without `wait=False`.
+
+Run it as `python -m benchmarks.saving`, on an idle machine. TMPDIR chooses the disk.
+"""
+
+import argparse
+import sys
+
+from benchmarks import report, runner
+from benchmarks.plan import Comparison, Contender, Metric
+
+
+def comparison(tiny: bool) -> Comparison:
+    # A block of width 1024 has 32 MiB of weights, and twice as much of AdamW's state.
+    size = {"blocks": 2, "width": 16} if tiny else {"blocks": 12, "width": 1024}
+    workload = size | {"rows": 4, "microbatches": 1, "count": 3, "warmup": 1}
+    contenders = [
+        Contender(f"pipeactor-{name}", "save_pipeactor", {"wait": name == "waiting"})
+        for name in ("waiting", "background")
+    ]
+    metrics = [Metric(name, "ms") for name in ("pause", "next step", "both done")]
+    title = "A save of " + ("a tiny model" if tiny else "1,152 MiB")
+    return Comparison("saving", title, workload, contenders, metrics, "share")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.saving", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=1, help="default: %(default)s")
+    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    *_, outcome = runner.run([comparison(args.tiny)], args.rounds, [], 600)
+    print("\n" + report.render(report.summarise(outcome)))
+    sys.exit(not outcome.ok)
+
+
+if __name__ == "__main__":
+    main()

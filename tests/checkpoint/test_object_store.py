@@ -1,0 +1,135 @@
+"""Checkpoints at a URL: in a store in memory, and through gcsfs to a server of our own."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import pipeactor as pa
+from pipeactor.checkpoint import arguments, locations, manifest, revisions
+from tests.checkpoint.test_all_or_nothing import ONE, assert_at_step, tiny
+from tests.support import ROOT, finished
+
+
+@pytest.mark.quick
+async def test_layers_in_a_store_that_fails_and_is_damaged(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    url = "az://bucket/my run/"
+    async with tiny() as trainer:
+        assert await trainer.restore(url, missing_ok=True) is None
+        for _ in range(2):
+            await trainer.save(url, (await trainer.step(*ONE)).step)
+        before = dict(store.objects)
+        assert len({name.split("/")[2] for name in before}) == 2  # a manifest and its data
+        current = manifest.read(locations.locate(url)).revision
+        await trainer.step(*ONE)
+
+        for suffix in ("_METADATA", ".draft", "pipeactor.json"):
+
+            def refuse(name, suffix=suffix):
+                if name.endswith(suffix) and current not in name:
+                    store.before_change = None
+                    raise RuntimeError("403 quota exceeded")
+
+            store.before_change = refuse
+            with pytest.raises(pa.CheckpointError, match=r"az://bucket/my run.*quota exceeded"):
+                await trainer.save(url)
+            await assert_at_step(trainer, await trainer.restore(url))
+            assert before.items() <= store.objects.items()
+
+        store.unreachable = True
+        with pytest.raises(pa.CheckpointError, match="503"):
+            await trainer.restore(url, missing_ok=True)
+        store.unreachable = False
+
+        name = max(before, key=len)
+        store.objects[name] += b" "
+        with pytest.raises(pa.CheckpointError, match=f"az://{name} is damaged"):
+            await trainer.restore(url)
+        store.objects["bucket/my run/notes.txt"] = b"mine"
+        with pytest.raises(pa.CheckpointError, match=r"holds notes\.txt"):
+            await trainer.save(url)
+    assert not list(tmp_path.glob("pipeactor-staging-*"))
+    store.objects["bucket/my run 2/notes.txt"] = b"mine"
+    arguments.remove(arguments.join("az://bucket/", "my run"))
+    assert list(store.objects) == ["bucket/my run 2/notes.txt"]
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+@pytest.mark.parametrize("moment", range(5))
+def test_a_save_that_freezes_while_it_commits_can_do_no_harm(store, moment, finishes):
+    """It freezes before one of its requests, while another save begins and maybe finishes."""
+    folder, requests = locations.locate("az://bucket/run"), []
+    old, slow, quick = (manifest.Manifest(revisions.new_name(), 0, n, 0, 0, {}) for n in range(3))
+    part = {"all": {"files": {"data": [0, ""]}}}
+    old, slow, quick = (each._replace(parts=part) for each in (old, slow, quick))
+
+    def fill(new):
+        revisions.begin(folder, new.revision)
+        store.objects[f"bucket/run/{new.revision}/all/data"] = b""
+
+    def overtake(name):
+        requests.append(name)
+        if len(requests) > moment:
+            store.before_change = None
+            fill(quick)
+            if finishes:
+                revisions.commit(folder, quick)
+
+    fill(old)
+    revisions.commit(folder, old)
+    fill(slow)
+    store.before_change = overtake
+    try:
+        revisions.commit(folder, slow)
+        expected = slow
+    except pa.CheckpointError as error:
+        assert "overtaken" in str(error)
+        revisions.discard(folder, [slow.revision])
+        expected = old
+    assert store.before_change is None
+    assert manifest.read(folder) == (expected := quick if finishes else expected)
+    assert f"bucket/run/{expected.revision}/all/data" in store.objects
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [
+        ("https://host/run", "a URL with one of gs://"),
+        (Path("gs://bucket/run"), "pass the URL as a str"),
+        ("gs://", "must name a bucket"),
+        ("s3://bucket/run[1]", r"hold no \* \? \["),
+        ("gs://bucket/a/../b", "hold no"),
+    ],
+)
+def test_a_url_that_could_mean_something_else_is_refused(folder, message):
+    with pytest.raises(ValueError, match=message):
+        arguments.folder("folder", folder)
+
+
+@pytest.mark.full
+async def test_stage_processes_reach_a_server_through_gcsfs():
+    # Cloud clients look for outside hosts, so this one gets nothing but loopback.
+    alone = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"], check=False).returncode:
+        pytest.skip("needs a network namespace")
+    command = [*alone, sys.executable, "-m", "tests.checkpoint.fake_gcs"]
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            code, _, err = await finished(process)
+        finally:
+            process.kill()
+    assert code == 0, err
