@@ -93,7 +93,7 @@ def _with_checksum(body: bytes) -> bytes:
 def read(folder: Path) -> Manifest:
     path = folder / NAME
     try:
-        data = locations.read(path)
+        data = locations.read(path).replace(b"\r\n", b"\n")  # as Git on Windows leaves it
     except OSError as error:
         # A file of the user's may have the name of a step.
         absent = isinstance(error, (FileNotFoundError, NotADirectoryError))
@@ -108,7 +108,7 @@ def read(folder: Path) -> Manifest:
                 f"formats up to {TRAINABLE_ONLY}; upgrade pipeactor"
             )
         if _with_checksum(data.partition(b"\n")[2]) != data:
-            raise ValueError("its checksum does not match")
+            raise ValueError("its checksum does not match; it must not be edited or reformatted")
         del fields["checksum"], fields["format"]
         kind = {"trainable_only": True} if version == TRAINABLE_ONLY else {"layout": version}
         manifest = Manifest(fields.pop("generation"), **fields, **kind)

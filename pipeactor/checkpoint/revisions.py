@@ -5,7 +5,7 @@ holds the new manifest, over the old manifest. A revision is deleted only once i
 and the manifest does not name it. So no lock is needed: a save that was overtaken, or a frozen
 process that wakes up in the middle of one, has lost its ticket and can do no harm.
 
-An object store cannot rename, and writing to a lost ticket would make it anew. There the manifest
+An object store may not rename, and writing to a lost ticket makes it anew. There the manifest
 goes into a draft; the save then checks its ticket, and has the store copy the draft over the old
 manifest. Whoever takes a ticket away deletes the draft next, so a late copy finds no source.
 """

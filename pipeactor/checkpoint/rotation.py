@@ -103,6 +103,9 @@ def _remove(path: Path) -> None:
 def _sweep(path: Path) -> None:
     """Remove the data that no manifest names."""
     with contextlib.suppress(OSError):  # the next save tries again
+        names = locations.names(path)
+        if len(names) == 2 and manifest.NAME in names:  # the usual case, in one request to a store
+            return
         if not locations.is_link(path) and (found := revisions.listed(path)):
             revisions.discard(path, found)
             locations.remove_if_empty(path)

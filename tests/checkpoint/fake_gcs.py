@@ -4,8 +4,10 @@ Run it only in a network namespace that has nothing but loopback.
 """
 
 import asyncio
+import contextlib
 import json
 import os
+import signal
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +15,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pipeactor as pa
 from tests.checkpoint import toy, toy_model
+from tests.checkpoint.test_all_or_nothing import ONE, assert_at_step, tiny
 from tests.support import assert_same_bits
 
 OBJECTS, UPLOADS = {"toy/notes.txt": b"mine", "toy/": b""}, {}
@@ -63,9 +66,10 @@ class Handler(BaseHTTPRequestHandler):
             del OBJECTS[path[0]]
             return 204, b"", {}
         data = OBJECTS[path[0]]
-        if "rewriteTo" in path:
+        if "moveTo" in path:
             OBJECTS[path[-1]] = data
-            return 200, {"done": True, "resource": describe(path[-1], data)}, {}
+            del OBJECTS[path[0]]
+            return 200, describe(path[-1], data), {}
         if query.get("alt") == "media":
             first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-")
             return 200, data[int(first) : int(last or len(data)) + 1], {}
@@ -80,6 +84,10 @@ class Handler(BaseHTTPRequestHandler):
             elif name.startswith(prefix):
                 items.append(describe(name, data))
         return {"kind": "storage#objects", "items": items, "prefixes": sorted(prefixes)}
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # the client may not want all of an answer
+            super().handle()
 
     def log_message(self, *_):
         pass
@@ -103,6 +111,17 @@ async def run():
         found = {tuple(key.split("/")[1:3]) for key in OBJECTS if key.startswith(f"{name}/step")}
         assert sorted(step for step, _ in found) == ["step-00000002"] * 2 + ["step-00000003"] * 2
     assert OBJECTS["toy/notes.txt"] == b"mine"
+
+    # Files that take several requests, and a recovery from a snapshot in the store.
+    options = {"restarts": 1, "snapshot_dir": "gs://b/snapshots", "snapshot_every": 1}
+    async with tiny(pa.Local(), size=3_000_000, **options) as trainer:
+        for _ in range(3):
+            await trainer.step(*ONE)
+        assert any(key.startswith("snapshots/") for key in OBJECTS)
+        os.kill(trainer.workers[1].pid, signal.SIGKILL)
+        await trainer.step(*ONE)
+        await assert_at_step(trainer, 4)
+    assert not any(key.startswith("snapshots/") for key in OBJECTS)
 
 
 if __name__ == "__main__":

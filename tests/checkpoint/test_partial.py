@@ -1,17 +1,19 @@
 """Checkpoints that hold a part of a model, and restores that take a part of a checkpoint."""
 
 import json
+import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import pipeactor as pa
 from pipeactor.checkpoint import manifest
 from tests.checkpoint import toy, toy_model
-from tests.checkpoint.test_all_or_nothing import ONE
+from tests.checkpoint.test_all_or_nothing import ONE, contents
 from tests.checkpoint.test_layouts import read_with_orbax
 from tests.checkpoint.test_model_checkpoints import read_with_tensorstore
 from tests.support import assert_same_bits
@@ -57,8 +59,14 @@ async def test_adapters_alone_are_saved_and_restored_onto_a_base(tmp_path, kind)
         # Older releases refuse a higher number, and take any other field for damage.
         assert (fields["format"], "layout" in fields) == (version, version == 3)
 
+    windows = shutil.copytree(tmp_path / "part", tmp_path / "windows")
+    for path in contents(windows):
+        if path.suffix in (".json", ".txt") or path.name.endswith("METADATA"):
+            path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+        (path.parent / "Thumbs.db").touch()
+        (path.parent / f"._{path.name}").touch()
     async with adapter(kind, base + 1) as trainer:
-        for folder in [tmp_path / "part", *sorted((FIXTURES / "format-3").iterdir())]:
+        for folder in [tmp_path / "part", windows, *sorted((FIXTURES / "format-3").iterdir())]:
             assert await trainer.restore(folder) == "extra"
             assert (trainer.step_count, await values(trainer)) == (1, [-1, 8])
             await trainer.step(*ONE)
@@ -121,3 +129,38 @@ async def test_a_model_keeps_the_leaves_that_a_checkpoint_lacks(tmp_path, caplog
     kept = {"params['added']": new, "state['more']": new, "optimizer[0].trace['added']": 0 * new}
     assert_same_bits(read_with_tensorstore(tmp_path / "new"), old | kept)
     assert all(name in caplog.text for name in kept) and "['w']" not in caplog.text
+
+
+def sharded_layers(draw):
+    return toy.layers(draw=draw, specs={"w": P(None, "model"), "frozen": P("model")})
+
+
+def sharded_model(draw):
+    specs = {"table": None, "blocks": {"w": P(None, None, "model"), "frozen": P(None, "model")}}
+    return pa.Model(**toy_model.arguments(draw), specs=specs)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("make", "model", "read"),
+    [
+        (toy.trainer, sharded_layers, read_with_orbax),
+        (toy_model.trainer, sharded_model, read_with_tensorstore),
+    ],
+)
+async def test_adapters_in_the_background_from_shards_and_replicas(tmp_path, make, model, read):
+    options = {"stages": 1, "shards": 2, "replicas": 2, "shard_optimizer": True, "microbatches": 1}
+    async with make(model(0), launcher=pa.Local(), **options) as split, make(model(1)) as plain:
+        await toy.train(split, 2)
+        await split.save(tmp_path / "whole")
+        await split.save(tmp_path / "part", only="trainable", keep=1, wait=False)
+        losses = await toy.train(split, 4)
+        await split.saved()
+
+        await plain.restore(tmp_path / "whole", optimizer=False)
+        await toy.train(plain, 1)  # only the frozen leaf is still as it was saved
+        await plain.restore(tmp_path / "part")
+        await plain.save(tmp_path / "again")
+        assert_same_bits(read(tmp_path / "again"), read(tmp_path / "whole"))
+        await split.restore(tmp_path / "part", strict=False)
+        assert await toy.train(split, 4) == losses
