@@ -32,6 +32,18 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--full"):
         _share_compiled_programs(config)
+        if config.getoption("markexpr") != "quick":
+            _compile_quickly()
+
+
+def _compile_quickly():
+    """The tests' programs are tiny, and LLVM takes far longer to optimize them than they run.
+
+    XLA's own passes stay on. The quick subset and --full compile as users do.
+    """
+    flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if flags not in (given := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{given} {flags}".strip()
 
 
 def _share_compiled_programs(config):
