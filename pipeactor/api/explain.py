@@ -15,7 +15,6 @@ from pipeactor.compute.placement import Placement
 from pipeactor.core import checks, trees
 from pipeactor.core.failure import Blame
 from pipeactor.core.layer import Layer
-from pipeactor.model import work
 from pipeactor.model.model import Model
 from pipeactor.model.prepared import CutModel
 from pipeactor.model.tracing import Role
@@ -84,7 +83,7 @@ def _of_model(model: Model, example: Any, stages: int, train: bool) -> list[Stag
     sent = [0] * stages
     for (source, _), values in assignment.sent.items():
         if source >= 0:
-            sent[source] += sum(work.nbytes(assignment.program.avals[value]) for value in values)
+            sent[source] += sum(trees.nbytes(assignment.program.avals[value]) for value in values)
     layouts = cut.function.layouts
     return [
         Stage(
@@ -107,7 +106,7 @@ def _of_layers(layers: Sequence[Layer], example: Any, stages: Any) -> list[Stage
             arrays = (
                 a for a in x.leaves if isinstance(a, signature.Abstract) or trees.is_numeric(a)
             )
-            sizes.append(sum(map(work.nbytes, arrays)))
+            sizes.append(sum(map(trees.nbytes, arrays)))
         costs = [cost for _, cost in sorted(estimator.costs().items())]
     except Blame as error:
         cause = error.__cause__
@@ -117,7 +116,7 @@ def _of_layers(layers: Sequence[Layer], example: Any, stages: Any) -> list[Stage
     made = []
     for own, share in zip(ranges, _shares([sum(costs[i] for i in r) for r in ranges]), strict=True):
         infos = [info for index in own for info in estimator.leaves(index)]
-        held = {info.tie or info: work.nbytes(info) for info in infos}
+        held = {info.tie or info: trees.nbytes(info) for info in infos}
         sent = sizes[own[-1]] if own.stop < len(layers) else 0
         made.append(Stage(share, sum(held.values()), sent, [info.path_in_list for info in infos]))
     return made

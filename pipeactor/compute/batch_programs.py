@@ -14,7 +14,6 @@ import numpy as np
 
 from pipeactor.compute import batching
 from pipeactor.compute.graph import CALLS, REMAT, Graph
-from pipeactor.compute.hoisting import nbytes
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.segments import LayerGroup, TracedSegment
 from pipeactor.core import settings
@@ -39,7 +38,7 @@ class CallKind:
     def __init__(self, group: LayerGroup, traced: TracedSegment, max_batch: int, room: int) -> None:
         self.group, self.traced = group, traced
         graph, weights = traced.graph, len(group.slots)
-        sizes = {i - weights: nbytes(graph, [graph.inputs[i]]) for i in traced.state}
+        sizes = {i - weights: graph.nbytes([graph.inputs[i]]) for i in traced.state}
         self.large = {i for i, size in sizes.items() if size >= batching.LARGE_STATE_BYTES}
         self.donated = [i - weights for i in traced.donated if i - weights in self.large]
         # Padding needs state of its own to overwrite.

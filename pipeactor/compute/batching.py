@@ -7,15 +7,14 @@ leaf of state. Then it runs for each call, on that call's own buffer, which is n
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import JaxprEqn, primitives
 
-from pipeactor.compute.graph import Graph, Op, bind
-from pipeactor.compute.hoisting import nbytes
+from pipeactor.compute.graph import Graph, Op, bind, nested
 from pipeactor.compute.slicing.bodies import bodies, scan_counts
 from pipeactor.core import trees
 
@@ -33,8 +32,8 @@ def can_batch(graph: Graph) -> bool:
     """Whether nothing in it has a side effect, or can raise for one call's values."""
     if jax.debug_nans.value or jax.debug_infs.value:
         return False
-    eqns = _nested(op.eqn for op in graph.ops)
-    return not any(eqn.effects or eqn.primitive.name in _FOREIGN for eqn in eqns)
+    eqns = nested(op.eqn for op in graph.ops)
+    return not any(eqn.effects or eqn.primitive.name in _FOREIGN for eqn, _ in eqns)
 
 
 class Occupancy(NamedTuple):
@@ -85,10 +84,11 @@ def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]
     if name == "scan":
         return _scan(bodies(graph, eqn)[0], eqn, args, batch)
     pairs = list(zip(op.ins, args, strict=True))
-    state = max((nbytes(graph, [v]) for v, arg in pairs if _is_state(arg)), default=0)
-    common = nbytes(graph, [v for v, arg in pairs if not isinstance(arg, PerCall)])
+    state = max((graph.nbytes([v]) for v, arg in pairs if _is_state(arg)), default=0)
+    common = graph.nbytes([v for v, arg in pairs if not isinstance(arg, PerCall)])
+    inside = [each for each, _ in nested([eqn])]
     reads_weights = name in _PRODUCTS and common > state
-    if (not state or reads_weights) and not any(map(_is_changed_by_vmap, _nested([eqn]))):
+    if (not state or reads_weights) and not any(map(_is_changed_by_vmap, inside)):
         axes = [0 if isinstance(arg, PerCall) else None for arg in args]
         stacked = [arg.stacked if isinstance(arg, PerCall) else arg for arg in args]
         try:
@@ -96,13 +96,13 @@ def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]
         except NotImplementedError:
             pass  # it has no batching rule
     calls = enumerate(zip(*(_each(arg, batch.size) for arg in args), strict=True))
-    loops = any(each.primitive.name == "while" for each in _nested([eqn]))
+    loops = any(each.primitive.name == "while" for each in inside)
     rows = (_if(i < batch.count, eqn, own) if loops and i else bind(eqn, *own) for i, own in calls)
     columns = zip(*rows, strict=True)
     # A part or a new version of the state is state too. Attention scores over it are not.
     least = max(LARGE_STATE_BYTES, state // 2 if name.startswith(_CONTRACTIONS) else 0)
     return [
-        PerCall(list(column), is_state=bool(state) and nbytes(graph, [value]) >= least)
+        PerCall(list(column), is_state=bool(state) and graph.nbytes([value]) >= least)
         for value, column in zip(op.outs, columns, strict=True)
     ]
 
@@ -173,13 +173,6 @@ def _is_changed_by_vmap(eqn: JaxprEqn) -> bool:
     avals: Iterable[Any] = (var.aval for var in (*eqn.invars, *eqn.outvars))
     other_generator = any(trees.is_key(aval) and aval.dtype.name != "key<fry>" for aval in avals)
     return other_generator or eqn.primitive.name in _CHANGED_BY_VMAP
-
-
-def _nested(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
-    for eqn in eqns:
-        yield eqn
-        for body in jaxprs_in_params(eqn.params):
-            yield from _nested(body.eqns)
 
 
 def _typed(array: Any, aval: Any) -> Any:

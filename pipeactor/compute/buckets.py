@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pipeactor.compute import hoisting
 from pipeactor.compute.graph import CALLS, Graph
 from pipeactor.compute.programs import Program
 
@@ -70,7 +69,7 @@ class Buckets:
         depth: dict[int, int] = {}
         for op in graph.ops:
             depth |= dict.fromkeys(op.outs, 1 + max((depth.get(v, 0) for v in op.ins), default=0))
-        size = max(size, hoisting.nbytes(graph, self._new) // _MOST_BUCKETS)
+        size = max(size, graph.nbytes(self._new) // _MOST_BUCKETS)
         buckets: list[list[int]] = []
         filled = size
         for position in sorted(range(len(self._new)), key=lambda i: depth[self._new[i]]):
@@ -78,7 +77,7 @@ class Buckets:
                 buckets.append([])
                 filled = 0
             buckets[-1].append(position)
-            filled += hoisting.nbytes(graph, [self._new[position]])
+            filled += graph.nbytes([self._new[position]])
         return buckets
 
     def run(

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import os
 import re
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import jax
 
 from pipeactor.core import settings
+from pipeactor.core.recent import Recent
 
 Compilation = Future[jax.stages.Compiled]
 
@@ -36,7 +36,7 @@ class Compiler:
         self._threads = min(threads, _MOST_THREADS)
         self._pool: ThreadPoolExecutor | None = None
         self._begun: list[Compilation] = []
-        self._recent: OrderedDict[Hashable, Compilation] = OrderedDict()
+        self._recent: Recent[Hashable, Compilation] = Recent(_PROGRAMS_KEPT)
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
@@ -67,8 +67,6 @@ class Compiler:
                 self._begun.append(compilation)
         if identity is not None:
             self._recent[identity] = compilation
-            if len(self._recent) > _PROGRAMS_KEPT:
-                self._recent.popitem(last=False)
         return compilation
 
 

@@ -62,10 +62,10 @@ class Forward:
             self.saved.append(self.results[1])
 
         hoisted = hoisting.worth_hoisting(graph, parameters, varying)
-        held = _MICROBATCHES_HELD * hoisting.nbytes(graph, self.saved)
+        held = _MICROBATCHES_HELD * graph.nbytes(self.saved)
         self.hoisted: Program | None = None
         self.fixed = parameters
-        if hoisted and held + hoisting.nbytes(graph, hoisted) <= context.spare_bytes:
+        if hoisted and held + graph.nbytes(hoisted) <= context.spare_bytes:
             self.hoisted = Program(
                 context, graph.function(parameters, hoisted), [None] * len(hoisted)
             )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+from pipeactor.core import trees
 
 CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 """Primitives that only call a body. Once differentiation is over they can be inlined."""
@@ -32,6 +34,15 @@ def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def nested(eqns: Iterable[JaxprEqn], times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
+    """Each equation at any depth, with how often the scans around it run it."""
+    for eqn in eqns:
+        yield eqn, times
+        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        for body in jaxprs_in_params(eqn.params):
+            yield from nested(body.eqns, times * repeats)
 
 
 class Graph:
@@ -82,6 +93,9 @@ class Graph:
         outs = [self._new_value(var.aval) for var in eqn.outvars]
         self.ops.append(Op(eqn, ins, tuple(outs)))
         return outs
+
+    def nbytes(self, values: Iterable[int]) -> int:
+        return sum(trees.nbytes(self.avals[value]) for value in values)
 
     def dependents(self, values: Iterable[int]) -> set[int]:
         """`values` and everything computed from them."""

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from pipeactor.compute.graph import Graph
 
 _SMALLEST_SOURCE_BYTES = 64 << 10
 _SELECTIONS = frozenset({"slice", "dynamic_slice", "gather", "split", "unstack"})
-
-
-def nbytes(graph: Graph, values: Iterable[int]) -> int:
-    avals = (graph.avals[value] for value in values)
-    return sum(math.prod(a.shape) * a.dtype.itemsize for a in avals if hasattr(a, "dtype"))
 
 
 def worth_hoisting(graph: Graph, parameters: Sequence[int], varying: Collection[int]) -> list[int]:
@@ -22,7 +16,7 @@ def worth_hoisting(graph: Graph, parameters: Sequence[int], varying: Collection[
     A value qualifies if it is at most half as large as what it is made from. Anything larger is as
     quick to compute again as to read.
     """
-    source_bytes = {value: nbytes(graph, [value]) for value in parameters}
+    source_bytes = {value: graph.nbytes([value]) for value in parameters}
     room, made_by = sum(source_bytes.values()) // 2, {}
     wanted = [value for value in graph.outputs if value not in varying]
     for op in graph.ops_for(graph.outputs, effects=True):
@@ -33,13 +27,13 @@ def worth_hoisting(graph: Graph, parameters: Sequence[int], varying: Collection[
             selects = op.eqn.primitive.name in _SELECTIONS
             for value in op.outs:
                 largest = max(map(source_bytes.__getitem__, sources))
-                source_bytes[value] = nbytes(graph, [value]) if selects else largest
+                source_bytes[value] = graph.nbytes([value]) if selects else largest
                 made_by[value] = op
     hoisted = []
     while wanted:
         if (maker := made_by.pop(value := wanted.pop(), None)) is None:
             continue
-        size = nbytes(graph, [value])
+        size = graph.nbytes([value])
         if source_bytes[value] >= max(2 * size, _SMALLEST_SOURCE_BYTES) and 0 < size <= room:
             hoisted.append(value)
             room -= size

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,6 +12,7 @@ import jax
 from pipeactor.compute.compiler import Compilation, has_failed
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.signature import Abstract, abstract
+from pipeactor.core.recent import Recent
 from pipeactor.core.trees import Flat
 
 T = TypeVar("T")
@@ -142,18 +142,14 @@ class SignatureCache(Generic[T]):
 
     def __init__(self, context: CompileContext, where: str) -> None:
         self._context, self._where = context, where
-        self._entries: OrderedDict[Hashable, T] = OrderedDict()
+        self._entries: Recent[Hashable, T] = Recent(_SIGNATURES_KEPT)
         self._misses = 0
 
     def get(self, key: Hashable, trace: Callable[[], T]) -> T:
-        entry = self._entries.get(key)
-        if entry is not None:
-            self._entries.move_to_end(key)
-            return entry
+        with contextlib.suppress(KeyError):
+            return self._entries[key]
         with self._context.compiling(), self._context.placement.tracing():
             entry = self._entries[key] = trace()
-        if len(self._entries) > _SIGNATURES_KEPT:
-            self._entries.popitem(last=False)
         self._misses += 1
         self._context.on_new_signature(self._where, self._misses)
         return entry

@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeactor.compute import signature
 from pipeactor.core import trees
+from pipeactor.core.recent import Recent
 from pipeactor.core.trees import Flat
 from pipeactor.plan.stacking import ChunkWork, choose_stack, possible_stacks
 from pipeactor.protocol import messages as m
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("pipeactor")
 
 FOR_A_STEP = m.WarmUp(0, "step", 0, [], first_step=True)
-_SIGNATURES_KEPT = 512
 
 
 def join(microbatches: Sequence[Any]) -> tuple[Any, Hashable] | None:
@@ -64,7 +64,7 @@ class StackSizes:
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._sizes: dict[Hashable, int] = {}
+        self._sizes: Recent[Hashable, int] = Recent()
 
     async def choose(self, by_rank: Sequence[RankBatch], request: m.WarmUp = FOR_A_STEP) -> int:
         """A new kind of batch is traced on the ranks and, if it is to be stacked, compiled."""
@@ -83,8 +83,6 @@ class StackSizes:
                         logger.info("microbatches are not stacked: %s", failure.summary)
                         size = 1
             logger.debug("each program takes %d of the microbatches", size)
-            if len(self._sizes) >= _SIGNATURES_KEPT:
-                del self._sizes[next(iter(self._sizes))]
             self._sizes[key] = size
         return self._sizes[key]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -111,6 +112,11 @@ def with_weak_type(array: jax.Array) -> jax.Array:
     """The same values, promoted in arithmetic as a Python number is."""
     convert = primitives.convert_element_type_p
     return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def nbytes(array: Any) -> int:
+    """Of an array or its type. JAX's own `nbytes` takes several times as long."""
+    return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "dtype") else 0
 
 
 def raw_bytes(array: Any) -> np.ndarray:

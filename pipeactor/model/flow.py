@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from pipeactor.compute.signature import is_inexact
+from pipeactor.core import trees
 from pipeactor.model import order, work
 from pipeactor.model.program import Node, SplitTrace
 from pipeactor.model.tracing import Role
@@ -81,7 +82,7 @@ class Flow:
             self._origins[value] = frozenset([value])
         if role in (Role.PARAM, Role.CLOSED):
             leaf = self.program.trace.model.layouts[role].leaves[part.leaf]
-            if (role is Role.PARAM and is_inexact(leaf)) or work.nbytes(leaf) >= _LARGE_BYTES:
+            if (role is Role.PARAM and is_inexact(leaf)) or trees.nbytes(leaf) >= _LARGE_BYTES:
                 self.weights.add(value)
             if leaf.trainable:
                 self.active.add(value)
@@ -157,7 +158,7 @@ class Flow:
         changes = np.zeros((2, len(nodes) + 2))
         for value, (first, last) in spans.items():
             aval = self.program.avals[value]
-            change = work.nbytes(aval), not _can_be_sent(aval)
+            change = trees.nbytes(aval), not _can_be_sent(aval)
             changes[:, first + 1] += change
             changes[:, last + 1] -= change
         nbytes, stuck = changes.cumsum(axis=1)[:, :-1]

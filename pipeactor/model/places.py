@@ -12,7 +12,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeactor.model import search, work
+from pipeactor.core import trees
+from pipeactor.model import search
 from pipeactor.model.boundary import has_boundary, is_boundary
 from pipeactor.model.flow import Flow
 from pipeactor.model.program import Node
@@ -66,7 +67,7 @@ class Candidates:
                     self._readers[value].append(i)
         changes = np.zeros(len(trunk) + 2)
         for value, readers in self._readers.items():
-            changes[readers[0] + 1] += (nbytes := work.nbytes(program.avals[value]))
+            changes[readers[0] + 1] += (nbytes := trees.nbytes(program.avals[value]))
             changes[readers[-1] + 1] -= nbytes
         self._tied = _TIED_SHARE * changes.cumsum()[:-1]
         self.has_boundaries = any(has_boundary(op.eqn) for op in program.trace.ops)
@@ -126,5 +127,5 @@ class Candidates:
             gaps = sorted({gap_of[i] for i in self._readers.get(value, [0])})
             # A leaf counts for a chunk at the first of its gaps that reads it.
             for previous, gap in itertools.pairwise([-1, *gaps]):
-                added[previous + 1 : gap + 1, gap + 1] += work.nbytes(program.avals[value])
+                added[previous + 1 : gap + 1, gap + 1] += trees.nbytes(program.avals[value])
         return added.cumsum(axis=1)

@@ -13,6 +13,7 @@ import numpy as np
 from pipeactor.compute import signature
 from pipeactor.compute.signature import Signature, Static
 from pipeactor.core import pickling, trees
+from pipeactor.core.recent import Recent
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.model.cut import Cut
@@ -56,7 +57,7 @@ class Signatures:
 
     def __init__(self, check: Callable[[Signature, bool], object]) -> None:
         self._check = check
-        self._needed: dict[tuple[Signature, bool], frozenset[int]] = {}
+        self._needed: Recent[tuple[Signature, bool], frozenset[int]] = Recent(_SIGNATURES_KEPT)
 
     def split(self, flat: Flat, train: bool) -> tuple[Signature, list[Any]]:
         numbers = {i for i, leaf in enumerate(flat.leaves) if _is_number(leaf)}
@@ -68,8 +69,6 @@ class Signatures:
             if static == numbers:
                 return x, arrays
             if (x, train) not in self._needed:
-                if len(self._needed) >= _SIGNATURES_KEPT:
-                    del self._needed[next(iter(self._needed))]
                 more = self._find(flat, train, static, numbers - static)
                 if more is None:  # the stage will say what is wrong
                     return _split(flat, numbers)

@@ -22,10 +22,6 @@ def size(aval: Any) -> int:
     return math.prod(getattr(aval, "shape", ()))
 
 
-def nbytes(aval: Any) -> int:
-    return size(aval) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
-
-
 def flops(eqn: JaxprEqn) -> float:
     """A `while_loop` counts as one iteration, since its length is data."""
     name, params = eqn.primitive.name, eqn.params

@@ -24,7 +24,8 @@ import numpy as np
 from pipeactor.core import compat
 from pipeactor.core.failure import is_out_of_memory
 from pipeactor.core.layouts import is_host
-from pipeactor.transport.codec.payload import Payload, nbytes
+from pipeactor.core.trees import nbytes
+from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Message, Offer
 from pipeactor.transport.sockets.addresses import join_address
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from pipeactor.compute import batching
 from pipeactor.compute.batch_programs import BatchPrograms, CallKind
 from pipeactor.compute.segments import JittedSegment, Segment, TracedSegment
+from pipeactor.core.recent import Recent
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.plan.batching import Demand, FairQueue
@@ -53,7 +54,7 @@ class Batcher:
         self._calls, self._max_batch, self.load = calls, max_batch, Demand(stages)
         self.programs = BatchPrograms(calls.model.context.placement, calls.room // 8)
         self._queue: FairQueue[Hashable, _Waiting] = FairQueue()
-        self._kinds: OrderedDict[Hashable, CallKind | None] = OrderedDict()
+        self._kinds: Recent[Hashable, CallKind | None] = Recent(_KINDS_KEPT)
         self._counted = {_counted_segment(own) for own in calls.segments_by_visit()}
         self._lines: dict[tuple[int, int], deque[_Waiting]] = {}
         """By sequence and chunk, the requests behind the one that is under way."""
@@ -163,14 +164,10 @@ class Batcher:
         self._queue.add(kind or segment, waiting)
 
     def _kind(self, segment: JittedSegment, traced: TracedSegment) -> CallKind | None:
-        if traced.program in self._kinds:
-            self._kinds.move_to_end(traced.program)
-        else:
+        if traced.program not in self._kinds:
             arguments = segment.group, traced, self._max_batch, self._calls.room // 8
             can_batch = batching.can_batch(traced.graph)
             self._kinds[traced.program] = CallKind(*arguments) if can_batch else None
-            if len(self._kinds) > _KINDS_KEPT:
-                self._kinds.popitem(last=False)
         return self._kinds[traced.program]
 
     def _end(self, waiting: _Waiting, outgoing: Outgoing | None) -> None:

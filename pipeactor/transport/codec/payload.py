@@ -22,7 +22,7 @@ import zmq
 
 from pipeactor.core import pickling, trees
 from pipeactor.core.layouts import is_host, stays_on_device
-from pipeactor.core.trees import Flat, raw_bytes
+from pipeactor.core.trees import Flat, nbytes, raw_bytes
 from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.codec.shared_memory import Block
 
@@ -63,11 +63,6 @@ class Payload:
     @property
     def nbytes(self) -> int:
         return self.inline_bytes + sum(map(nbytes, self.bulk))
-
-
-def nbytes(array: jax.Array) -> int:
-    """`array.nbytes`, which JAX takes several times as long to work out."""
-    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def pack(

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
-from pipeactor.compute import estimate, hoisting
+from pipeactor.compute import estimate
 from pipeactor.compute.chunk import ForwardTrace
+from pipeactor.compute.graph import nested
 from pipeactor.compute.programs import CompileContext
 from pipeactor.core import trees
 from pipeactor.model import work
@@ -29,30 +29,21 @@ _WEIGHT_TRAFFIC = 8  # weights come from main memory, and a product first packs 
 def measure(trace: ForwardTrace, context: CompileContext) -> ChunkWork | None:
     """None if stacking could change more than the rounding."""
     graph, count = trace
-    eqns = list(_nested(op.eqn for op in graph.ops))
+    eqns = list(nested(op.eqn for op in graph.ops))
     if context.placement.uses_mesh or any(_is_obstacle(eqn) for eqn, _ in eqns):
         return None
     parameters, data = graph.inputs[:count], graph.inputs[count:]
     varying = graph.dependents(data)
     own = [op.eqn for op in graph.ops if not varying.isdisjoint(op.ins)]
-    made = sum(times * work.nbytes(var.aval) for eqn, times in _nested(own) for var in eqn.outvars)
+    made = sum(times * trees.nbytes(var.aval) for eqn, times in nested(own) for var in eqn.outvars)
     speed = estimate.nominal_speed(context.placement.device.platform)
     return ChunkWork(
         _LAUNCH_SECONDS + _OPERATION_SECONDS * sum(times for _, times in eqns),
-        _WEIGHT_TRAFFIC * hoisting.nbytes(graph, parameters) / speed.bytes,
+        _WEIGHT_TRAFFIC * graph.nbytes(parameters) / speed.bytes,
         sum(map(work.flops, own)) / speed.flops + made / speed.bytes,
-        made + hoisting.nbytes(graph, data),
+        made + graph.nbytes(data),
         context.spare_bytes,
     )
-
-
-def _nested(eqns: Iterable[JaxprEqn], times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
-    """Each equation at any depth, with how often it runs."""
-    for eqn in eqns:
-        yield eqn, times
-        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        for body in jaxprs_in_params(eqn.params):
-            yield from _nested(body.eqns, times * repeats)
 
 
 def _is_obstacle(eqn: JaxprEqn) -> bool:
