@@ -191,6 +191,23 @@ async def test_a_check_or_an_effect_runs_call_by_call_beside_a_stage_that_batche
         assert all(rank.calls == rank.programs for rank in (await pipe.stats())[1:])
 
 
+@pytest.mark.parametrize("wrap", [np.asarray, jax.device_put])
+async def test_a_plain_layer_may_reuse_the_buffer_that_it_returns(wrap):
+    memory = np.zeros(64, np.float32)
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][:WIDTH]  # aligned, so that JAX shares it
+
+    def reuse(_, x):
+        buffer[:] = x
+        return wrap(buffer)
+
+    async def round():
+        assert_close([y async for y in pipe.map(XS)], list(2 * XS))
+
+    layers = [pa.Layer(reuse, jit=False), pa.Layer(lambda _, x: x, jit=False)]
+    async with in_process([*layers, pa.Layer(lambda _, x: 2 * x)], stages=1, max_batch=4) as pipe:
+        await until_batched(pipe, round, mean=1.1)
+
+
 async def test_a_stage_of_several_devices_batches_too():
     async def round():
         ys = await asyncio.gather(*map(pipe, XS[:8]))

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import Any, Self
 
 from pipeactor.api import cautions, options, streaming
-from pipeactor.api.arrangement import Arranger
+from pipeactor.api.arrangement import Arrangement, Arranger
 from pipeactor.api.sequence import Sequence
 from pipeactor.checkpoint import arguments
 from pipeactor.controller import deadlines, replay, startup, tracing, transactions, warmup, weights
@@ -67,6 +67,7 @@ class Pipeline:
     _snapshot_dir: str | None = None
     _snapshot_every = 1
     _min_stages: int | None = None
+    _before_resize: Arrangement | None = None
 
     def __init__(
         self,
@@ -195,8 +196,11 @@ class Pipeline:
             await warmup.fit(self._deployment, self._arranger.example)
 
     async def _cut_anew(self) -> None:
-        if (topology := self._deployment.driver.topology) != self._topology:
-            self._arranged = self._arranger.arrange(topology.stages)
+        driver = self._deployment.driver
+        if driver.controller.undone is not None and self._before_resize is not None:
+            self._arranged, self._before_resize = self._before_resize, None
+        if driver.topology != self._topology:
+            self._arranged = self._arranger.arrange(driver.topology.stages)
         self._place()
         await self._balance()
 
@@ -298,6 +302,8 @@ class Pipeline:
             kept = trees.map_leaves(copy.deepcopy, params) if snapshots.enabled else None
             change = replay.set_params(deployment, kept, size)
             await transactions.set_params(driver, by_rank, lambda: snapshots.record(change))
+            if snapshots.is_overfull:
+                snapshots.supersede(replay.set_params(deployment, await deployment.params(), size))
 
         await self._operations.on_disk("set_params()", attempt)
 

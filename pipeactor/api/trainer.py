@@ -244,7 +244,7 @@ class Trainer(Pipeline):
                 return
             await self._snapshots.take()
             await driver.ready()
-            self._arranged = wanted
+            self._before_resize, self._arranged = self._arranged, wanted
             driver.handle(Resize(wanted.topology.stages))
             await driver.ready()
             if (error := driver.controller.undone) is not None:

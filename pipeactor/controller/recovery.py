@@ -54,7 +54,7 @@ class Recovery:
         self._launching = asyncio.Lock()
         self._launches: list[asyncio.Task[None]] = []
         self._unloaded: set[int] = set()
-        self._is_cut = True
+        self._is_cut = self._has_room = True
         self.state_losses: Counter[int] = Counter()
 
     def __call__(self, command: Recover | Reshape) -> Coroutine[Any, Any, None]:
@@ -89,7 +89,9 @@ class Recovery:
         driver = self._deployment.driver
         async with self._launching:
             if reshape is not None:
+                self._has_room = False
                 await driver.resize_fleet(reshape)
+                self._has_room = True
             await startup.launch(driver, ranks)
 
     async def _recover(self, command: Recover | Reshape, launch: asyncio.Task[None]) -> None:
@@ -109,7 +111,7 @@ class Recovery:
         except Exception as cause:
             if driver.controller.state is not State.RECOVERING:  # another loss has caused it
                 return
-            gone = [] if have_started else driver.controller.roster.missing()
+            gone = [] if have_started or not self._has_room else driver.controller.roster.missing()
             if not have_started and isinstance(cause, StageError) and cause.rank is not None:
                 gone = [cause.rank]  # its device may be what has gone
             driver.handle(GiveUp(_failed(command, cause), gone))

@@ -87,13 +87,23 @@ class Snapshots:
             self._log.append(change)
             self._steps, self._bytes = self._steps + change.steps, self._bytes + change.nbytes
 
+    @property
+    def is_overfull(self) -> bool:
+        """Only for a `Pipeline` on several hosts, which has no folder for a snapshot."""
+        return self._is_full() and not self.possible
+
+    def supersede(self, change: Change) -> None:
+        """Log a `set_params` of all leaves in place of the earlier ones."""
+        self._log, self._bytes = [each for each in self._log if not each.nbytes], 0
+        self.record(change)
+
     def restored(self, request: m.Restore, found: Restored) -> None:
         if request.optimizer and request.strict and found.is_whole:
             self._positions = {found.revision: self._dropped + len(self._log)}
             self._rebase(request.folder, found.revision, found.step)
         else:
             self.record(replay.restore(self._deployment, request, found.revision))
-        self._borrowed = True
+        self._borrowed = self.enabled
 
     def saving(self, request: m.Save) -> None:
         """Call it before each save, which may replace the checkpoint even if it fails."""

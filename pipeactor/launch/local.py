@@ -61,6 +61,7 @@ class _LocalFleet(Fleet):
         self, launcher: Local, topology: Topology, devices: int, hardware: resources.Hardware
     ) -> None:
         self._launcher, self._hardware, self._devices = launcher, hardware, devices
+        self._all_hardware = hardware
         self._assignments = assignment.assign(hardware, topology, devices)
         # Kept, so that a replacement starts as the first did, whatever the caller changes.
         self._inherited = dict(os.environ)
@@ -112,8 +113,11 @@ class _LocalFleet(Fleet):
         self._launches.clear()
         processes, self._processes = list(self._processes.values()), {}
         await self._end(processes, 0.0)
+        grows = topology.size > len(self._assignments) and not gone  # so the user has mended it
         hardware = assignment.without(self._hardware, self._assignments, gone)
+        hardware = self._all_hardware if grows else hardware
         self._assignments = assignment.assign(hardware, topology, self._devices)
+        self._hardware = hardware
 
     async def exit_info(self, rank: int) -> ExitInfo:
         if (process := self._processes.get(rank)) is None:

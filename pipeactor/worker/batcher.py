@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import jax
 
 from pipeactor.compute import batching
 from pipeactor.compute.batch_programs import BatchPrograms, CallKind
@@ -144,9 +147,9 @@ class Batcher:
                 assert waiting.payload is not None
                 arrived = self._calls.receive(session, request, waiting.payload)
                 waiting.visit, waiting.payload = self._calls.visit(session, request, arrived), None
-                self._enqueue(waiting, next(waiting.visit))
+                self._queue.add(self._meet(waiting, next(waiting.visit)), waiting)
             else:
-                self._enqueue(waiting, waiting.visit.send(y() if callable(y) else y))
+                self._go_on(waiting, y() if callable(y) else y)
         except StopIteration as stop:
             self._end(waiting, stop.value)
         except BaseException as error:
@@ -155,13 +158,32 @@ class Batcher:
                 failure = session.fail(error)
             self._end(waiting, failure and Outgoing(CALLER, m.Failed(request.id, failure)))
 
-    def _enqueue(self, waiting: _Waiting, next: SegmentCall) -> None:
-        """What cannot be batched is one kind for each segment, so its effects keep their order."""
+    def _go_on(self, waiting: _Waiting, y: Flat) -> None:
+        """A plain layer may reuse what it has returned, so that never waits uncopied."""
+        is_borrowed = not isinstance(waiting.next.segment, JittedSegment)
+        kind = self._meet(waiting, waiting.visit.send(y))
+        while is_borrowed and not isinstance(kind, CallKind):
+            self._count([waiting])
+            kind = self._meet(waiting, waiting.visit.send(self._run_alone(kind, waiting)))
+        if is_borrowed and isinstance(kind, CallKind):
+            placement = kind.group.context.placement
+            for i, array in enumerate(
+                waiting.arrays[: kind.traced.state.start - len(kind.group.slots)]
+            ):
+                own = placement.copy(array) if isinstance(array, jax.Array) else copy.copy(array)
+                waiting.arrays[i] = own
+        self._queue.add(kind, waiting)
+
+    def _meet(self, waiting: _Waiting, next: SegmentCall) -> Hashable:
+        """The call's kind at its next segment.
+
+        What cannot be batched is one kind for each segment, so its effects keep their order.
+        """
         waiting.next, waiting.traced, kind = next, None, None
         if isinstance(segment := next.segment, JittedSegment):
             waiting.traced, waiting.arrays = segment.traced(next.x, next.call)
             kind = self._kind(segment, waiting.traced)
-        self._queue.add(kind or segment, waiting)
+        return kind or segment
 
     def _kind(self, segment: JittedSegment, traced: TracedSegment) -> CallKind | None:
         if traced.program not in self._kinds:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -16,6 +17,7 @@ import pytest
 
 import pipeactor as pa
 from pipeactor.checkpoint import manifest
+from pipeactor.launch import local, resources
 from pipeactor.worker.checkpoints import Checkpoints
 from tests import oracle
 from tests.support import Losable, assert_close, eventually, finished, python, reserved_port
@@ -172,6 +174,33 @@ async def test_a_resize_that_does_not_fit_goes_back_and_a_shrink_keeps_the_snaps
         assert (heir.step_count, await heir.params()) == (1, [-1, -1])
 
 
+async def test_a_failed_resize_goes_back_to_the_very_cut_that_was_given():
+    seen = {}
+
+    def init(name, key):
+        seen.setdefault(threading.current_thread(), []).append(name)
+        if seen[threading.current_thread()][:2] == [0, 1]:
+            raise MemoryError("these do not fit together")
+        return np.float32(0)
+
+    layers = [pa.Layer(lambda p, x: x + p, init=functools.partial(init, i)) for i in range(3)]
+    async with counters(2, layers=layers, stages=[1, 2]) as trainer:
+        with pytest.raises(pa.PipelineError, match="goes on with 2"):
+            await trainer.resize([2, 1])
+        assert (await count(trainer), trainer.workers[0].layers) == (1, [0])
+
+
+async def test_local_ranks_keep_off_the_gpus_of_those_that_are_gone():
+    hardware = resources.Hardware("gpu", [0], 1, list("0123"), [])
+    fleet = local._LocalFleet(pa.Local(), pa.Topology(4), 1, hardware)
+    try:
+        for stages, gone, gpus in ((3, [0], "123"), (2, [2], "12"), (4, [], "0123")):
+            await fleet.resize(pa.Topology(stages), {}, gone)
+            assert [each.gpus for each in fleet._assignments] == [(gpu,) for gpu in gpus]
+    finally:
+        await fleet.close(0)
+
+
 async def test_a_rank_is_lost_for_good_during_a_resize(caplog):
     async with counters(3, stages=1, min_stages=1, launcher=pa.Local()) as trainer:
         await count(trainer)
@@ -229,6 +258,16 @@ async def test_snapshots_are_written_beside_the_steps_within_their_bound(tmp_pat
         assert (await ninth, manifest.read(folder).step) == (9, 6)
         await launcher.lose(0)
         assert (await count(trainer), await trainer.params()) == (10, [-10])
+
+
+async def test_a_resumed_run_saves_in_the_background_too(tmp_path, slow_disk):
+    async with counters(1) as trainer:
+        await trainer.save(tmp_path)
+        await trainer.restore(tmp_path)
+        await trainer.save(tmp_path, "later", wait=False)
+        assert (await count(trainer), manifest.read(tmp_path).extra) == (1, None)
+        slow_disk.set()
+    assert manifest.read(tmp_path).extra == "later"
 
 
 def test_bad_values_are_refused():
