@@ -138,7 +138,7 @@ class RestoreTransaction:
             )
         if found is None:
             return Prepared(None, commit=False)
-        is_whole = not getattr(found, "trainable_only", False)
+        is_whole = not found.trainable_only
         return Prepared((found.revision, found.step, json.dumps(found.extra), is_whole, lacking))
 
     def commit(self) -> None:
