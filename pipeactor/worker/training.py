@@ -55,6 +55,14 @@ class Outcome(NamedTuple):
     states: dict[int, Flat]
 
 
+class StepScalars(NamedTuple):
+    """What an update takes besides gradients. They are the same on all ranks."""
+
+    weight: float
+    loss: float
+    optimizer_args: Mapping[str, bool | int | float]
+
+
 class PendingStep(NamedTuple):
     """All that a step will change, if it commits."""
 
@@ -96,6 +104,7 @@ class Training:
             and all(loaded.jit for loaded in weights.layers.values())
         )
         self._zeros: dict[tuple[int, ...], Program] = {}
+        self._warned_of: set[str] = set()
         if model.cut is None:
             (self.trained, shapes), slicings = catalog.trained(), None
         else:
@@ -218,16 +227,28 @@ class Training:
         }
 
     def prepare_update(
-        self, session: Session, states: dict[int, Flat], weight: float
+        self, session: Session, states: dict[int, Flat], scalars: StepScalars
     ) -> PendingStep:
+        weight, loss, optimizer_args = scalars
+        with blame("optimizer", argument=True):
+            programs = self.optimizer.programs_for(
+                optimizer_args, lambda: session.recorder.span("compile")
+            )
+        if session.rank == 0:
+            for name in sorted(programs.unread.intersection(optimizer_args) - self._warned_of):
+                self._warned_of.add(name)
+                logger.warning("the optimizer ignores optimizer_args[%r]", name)
         if states and session.topology.replicas > 1:
             states = replication.merge_states(session.team("replicas"), states, self._model.weights)
         with session.recorder.span("update"):
             parameters, totals = self._reducer.parameters(), self._reducer.totals()
-            update = self.optimizer.prepare(parameters, totals, weight, self._exchange(session))
+            exchange = self._exchange(session)
+            update = self.optimizer.prepare(
+                parameters, totals, weight, exchange, loss, optimizer_args
+            )
             # The update overwrites the weights, so it must not run out of memory half-way.
             devices = self._model.weights.placement.mesh.local_devices
-            memory.require_room(devices, self.optimizer.scratch_bytes)
+            memory.require_room(devices, programs.scratch_bytes)
         return PendingStep(update.grad_norm, update.finite, update, states)
 
     def apply_update(self, session: Session, pending: PendingStep) -> None:

@@ -14,7 +14,7 @@ from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.transport.mailbox import AbortedError
 from pipeactor.worker.session import Session
-from pipeactor.worker.training import PendingStep, Training
+from pipeactor.worker.training import PendingStep, StepScalars, Training
 
 
 @dataclass
@@ -39,7 +39,8 @@ class StepTransaction:
         if step.mode == "grad":
             result["grads"] = training.gradients(session, losses.weight)
         elif step.mode == "step":
-            pending = training.prepare_update(session, states, losses.weight)
+            scalars = StepScalars(losses.weight, losses.loss, step.optimizer_args)
+            pending = training.prepare_update(session, states, scalars)
             self._pending = pending if pending.finite and math.isfinite(losses.loss) else None
             result["grad_norm"] = pending.grad_norm if losses.weight else 0.0
             result["skipped"] = self._pending is None

@@ -157,7 +157,8 @@ def impure(state):
 REFUSED = {
     "flatten": (optax.flatten(optax.sgd(0.1)), r"params\[0\]\['b'\] \(stage 0\) and params\[3\]"),
     "borrow": (optax.identity()._replace(init=borrow), "a result needs whole tensors"),
-    "lbfgs": (optax.lbfgs(), "no extra arguments.*'value_fn'"),
+    "lbfgs": (optax.lbfgs(), "value_fn=.*each extra argument is a scalar"),
+    "own KeyError": (stateful(0.5, lambda _: {}["typo"]), r"state, params\) .*KeyError: 'typo'"),
     "not an optimizer": (optax.adam, "has no attribute 'init'"),
     "structure": (stateful(None, lambda _: jnp.ones(())), "tree structure"),
     "shape": (stateful(np.float32(1), lambda _: jnp.ones(2)), r"shape of state: \(\) to \(2,\)"),
@@ -181,3 +182,37 @@ def test_stages_that_trace_differently_are_refused():
     optimizers = [optax.chain(clip, optax.scale(2)), optax.chain(optax.scale(2), clip)]
     with pytest.raises(ValueError, match="traces differently"):
         Stages(optimizers, small_model(), TWO)
+
+
+def with_extra(update):
+    return optax.GradientTransformationExtraArgs(lambda _: 0.0, update)
+
+
+def test_stages_that_trace_differently_only_with_a_scalar_are_refused():
+    def negating(times):
+        def update(grads, state, params, **extra):
+            for _ in range(times if "twist" in extra else 0):
+                grads = jax.tree.map(jnp.negative, grads)
+            return grads, state
+
+        return with_extra(update)
+
+    stages = Stages([negating(2), negating(4)], model := small_model(), TWO)
+    totals = stages.place(model)
+    with pytest.raises(ValueError, match="traces differently"):
+        stages.each(
+            lambda s, opt, exchange: opt.prepare(
+                stages.params[s], totals[s], 1.0, exchange, 0.0, {"twist": True}
+            )
+        )
+
+
+def test_a_required_scalar_need_not_be_a_float_and_an_optional_one_cannot_grow_the_state():
+    def update(grads, state, params, *, index, **extra):
+        rate = jnp.array([0.1, 0.2])[index]
+        return jax.tree.map(lambda g: rate * g, grads), extra.get("remember", state)
+
+    optimizer = build(with_extra(update), small_model(), TWO)
+    assert optimizer.programs_for({"index": 1}).unread == {"value"}
+    with pytest.raises(ValueError, match="changes state, so init must make that an array"):
+        optimizer.programs_for({"index": 1, "remember": 0.5})

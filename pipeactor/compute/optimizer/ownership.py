@@ -41,7 +41,7 @@ def spread_homes(graph: Graph, inputs: Mapping[int, int]) -> dict[int, int]:
 
 def update_input_homes(traced: TracedOptimizer, owners: list[int | None]) -> dict[int, int]:
     params = range(len(traced.params))
-    pairs = zip(traced.update.inputs, [*params, *owners, *params, None], strict=True)
+    pairs = zip(traced.update.inputs, [*params, *owners, *params], strict=False)
     return {value: owner for value, owner in pairs if owner is not None}
 
 

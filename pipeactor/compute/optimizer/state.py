@@ -92,6 +92,28 @@ class StateLayout:
         changed = map(_leaf_after, self.names, self.leaves, leaves)
         return StateLayout(treedef, self.names, list(changed))
 
+    def keeps_integers_of(self, earlier: StateLayout) -> bool:
+        return all(map(_is_inexact_only_if, self.leaves, earlier.leaves))
+
+    def require_room_for(self, other: StateLayout) -> None:
+        """Raises ValueError unless a state of that layout can be stored in this one unharmed."""
+        for name, ours, theirs in zip(self.names, self.leaves, other.leaves, strict=True):
+            if not isinstance(theirs, Slot):
+                continue
+            if not isinstance(ours, Slot):
+                raise ValueError(f"it changes state{name}, so init must make that an array")
+            if jnp.result_type(ours.dtype, theirs.abstract()) != ours.dtype:
+                raise ValueError(
+                    f"it changes the type of state{name} from {ours.dtype} to {theirs.dtype}, "
+                    "so init must give it that type"
+                )
+
+
+def _is_inexact_only_if(new: Any, old: Any) -> bool:
+    if not isinstance(new, Slot) or not jnp.issubdtype(new.dtype, jnp.inexact):
+        return True
+    return jnp.issubdtype(old.dtype if isinstance(old, Slot) else type(old), jnp.inexact)
+
 
 def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)

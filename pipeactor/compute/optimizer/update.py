@@ -1,0 +1,213 @@
+"""One rank's programs for an optimizer whose `update` takes one set of scalars."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from pipeactor.compute.optimizer import arguments, ownership
+from pipeactor.compute.optimizer.assignment import UpdateAssignment
+from pipeactor.compute.optimizer.gradient import NO_NORMS, partial_norm, whole_norm
+from pipeactor.compute.optimizer.parts import UpdatePart
+from pipeactor.compute.optimizer.programs import BoundProgram, Exchange, StagePrograms
+from pipeactor.compute.placement import Placement
+
+State = dict[str, jax.Array]
+
+
+class PendingUpdate(NamedTuple):
+    """An update that needs nothing more from other stages. Dropping it changes nothing."""
+
+    grad_norm: float
+    finite: bool
+    arrays: list[Any]
+    programs: RankUpdate
+
+
+class RankUpdate:
+    """What `holder` computes of an assignment. `shardings` are those of its parameters.
+
+    Inside, a parameter, state leaf or sum goes by its value among the update graph's inputs.
+
+    Attributes:
+        unread: The names of the scalars that the update accepts and ignores.
+        scratch_bytes: What `apply` needs on each device for a moment.
+    """
+
+    def __init__(
+        self,
+        assignment: UpdateAssignment,
+        holder: int,
+        placement: Placement,
+        shardings: Sequence[Sharding],
+    ) -> None:
+        traced, holdings, init_plan, plan = assignment
+        init, update, count = traced.init, traced.update, len(traced.params)
+        homes = ownership.update_input_homes(traced, holdings.state_homes)
+        self._fingerprint = np.array([init_plan.fingerprint(), plan.fingerprint()], np.uint32)
+        self._part = {value: plan.parts[home] for value, home in homes.items()}
+        self._zeroes = holdings.shares is None  # a share's total is not used again
+
+        def held(values: Sequence[int]) -> list[int]:
+            return [v for v in values if v not in homes or holdings.holders[homes[v]] == holder]
+
+        kept = count + len(traced.state)
+        state = update.inputs[count:kept]
+        self._params = held(update.inputs[:count])
+        self._accumulators = held(update.inputs[kept : kept + count])
+        self._divisor, *scalars = update.inputs[kept + count :]
+        self._scalars = dict(zip(dict(traced.kinds), scalars, strict=True))
+        ops = update.ops_for(update.outputs, effects=True)
+        read = {value for op in ops for value in op.ins}.union(update.outputs)
+        self.unread = {name for name, value in self._scalars.items() if value not in read}
+        names = dict(zip(state, traced.state, strict=True))
+        self._names = {value: names[value] for value in held(state)}
+        self._initial = dict(zip(state, init.outputs, strict=True))
+        self._updated = dict(zip(update.inputs[:kept], update.outputs, strict=True))
+
+        sharding_of = dict(zip(map(homes.get, self._params), shardings, strict=True))
+        self._shapes: dict[int, Any] = {}
+        for value in held(update.inputs):
+            aval, sharding = update.avals[value], placement.replicated
+            if value in homes and aval.shape == traced.params[homes[value]].shape:
+                sharding = sharding_of[homes[value]]
+            self._shapes[value] = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
+        self._compiler = placement.compiler
+        self._update = StagePrograms(plan, holder, placement, self._shapes)
+        init_shapes = {init.inputs[homes[value]]: self._shapes[value] for value in self._params}
+        self._init = StagePrograms(init_plan, holder, placement, init_shapes)
+
+    def init(self, params: Sequence[jax.Array], exchange: Exchange) -> State:
+        programs, arrays = self._init, list(params)
+        for number in range(programs.rounds):
+            programs.run_round(number, programs.compile_round(number), arrays, exchange)
+        results: dict[int, jax.Array] = {}
+        for part, values in self._group(programs, list(self._names), self._initial).items():
+            outputs = [self._initial[value] for value in values]
+            program = programs.compile_results(outputs, self._shardings(values), effects_of=part)
+            results.update(zip(values, program.finish(arrays), strict=True))
+        return self._state(results)
+
+    def state_shapes(self) -> State:
+        return self._state(self._shapes)
+
+    def require_same_plan(self, exchange: Exchange) -> None:
+        if self._init.rounds or self._update.rounds:
+            _require_equal([vectors[0] for vectors in exchange([self._fingerprint])])
+
+    def compile(self) -> None:
+        """Compile every program that `prepare` and `apply` run."""
+        with self._compiler.at_once():
+            self._begin_compiling()
+        self.scratch_bytes = max(program.scratch_bytes() for program, _ in self._appliers)
+
+    def _begin_compiling(self) -> None:
+        programs = self._update
+        self._first_round = [self._compile_first(part) for part in programs.parts if self._params]
+        self._later_rounds = {n: programs.compile_round(n) for n in range(1, programs.rounds)}
+        self._appliers: list[tuple[BoundProgram, list[int]]] = []
+        groups = self._group(programs, [*self._params, *self._names], self._updated)
+        for part, values in groups.items():
+            # JAX pairs donated inputs with outputs in order, so each is updated in its own place.
+            outputs = [self._updated[value] for value in values]
+            program = programs.compile_results(
+                outputs, self._shardings(values), donate=set(values), effects_of=part
+            )
+            self._appliers.append((program, values))
+        if self._accumulators and self._zeroes:
+            self._appliers.append(
+                (programs.compile_zeroing(self._accumulators), self._accumulators)
+            )
+
+    def prepare(
+        self,
+        params: Sequence[jax.Array],
+        state: State,
+        accumulators: Sequence[jax.Array],
+        divisor: float,
+        scalars: Mapping[str, arguments.Scalar],
+        exchange: Exchange,
+        *,
+        compare_plans: bool,
+    ) -> PendingUpdate:
+        """With `compare_plans`, the first round does the work of `require_same_plan`."""
+        programs = self._update
+        arrays = [
+            *params,
+            *[state[name] for name in self._names.values()],
+            *accumulators,
+            programs.argument(np.asarray(divisor, self._shapes[self._divisor].dtype)),
+            *[self._argument(name, scalars) for name in self._scalars],
+        ]
+        sent, norms = [], []
+        for program in self._first_round:
+            *vectors, norm = programs.fetch(program, arrays)
+            sent += vectors
+            norms.append(norm)
+        sent += [self._fingerprint] * compare_plans
+        gathered = exchange([*sent, np.array(norms) if norms else NO_NORMS])
+        if compare_plans:
+            _require_equal([vectors[-2] for vectors in gathered])
+        programs.receive(0, gathered, arrays)
+        for number, senders in self._later_rounds.items():
+            programs.run_round(number, senders, arrays, exchange)
+        return PendingUpdate(*whole_norm([vectors[-1] for vectors in gathered]), arrays, self)
+
+    def apply(self, arrays: list[Any]) -> tuple[list[jax.Array], State, list[jax.Array]]:
+        """New parameters, new state and any zeroed accumulators, in the old ones' memory."""
+        results: dict[int, jax.Array] = {}
+        for program, values in self._appliers:
+            results.update(zip(values, program.finish(arrays), strict=True))
+        zeroed = [results[value] for value in self._accumulators if value in results]
+        return [results[value] for value in self._params], self._state(results), zeroed
+
+    def _argument(self, name: str, scalars: Mapping[str, arguments.Scalar]) -> Any:
+        if name in self.unread:
+            return None  # no program takes it
+        dtype = self._shapes[self._scalars[name]].dtype
+        return self._update.argument(arguments.as_array(scalars[name], dtype))
+
+    def _state(self, by_value: Mapping[int, Any]) -> State:
+        return {name: by_value[value] for value, name in self._names.items()}
+
+    def _shardings(self, values: Sequence[int]) -> list[Sharding]:
+        return [self._shapes[value].sharding for value in values]
+
+    def _compile_first(self, part: UpdatePart) -> BoundProgram:
+        """The part's first round, which carries its share of the gradient's norm."""
+        accumulators = [value for value in self._accumulators if self._part[value] == part]
+        dtypes = [self._shapes[value].dtype for value in self._params if self._part[value] == part]
+        norm = functools.partial(partial_norm, dtypes)
+        return self._update.compile_sender(0, part, norm, [self._divisor, *accumulators])
+
+    def _group(
+        self, programs: StagePrograms, values: Sequence[int], sources: dict[int, int]
+    ) -> dict[UpdatePart | None, list[int]]:
+        """`values` by the program that makes them from `sources`, in the order to run these.
+
+        Replicated leaves come last, since all parts read the old ones. They stay bit-identical
+        because every stage runs the very same program for them, under the key None. Counts are
+        exact in any program, so most optimizers need no such program.
+        """
+        groups: dict[UpdatePart | None, list[int]] = {part: [] for part in programs.parts}
+        last = programs.parts[-1]
+        inexact = programs.rounds_off([sources[v] for v in values if v not in self._part])
+        for value in values:
+            if inexact and value not in self._part:
+                groups.setdefault(None, []).append(value)
+            else:  # init has one part for the whole stage
+                groups[min(self._part.get(value, last), last)].append(value)
+        return groups
+
+
+def _require_equal(fingerprints: Sequence[np.ndarray]) -> None:
+    if len({each.tobytes() for each in fingerprints}) > 1:
+        raise ValueError(
+            "optimizer traces differently on different stages, so they cannot exchange its "
+            "scalars; does it iterate over a set, or differ in version between hosts?"
+        )
