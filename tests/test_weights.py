@@ -28,7 +28,7 @@ def halved(tree):
 @pytest.mark.parametrize(
     "options",
     [
-        {"replicas": 2, "devices": 1, "shard_optimizer": True, "launcher": HERE},
+        {"replicas": 2, "microbatches": 1, "shard_optimizer": True, "launcher": HERE},
         full({"devices": 2, "launcher": HERE}),
         full({"replicas": 2, "launcher": HERE}),
         full({"shards": 2}),
@@ -165,7 +165,15 @@ def scanned_params(tied=lambda array: array):
     return {"blocks": stacked, "frozen": first["b"] + 1, "gain": 2.0, **ends}
 
 
-@pytest.mark.parametrize("options", [{}, full({"replicas": 2, "shard_optimizer": True})], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"restarts": 0, "min_stages": 1},
+        full({"stages": 3, "restarts": 0, "min_stages": 2}),
+        full({"replicas": 2, "shard_optimizer": True}),
+    ],
+    ids=str,
+)
 async def test_a_models_sliced_leaves_are_set_and_kept_by_a_recovery(options):
     keeps_a_key = optax.GradientTransformation(lambda _: jax.random.key(3), lambda g, k, _: (g, k))
     optimizer = optax.chain(keeps_a_key, optax.sgd(0.1, momentum=0.9))
@@ -200,10 +208,12 @@ async def test_a_models_sliced_leaves_are_set_and_kept_by_a_recovery(options):
         given["blocks"]["w"][:] = 0  # the replay has a copy
         assert_same_bits(await trainer.params(), new)
         await trainer.step(X, TARGETS)
+        assert_close((await trainer.optimizer_state())[1], state[1])
         await ranks.lose(1)
 
         expected = trained | {"last": trained["first"], "frozen": new["frozen"], "gain": 2.0}
         assert_close(await trainer.params(), expected)
+        assert trainer.workers[-1].stage == options.get("min_stages", 2) - 1
         key, momentum = await trainer.optimizer_state()
         assert_close(momentum, state[1])
         assert key == jax.random.key(3)
