@@ -28,18 +28,20 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run whole grids and the slow variants")
 
+    parser.addoption("--optimize", action="store_true", help="keep LLVM's optimizations on")
+
 
 def pytest_configure(config):
     if not config.getoption("--full"):
         _share_compiled_programs(config)
-        if config.getoption("markexpr") != "quick":
+        if not config.getoption("--optimize"):
             _compile_quickly()
 
 
 def _compile_quickly():
     """The tests' programs are tiny, and LLVM takes far longer to optimize them than they run.
 
-    XLA's own passes stay on. The quick subset and --full compile as users do.
+    XLA's own passes stay on. With --optimize or --full, all compiles as it does for users.
     """
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     if flags not in (given := os.environ.get("XLA_FLAGS", "")):

@@ -78,7 +78,8 @@ async def test_every_launcher_keeps_the_promise(three_stages):
         assert type(y[4][2]) is Pair and y[4][2].left == key
 
         stats = await pipe.stats()
-        assert [rank.bytes_pulled for rank in stats] == [0, 4 << 20, 4 << 20]
+        # On an accelerator the few small arrays are pulled as well.
+        assert [rank.bytes_pulled >> 10 for rank in stats] == [0, 4 << 10, 4 << 10]
         assert all(rank.bytes_inline < 1000 for rank in stats)
 
         grid = np.arange(600 * 600, dtype=np.float32).reshape(600, 600)

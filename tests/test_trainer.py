@@ -72,9 +72,10 @@ async def test_the_grid_in_process(case):
 @pytest.mark.parametrize(
     "schedule",
     [
-        *SCHEDULES[:-2],
+        "1f1b",
         pytest.param("zb-v", marks=pytest.mark.quick),
-        pytest.param("dualpipe-v", marks=pytest.mark.full),
+        # A process only interprets its plan, and those two have every kind of instruction.
+        *(pytest.param(s, marks=pytest.mark.full) for s in SCHEDULES if s not in ("1f1b", "zb-v")),
     ],
 )
 async def test_each_schedule_on_real_processes(schedule):
@@ -163,8 +164,8 @@ async def test_under_1f1b_memory_does_not_grow_with_the_microbatches(frozen_firs
 
     wide = np.full((1, 1 << 20), 0.1, np.float32)  # 4 MiB of activations for 4 bytes of input
     layers = [
-        pa.Layer(lambda w, x: jax.numpy.tanh(x @ w), wide, trainable=not frozen_first),
-        pa.Layer(lambda w, x: jax.numpy.sin(jax.numpy.sin(x * w)).mean(1, keepdims=True), wide),
+        pa.Layer(lambda w, x: (x @ w) ** 2, wide, trainable=not frozen_first),
+        pa.Layer(lambda w, x: (((x * w) ** 2) ** 2).mean(1, keepdims=True), wide),
     ]
     async with pa.Trainer(layers, squared_error, optax.sgd(0.1), stages=2) as trainer:
         peaks = []

@@ -97,19 +97,20 @@ def survivors_keep_their_optimizer_state(patch):
 
 
 @pytest.mark.parametrize(
-    ("bug", "symptom"),
+    ("bug", "symptom", "first"),
     [
-        (only_rank_0_reports_a_failure, "a hang"),
-        (a_rank_that_has_failed_ignores_the_commit, "on the weights|has \\("),
-        (tags_carry_no_step, "was taken for"),
-        (a_past_generations_message_gets_through, "was taken for|was sent"),
-        (survivors_keep_their_optimizer_state, "two optimizer states"),
+        (only_rank_0_reports_a_failure, "a hang", 0),
+        (a_rank_that_has_failed_ignores_the_commit, "on the weights|has \\(", 231),
+        (tags_carry_no_step, "was taken for", 6),
+        (a_past_generations_message_gets_through, "was taken for|was sent", 44),
+        (survivors_keep_their_optimizer_state, "two optimizer states", 0),
     ],
 )
-def test_it_finds_a_bug_that_is_put_back(bug, symptom, monkeypatch):
+def test_it_finds_a_bug_that_is_put_back(bug, symptom, first, monkeypatch):
+    """The search begins at the seed that found it last, which a new protocol may change."""
     bug(monkeypatch)
-    for seed in range(1000):
+    for seed in range(first, first + 1000):
         if any(re.search(symptom, each) for each in scenario.run(seed).violations):
-            print("FOUND", bug.__name__, seed)
+            print("found by seed", seed)
             return
     pytest.fail("no seed found it")
