@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import tempfile
 import time
@@ -22,8 +23,16 @@ import optax
 import pipeactor as pa
 from benchmarks.jax_model import block, forward, squared_error
 from benchmarks.measure import Laps, Settings
-from benchmarks.pipeactor_model import residual_layers
-from benchmarks.workloads import LEARNING_RATE, STAGES, batch, block_weights, request
+from benchmarks.pipeactor_model import increment_layers, residual_layers
+from benchmarks.workloads import (
+    LEARNING_RATE,
+    STAGES,
+    batch,
+    block_weights,
+    payload,
+    request,
+    size_label,
+)
 from pipeactor import schedules
 
 SMALL = Settings(blocks=8, width=64, rows=8, microbatches=16)
@@ -179,8 +188,31 @@ async def tracing(workload: Settings, rounds: int, scratch: Path) -> None:
         print(f"  {name}  off {off_ms:.2f} ms, on {on_ms:.2f} ms: {on_ms / off_ms - 1:+.1%}")
 
 
+async def batching(workload: Settings, rounds: int, scratch: Path) -> None:
+    """The chain with batching on and off, in turns: a lone call, and 8 in flight."""
+    async with (
+        pa.Pipeline(increment_layers(), stages=2) as on,
+        pa.Pipeline(increment_layers(), stages=2, max_batch=1) as off,
+    ):
+        for size, callers in itertools.product((1 << 10, 1 << 20), (1, 8)):
+            x, times = payload(size), {on: [], off: []}
+
+            async def caller(pipe: pa.Pipeline, x: Any = x) -> None:
+                for _ in range(10):
+                    await pipe(x)
+
+            for pipe in [on, off, off, on] * 8 * rounds:
+                for _ in (laps := Laps(1, warmup=0)):
+                    await asyncio.gather(*(caller(pipe) for _ in range(callers)))
+                times[pipe] += laps.seconds
+            on_ms, off_ms = (100 * median(times[pipe]) / callers for pipe in (on, off))
+            figures = f"off {off_ms:.3f} ms per call, on {on_ms:.3f} ms: {on_ms / off_ms - 1:+.1%}"
+            print(f"  {size_label(size)}, {callers} in flight  {figures}")
+
+
 def main() -> None:
-    sections = {section.__name__: section for section in (cut, start, whole, bubble, tracing)}
+    every = cut, start, whole, bubble, tracing, batching
+    sections = {section.__name__: section for section in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.insight", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")

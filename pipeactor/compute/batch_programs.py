@@ -22,7 +22,15 @@ from pipeactor.plan.batching import BatchSizes
 logger = logging.getLogger("pipeactor")
 
 _PROGRAMS_KEPT = 24
+_LAUNCH_BYTES = 256 << 10  # copying so much takes about as long as launching a program
 _REQUESTS_BEFORE_COMPILING = 2  # a size that is needed once is not worth a compilation
+
+
+def may_gain(group: LayerGroup, traced: TracedSegment) -> bool:
+    """A batch saves launches and reading the weights, and costs a copy of each call's input."""
+    graph, weights = traced.graph, len(group.slots)
+    shared = graph.nbytes([*graph.inputs[:weights], *graph.constants])
+    return graph.nbytes(graph.inputs[weights : traced.state.start]) <= shared + _LAUNCH_BYTES
 
 
 class CallKind:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from pipeactor.compute import batching
-from pipeactor.compute.batch_programs import BatchPrograms, CallKind
+from pipeactor.compute.batch_programs import BatchPrograms, CallKind, may_gain
 from pipeactor.compute.segments import JittedSegment, Segment, TracedSegment
 from pipeactor.core.recent import Recent
 from pipeactor.core.topology import CALLER
@@ -188,7 +188,7 @@ class Batcher:
     def _kind(self, segment: JittedSegment, traced: TracedSegment) -> CallKind | None:
         if traced.program not in self._kinds:
             arguments = segment.group, traced, self._max_batch, self._calls.room // 8
-            can_batch = batching.can_batch(traced.graph)
+            can_batch = batching.can_batch(traced.graph) and may_gain(segment.group, traced)
             self._kinds[traced.program] = CallKind(*arguments) if can_batch else None
         return self._kinds[traced.program]
 
