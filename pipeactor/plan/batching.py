@@ -13,7 +13,7 @@ T = TypeVar("T")
 # A size's runs may be slowed by other work, so one that has lost is tried again now and then.
 _TRIALS, _RUNS_PER_RETRIAL = 3, 64
 _MESSAGE_SECONDS = 5e-4  # what a batch saves for each call besides the program's time
-_LEAST_GAIN = 1.1  # a batch must make up for the delay of its first call
+_LEAST_GAIN = 1.1
 _LONGEST_SECONDS = 0.5
 _FORGETTING = 0.125  # of a call in flight, for each call that arrives
 
@@ -92,17 +92,22 @@ class BatchSizes:
         self._sizes = [*(1 << n for n in range((max_batch - 1).bit_length())), max_batch]
         self._seconds: dict[int, float] = {}
         self._runs: Counter[int] = Counter()
+        self._choices: dict[tuple[int, frozenset[int], int], int] = {}
 
     def record(self, size: int, seconds: float) -> None:
-        self._seconds[size] = min(seconds + _MESSAGE_SECONDS, self._seconds.get(size, math.inf))
+        # A batch must make up for the delay of its first call.
+        seconds = (seconds + _MESSAGE_SECONDS) * (_LEAST_GAIN if size > 1 else 1)
+        if seconds < self._seconds.get(size, math.inf):
+            self._seconds[size] = seconds
+            self._choices.clear()
         self._runs[size] += 1
 
     def choose(self, waiting: int) -> int:
         """The ready size that gets through that many calls fastest, or one that is on trial."""
         fitting = self._fitting(waiting)
+        largest = max(size for size in self.ready if size <= fitting)
         trials = _TRIALS + self._runs.total() // _RUNS_PER_RETRIAL
-        on_trial = [size for size in self.ready if size <= fitting and self._runs[size] < trials]
-        return max(on_trial) if on_trial and max(on_trial) > 1 else self._fastest(waiting)
+        return largest if largest > 1 and self._runs[largest] < trials else self._fastest(waiting)
 
     def missing(self, waiting: int) -> int | None:
         """The size to compile for that many calls, if one is worth it."""
@@ -121,10 +126,15 @@ class BatchSizes:
         return max(size for size in sizes if size <= waiting)
 
     def _fastest(self, waiting: int) -> int:
-        best, rate = 1, 1 / self._seconds.get(1, math.inf)
-        for size in sorted(self.ready & self._seconds.keys() - {1}):
-            if waiting <= best or size > self.most or (size > waiting and not self.pads):
-                break
-            if (own := min(size, waiting) / self._seconds[size]) >= _LEAST_GAIN * rate:
-                best, rate = size, own
-        return best
+        """The calls that a size leaves over count too, or batches would crumble."""
+        usable = frozenset(self.ready & self._seconds.keys())
+        if (key := (waiting, usable, self.most)) not in self._choices:
+            plans = [(0.0, -1)]  # for each number of calls, the least time and minus its first size
+            for count in range(1, waiting + 1):
+                fit = (
+                    s for s in usable if s <= (self.most if self.pads else min(self.most, count))
+                )
+                options = [(self._seconds[s] + plans[max(count - s, 0)][0], -s) for s in fit]
+                plans.append(min(((round(t, 9), s) for t, s in options), default=plans[0]))
+            self._choices[key] = -plans[waiting][1]
+        return self._choices[key]

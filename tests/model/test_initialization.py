@@ -89,7 +89,11 @@ def assert_same_bits(init, parts, key):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.quick if n in SAMPLE else pytest.mark.full) for n in STACKED]
+    "name",
+    [
+        pytest.param(n, marks=pytest.mark.quick if n in SAMPLE else pytest.mark.full)
+        for n in STACKED
+    ],
 )
 def test_a_slice_has_the_same_bits_and_nothing_larger_is_made(name):
     init, key = STACKED[name], jax.random.key(KEY)

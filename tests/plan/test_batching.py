@@ -84,6 +84,13 @@ def test_a_new_size_is_tried_and_kept_only_if_it_pays():
     assert measured({1: 0.4, 2: 0.45}).missing(32) == 4
 
 
+def test_a_batch_is_padded_rather_than_split_and_no_trial_splits_it():
+    sizes = measured({1: 0.024, 2: 0.037, 4: 0.04, 8: 0.055})
+    for _ in range(640):
+        sizes.record(8, 0.055)
+    assert [sizes.choose(count) for count in (5, 6, 7, 8)] == [8] * 4
+
+
 def test_there_are_few_sizes():
     sizes = BatchSizes(24, pads=True)
     sizes.record(1, 1e-4)
