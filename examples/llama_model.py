@@ -49,7 +49,7 @@ def make_model(model: Checkpoint, capacity: int) -> pa.Model:
         for weights, cache in zip(params["blocks"], state, strict=True):
             x, cache = block(model, weights, x, cache, span.start)
             caches.append(cache)
-        logits = rms_norm(model, params["norm"], x[span.length - 1]) @ params["head"]
+        logits = params["head"] @ rms_norm(model, params["norm"], x[span.length - 1])
         return sample(logits, span.sampling, span.start + span.length), caches
 
     return pa.Model(next_token, init=partial(load_params, model), state=empty_caches)
@@ -59,16 +59,15 @@ def load_params(model: Checkpoint, _key: Any = None) -> Params:
     """Each leaf comes from a callback, so a stage reads only its own and the caller reads none."""
     shapes = model.shapes
 
-    def load(*parts: str, transpose: bool = True) -> jax.Array:
-        """Tensors joined into one, as (inputs, outputs): that layout multiplies fastest."""
+    def load(*parts: str) -> jax.Array:
+        """Tensors joined into one."""
         names = [f"{part}.weight" for part in parts]
         shape = (sum(shapes[name][0] for name in names), *shapes[names[0]][1:])
 
         def read() -> np.ndarray:
-            joined = np.concatenate([model.read(name) for name in names])
-            return joined.T if transpose else joined
+            return np.concatenate([model.read(name) for name in names])
 
-        return jax.pure_callback(read, jax.ShapeDtypeStruct(shape[:: -1 if transpose else 1], "f4"))
+        return jax.pure_callback(read, jax.ShapeDtypeStruct(shape, "f4"))
 
     def load_block(name: str) -> Params:
         return {
@@ -81,11 +80,16 @@ def load_params(model: Checkpoint, _key: Any = None) -> Params:
         }
 
     return {
-        "embedding": load("model.embed_tokens", transpose=False),
+        "embedding": load("model.embed_tokens"),
         "blocks": [load_block(f"model.layers.{index}") for index in range(model.depth)],
         "norm": load("model.norm"),
         "head": load("model.embed_tokens" if model.tied else "lm_head"),
     }
+
+
+def linear(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """`x @ weight.T`. On a CPU, few rows go faster if the weight stays the first operand."""
+    return jax.lax.optimization_barrier(jnp.einsum("oi,ti->ot", weight, x)).T
 
 
 def rms_norm(model: Checkpoint, weight: jax.Array, x: jax.Array) -> jax.Array:
@@ -107,7 +111,7 @@ def block(
     """`x` is (tokens, width). The cache holds the keys and values from before `start`."""
     count, size = len(x), model.head_size
     positions = start + jnp.arange(count)
-    qkv = rms_norm(model, params["attention_norm"], x) @ params["qkv"]
+    qkv = linear(params["qkv"], rms_norm(model, params["attention_norm"], x))
     qkv = qkv.reshape(count, -1, size).swapaxes(0, 1)
     rotated, values = rotate(model, qkv[: -model.kv_heads], positions), qkv[-model.kv_heads :]
     queries, keys = jnp.split(rotated, [model.heads])
@@ -119,14 +123,12 @@ def block(
     visible = jnp.arange(keys.shape[1]) <= positions[:, None]
     masked = jnp.where(visible, scores.reshape(model.heads, count, -1) * size**-0.5, -jnp.inf)
     attended = jnp.einsum("hqk,hkd->hqd", jax.nn.softmax(masked).reshape(scores.shape), values)
-    x = (
-        x
-        + attended.reshape(model.heads, count, size).swapaxes(0, 1).reshape(count, -1)
-        @ params["out"]
+    x += linear(
+        params["out"], attended.reshape(model.heads, count, size).swapaxes(0, 1).reshape(count, -1)
     )
 
-    gate, up = jnp.split(rms_norm(model, params["mlp_norm"], x) @ params["gate_up"], 2, axis=-1)
-    return x + (jax.nn.silu(gate) * up) @ params["down"], (keys, values)
+    gate, up = jnp.split(linear(params["gate_up"], rms_norm(model, params["mlp_norm"], x)), 2, -1)
+    return x + linear(params["down"], jax.nn.silu(gate) * up), (keys, values)
 
 
 def sample(logits: jax.Array, sampling: Sampling, position: jax.Array) -> jax.Array:

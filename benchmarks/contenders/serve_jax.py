@@ -1,4 +1,4 @@
-"""A Llama batched by hand in one JAX process, with the weights laid out as the example has them.
+"""A Llama batched by hand in one JAX process, with the example's weights and products.
 
 Each prompt is read alone, padded only to a multiple of 32, and attends only to itself. The caches
 live stacked and are donated. All prompts end at one column, so a step writes one slice in place.
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from llama_checkpoint import Checkpoint
-from llama_model import load_params
+from llama_model import linear, load_params
 
 from benchmarks import serving
 from benchmarks.measure import Result, Settings, main
@@ -45,18 +45,18 @@ def forward(
 
     x, caches = params["embedding"][tokens.ravel()], []
     for index, w in enumerate(params["blocks"]):
-        qkv = (norm(x, w["attention_norm"]) @ w["qkv"]).reshape(rows, count, -1, size)
+        qkv = linear(w["qkv"], norm(x, w["attention_norm"])).reshape(rows, count, -1, size)
         q, k, v = jnp.split(qkv.swapaxes(1, 2), [model.heads, model.heads + model.kv_heads], 1)
         caches.append(remember(index, (rope(k), v)))
         k, v = caches[-1]
         scores = rope(q).reshape(rows, model.kv_heads, -1, size) @ k.mT
         masked = jnp.where(visible, scores.reshape(*q.shape[:3], -1) * size**-0.5, -1e30)
         attended = (jax.nn.softmax(masked).reshape(scores.shape) @ v).reshape(q.shape)
-        x += attended.swapaxes(1, 2).reshape(len(x), -1) @ w["out"]
-        gate, up = jnp.split(norm(x, w["mlp_norm"]) @ w["gate_up"], 2, -1)
-        x += (jax.nn.silu(gate) * up) @ w["down"]
+        x += linear(w["out"], attended.swapaxes(1, 2).reshape(len(x), -1))
+        gate, up = jnp.split(linear(w["gate_up"], norm(x, w["mlp_norm"])), 2, -1)
+        x += linear(w["down"], jax.nn.silu(gate) * up)
     last = norm(x.reshape(rows, count, -1)[:, -1], params["norm"])
-    return (last @ params["head"]).argmax(-1), caches
+    return linear(params["head"], last).argmax(-1), caches
 
 
 def prefill(model: Checkpoint, params: Any, tokens: jax.Array, padding: jax.Array) -> Any:

@@ -91,6 +91,8 @@ def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]
     if (not state or reads_weights) and not any(map(_is_changed_by_vmap, inside)):
         axes = [0 if isinstance(arg, PerCall) else None for arg in args]
         stacked = [arg.stacked if isinstance(arg, PerCall) else arg for arg in args]
+        if name == "dot_general" and axes == [None, 0] and jax.default_backend() == "cpu":
+            return [PerCall(_product_with_weights_first(eqn, *stacked))]
         try:
             return list(map(PerCall, jax.vmap(functools.partial(bind, eqn), axes)(*stacked)))
         except NotImplementedError:
@@ -105,6 +107,16 @@ def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]
         PerCall(list(column), is_state=bool(state) and graph.nbytes([value]) >= least)
         for value, column in zip(op.outs, columns, strict=True)
     ]
+
+
+def _product_with_weights_first(eqn: JaxprEqn, weights: Any, stacked: jax.Array) -> jax.Array:
+    """On CPUs, XLA repacks a product's second operand each time, so that should be the small one.
+
+    It would swap the two to put the calls' axis first, but for the barrier.
+    """
+    axis = jnp.ndim(weights) - len(eqn.params["dimension_numbers"][0][0])
+    (product,) = jax.vmap(functools.partial(bind, eqn, weights), out_axes=axis)(stacked)
+    return jnp.moveaxis(jax.lax.optimization_barrier(product), axis, 0)
 
 
 def _if(is_call: Any, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:

@@ -39,6 +39,10 @@ def carried(ws, h, caches, position):
     return list(jax.lax.fori_loop(0, LAYERS, layer, (jnp.zeros(WIDTH), caches)))
 
 
+def weights_first(ws, h, caches, position):
+    return [ws[0] @ h, jnp.einsum("loi,lci->loc", ws, caches[:, :2] * h)]
+
+
 def branching(ws, h, caches, position):
     def endless_unless_odd(h):
         return jax.lax.while_loop(lambda c: c[0] != 1, lambda c: (c[0] - 2, c[1] @ ws[0]), h)[1]
@@ -73,7 +77,7 @@ def batched(fn):
     return run, ws, calls
 
 
-@pytest.mark.parametrize("fn", [unrolled, scanned, carried, branching, drawing])
+@pytest.mark.parametrize("fn", [unrolled, scanned, carried, weights_first, branching, drawing])
 def test_each_call_gets_what_it_would_alone(fn):
     run, ws, calls = batched(fn)
     outputs, alone = jax.jit(run)(ws, calls), jax.jit(fn)
