@@ -45,7 +45,8 @@ def output_of(program):
     return out
 
 
-@pytest.mark.parametrize("compare", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("compare", [False, True])
 def test_the_encoder_is_fine_tuned(compare, run_example, tmp_path):
     output_of(DOWNLOAD)
     printed = run_example("finetune_embeddings.py", "--steps", 2, "--output", "tuned")

@@ -131,6 +131,7 @@ def test_the_script_continues_prompts_up_to_the_last_position(run_example, tiny)
         assert line.strip("'").split() == [WORDS[token] for token in tokens]
 
 
+@pytest.mark.full
 def test_fine_tuning_follows_one_process_with_one_embedding(run_example, gpt2, tiny):
     printed = run_example(
         "finetune_gpt2.py", "--model", tiny, "--steps", 3, "--learning-rate", 0.01

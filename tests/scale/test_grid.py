@@ -14,7 +14,7 @@ from tests.support import assert_close, assert_same_bits
     ("replicas", "shards", "devices"),
     [
         pytest.param(2, 1, 1, marks=pytest.mark.full),
-        pytest.param(1, 2, 1, marks=pytest.mark.quick),
+        pytest.param(1, 2, 1, marks=pytest.mark.full),
         (2, 2, 1),
         (1, 1, 2),
     ],
@@ -58,6 +58,7 @@ async def test_a_checkpoint_moves_between_layouts_and_a_lost_shard_is_replaced(t
         assert trainer.step_count == 6
 
 
+@pytest.mark.full
 async def test_a_lost_replica_is_replaced_and_is_bit_identical_again():
     reference, batches = network.OneProcess(), [network.batch(4, seed) for seed in range(4)]
     async with network.trainer(stages=1, replicas=2, restarts=1, snapshot_every=2) as trainer:

@@ -56,6 +56,7 @@ def loss(y, targets):
     return ((y[1] - targets) ** 2).mean()
 
 
+@pytest.mark.quick
 async def test_a_stage_of_two_processes_with_two_devices_each():
     layers = [pa.Layer(gate, jit=False), pa.Layer(carried(by_hand), init=init, specs=SPECS)]
     optimizer = optax.adam(0.01, eps=1e-3)
