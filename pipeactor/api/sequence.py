@@ -81,9 +81,8 @@ class Sequence:
         with contextlib.ExitStack() as turn:
             await self._sending.acquire()
             turn.callback(self._sending.release)
-            self._check_unbroken(
-                number
-            )  # or each call in the line would begin a timeout of its own
+            # Or each call in the line would begin a timeout of its own.
+            self._check_unbroken(number)
             return await self._inference.call(x, key, (self._id, self._replica), before_sending)
 
     async def _after(self, number: int, previous: asyncio.Event | None) -> None:

@@ -183,7 +183,7 @@ def _is_state(value: Any) -> bool:
 
 def _is_changed_by_vmap(eqn: JaxprEqn) -> bool:
     avals: Iterable[Any] = (var.aval for var in (*eqn.invars, *eqn.outvars))
-    other_generator = any(trees.is_key(aval) and aval.dtype.name != "key<fry>" for aval in avals)
+    other_generator = any(map(trees.draws_otherwise_under_vmap, avals))
     return other_generator or eqn.primitive.name in _CHANGED_BY_VMAP
 
 

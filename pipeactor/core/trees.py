@@ -93,6 +93,11 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def draws_otherwise_under_vmap(leaf: Any) -> bool:
+    """Whether it is a key of another generator than Threefry. Those give other bits under vmap."""
+    return is_key(leaf) and leaf.dtype.name != "key<fry>"
+
+
 def narrowed(array: np.ndarray | np.generic) -> np.ndarray:
     """A NumPy array in the dtype that JAX gives it. An integer that does not fit raises."""
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")

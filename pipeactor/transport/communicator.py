@@ -35,6 +35,11 @@ class Communicator:
         self.unagreed: Failure | None = None
         """What this rank raised inside `agree()`, while the others have yet to hear of it."""
 
+    @property
+    def is_current(self) -> bool:
+        """False once a restart has begun another generation."""
+        return self.generation == self.channel.generation
+
     def abandon(self) -> None:
         """From any thread: the generation is over."""
         self.mailbox.abandon()

@@ -89,7 +89,7 @@ class Batcher:
         self.on_begin(first.request)
         before, results = recorder.times().busy_s, None
         detail = {"batch": [(each.request.id, each.request.call) for each in batch]}
-        if all(_is_current(each.session) for each in batch) and size > 1:
+        if all(each.session.comm.is_current for each in batch) and size > 1:
             assert isinstance(kind, CallKind)
             with recorder.span("forward", piece=first.request.chunk, **detail):
                 if (results := self._run_together(kind, size, batch)) is not None:
@@ -138,7 +138,7 @@ class Batcher:
         """Take a request to its next segment or its end, given the last one's result, if any."""
         session, request = waiting.session, waiting.request
         try:
-            if not _is_current(session):
+            if not session.comm.is_current:
                 raise AbandonedError
             session.begin(request.id)
             if type(request) is m.Release:
@@ -231,10 +231,6 @@ class Batcher:
 
     def close(self) -> None:
         self.programs.close()
-
-
-def _is_current(session: Session) -> bool:
-    return session.comm.generation == session.comm.channel.generation
 
 
 def _counted_segment(segments: Sequence[Segment]) -> Segment:

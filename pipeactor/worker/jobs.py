@@ -92,7 +92,7 @@ class Jobs:
         comm, kind = session.comm, type(request)
         if kind is m.Connect:
             session.barrier.begin_generation(comm)
-        elif comm.generation != comm.channel.generation:
+        elif not comm.is_current:
             return
         elif not self._broken:
             session.begin(request.id)
@@ -122,7 +122,7 @@ class Jobs:
             transaction = self.handlers.transaction(session, request, payload)
             commit.participate(session.comm, request.id, transaction, session.fail)
         except BaseException as error:
-            if session.comm.generation != session.comm.channel.generation or self._stopped:
+            if not session.comm.is_current or self._stopped:
                 return  # a recovery puts every rank right
             # The others have gone on, so this rank must never compute again.
             traceback.print_exc()

@@ -139,7 +139,7 @@ class Learner:
     def gradients(self, session: Session, weight: float) -> dict[int, Any]:
         return dict.fromkeys(self.partition.layers_on(session.stage), self._batch)
 
-    def prepare_update(self, session: Session, states: Any, weight: float, *_: Any) -> PendingStep:
+    def prepare_update(self, session: Session, states: Any, scalars: Any) -> PendingStep:
         self._require(self._has_optimizer_state, "a step ran without an optimizer state")
         self._gather(session, "replicas", "merging states")
         self._rank.launch("the optimizer's first round")

@@ -56,6 +56,6 @@ def _is_obstacle(eqn: JaxprEqn) -> bool:
 def _is_unfit(aval: Any) -> bool:
     dtype = aval.dtype
     if trees.is_key(aval):
-        return dtype.name != "key<fry>"  # the other generators give other bits under vmap
+        return trees.draws_otherwise_under_vmap(aval)
     # A stack's gradient is summed in its own dtype, where microbatches' are summed in float32.
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
