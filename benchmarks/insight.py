@@ -3,7 +3,6 @@
 Run it as `python -m benchmarks.insight`, on an idle machine with two cores or accelerators.
 """
 
-import argparse
 import asyncio
 import contextlib
 import functools
@@ -21,6 +20,7 @@ import jax.numpy as jnp
 import optax
 
 import pipeactor as pa
+from benchmarks import command_line
 from benchmarks.jax_model import block, forward, squared_error
 from benchmarks.measure import Laps, Settings
 from benchmarks.pipeactor_model import increment_layers, residual_layers
@@ -213,15 +213,7 @@ async def batching(workload: Settings, rounds: int, scratch: Path) -> None:
 def main() -> None:
     every = cut, start, whole, bubble, tracing, batching
     sections = {section.__name__: section for section in every}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.insight", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
-    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
-    args = parser.parse_args()
-    if unknown := set(args.sections) - set(sections):
-        parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(sections)}")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    args = command_line.parse("benchmarks.insight", __doc__, 5, sections)
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.sections or sections:
             print(f"{name}: {sections[name].__doc__}", flush=True)

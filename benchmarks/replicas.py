@@ -3,10 +3,9 @@
 Run it as `python -m benchmarks.replicas`, on an idle machine with two cores or more.
 """
 
-import argparse
 import sys
 
-from benchmarks import report, runner
+from benchmarks import command_line, report, runner
 from benchmarks.plan import Comparison, Contender, Metric
 
 
@@ -40,16 +39,8 @@ def comparisons(tiny: bool) -> list[Comparison]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.replicas", description=__doc__)
     names = [comparison.section for comparison in comparisons(False)]
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(names)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
-    args = parser.parse_args()
-    if unknown := set(args.sections) - set(names):
-        parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(names)}")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    args = command_line.parse("benchmarks.replicas", __doc__, 3, names)
     chosen = [each for each in comparisons(args.tiny) if each.section in (args.sections or names)]
     outcomes = [each for each in runner.run(chosen, args.rounds, [], 600) if each.finished]
     for outcome in outcomes:

@@ -3,10 +3,9 @@
 Run it as `python -m benchmarks.saving`, on an idle machine. TMPDIR chooses the disk.
 """
 
-import argparse
 import sys
 
-from benchmarks import report, runner
+from benchmarks import command_line, report, runner
 from benchmarks.plan import Comparison, Contender, Metric
 
 
@@ -24,12 +23,7 @@ def comparison(tiny: bool) -> Comparison:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.saving", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1, help="default: %(default)s")
-    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    args = command_line.parse("benchmarks.saving", __doc__, 1)
     *_, outcome = runner.run([comparison(args.tiny)], args.rounds, [], 600)
     print("\n" + report.render(report.summarise(outcome)))
     sys.exit(not outcome.ok)

@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import psutil
+import pytest
 
 import pipeactor as pa
 
@@ -96,6 +97,28 @@ async def finished(process, seconds=120):
     """Its (exit code, stdout, stderr), awaited without blocking the loop."""
     out, err = await asyncio.to_thread(process.communicate, timeout=seconds)
     return process.returncode, out, err
+
+
+async def exit_of(command):
+    """Run a command that can import the checkout. Gives its exit code and stderr."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            code, _, err = await finished(process)
+        finally:
+            process.kill()
+    return code, err
+
+
+def download_model_of(module):
+    """An example's default model. It takes another process: the hub's client stays connected."""
+    program = f"import {module} as m; print(m.download(m.DEFAULT_MODEL))"
+    with python("-c", program, cwd=ROOT / "examples") as process:
+        out, err = process.communicate(timeout=170)
+    if "the hub did not give it" in err:
+        pytest.skip(err.splitlines()[-1])
+    assert process.returncode == 0, err
+    return out.strip()
 
 
 def script(folder, text, name="program.py"):

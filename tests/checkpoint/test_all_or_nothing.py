@@ -17,7 +17,7 @@ import pytest
 import pipeactor as pa
 from pipeactor.checkpoint import manifest, revisions
 from tests.checkpoint import toy
-from tests.support import ROOT, assert_same_bits, eventually, finished, python, script
+from tests.support import assert_same_bits, eventually, exit_of, python, script
 
 FIXTURE = Path(__file__).parent / "format-1"
 
@@ -317,10 +317,5 @@ async def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False).returncode:
         pytest.skip("a small disk needs a mount namespace")
     command = [*mounted, sys.executable, script(tmp_path, FILLING_THE_DISK), disk]
-    env = {**os.environ, "PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            code, _, err = await finished(process)
-        finally:
-            process.kill()
+    code, err = await exit_of(command)
     assert code == 0, err

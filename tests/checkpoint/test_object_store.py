@@ -1,6 +1,5 @@
 """Checkpoints at a URL: in a store in memory, and through gcsfs to a server of our own."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 import pipeactor as pa
 from pipeactor.checkpoint import arguments, locations, manifest, revisions
 from tests.checkpoint.test_all_or_nothing import ONE, assert_at_step, tiny
-from tests.support import ROOT, finished
+from tests.support import exit_of
 
 
 @pytest.mark.quick
@@ -126,10 +125,5 @@ async def test_stage_processes_reach_a_server_through_gcsfs():
     if not shutil.which("unshare") or subprocess.run([*alone, "true"], check=False).returncode:
         pytest.skip("needs a network namespace")
     command = [*alone, sys.executable, "-m", "tests.checkpoint.fake_gcs"]
-    env = {**os.environ, "PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            code, _, err = await finished(process)
-        finally:
-            process.kill()
+    code, err = await exit_of(command)
     assert code == 0, err

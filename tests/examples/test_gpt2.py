@@ -13,7 +13,7 @@ import optax
 import pytest
 from safetensors.numpy import save_file
 
-from tests.support import ROOT, python
+from tests.support import download_model_of
 
 REFERENCE = json.loads(Path(__file__).with_name("gpt2_reference.json").read_text())
 WORDS = ["?", "a", "pipeline", "stage", "the", "and", "is", ".", ",", "that"]
@@ -27,14 +27,7 @@ def gpt2(examples_folder):
 
 @pytest.fixture(scope="module")
 def downloaded():
-    """In another process, since the hub's client keeps its connection open."""
-    program = "import gpt2_model as m; print(m.download(m.DEFAULT_MODEL))"
-    with python("-c", program, cwd=ROOT / "examples") as process:
-        out, err = process.communicate(timeout=170)
-    if "the hub did not give it" in err:
-        pytest.skip(err.splitlines()[-1])
-    assert process.returncode == 0, err
-    return out.strip()
+    return download_model_of("gpt2_model")
 
 
 @pytest.fixture

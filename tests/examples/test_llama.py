@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 import pipeactor as pa
 from tests.examples import tiny_llama
-from tests.support import ROOT, python
+from tests.support import download_model_of
 
 REFERENCE = json.loads(Path(__file__).with_name("llama_reference.json").read_text())
 CONTEXT = 500  # the caches are then large enough to be updated in place, as a real model's are
@@ -51,14 +51,7 @@ async def until_batched(pipe, check, mean):
 
 @pytest.fixture
 def downloaded():
-    """In another process, since the hub's client keeps its connection open."""
-    program = "import llama_checkpoint as m; print(m.download(m.DEFAULT_MODEL))"
-    with python("-c", program, cwd=ROOT / "examples") as process:
-        out, err = process.communicate(timeout=170)
-    if "the hub did not give it" in err:
-        pytest.skip(err.splitlines()[-1])
-    assert process.returncode == 0, err
-    return out.strip()
+    return download_model_of("llama_checkpoint")
 
 
 @pytest.mark.full
