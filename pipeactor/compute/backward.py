@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pipeactor.compute import products
 from pipeactor.compute.forward import Forward
 from pipeactor.compute.graph import CALLS, REMAT, Graph
 from pipeactor.compute.loaded_layer import LeafInfo
-from pipeactor.compute.products import bind_with_merged_axes
 from pipeactor.compute.programs import Program
 from pipeactor.compute.signature import shape_of
 
@@ -47,7 +47,7 @@ class Backward:
         args = [placement.abstract(array) for array in (*shapes, *accumulators)]
         self.graph = graph = Graph(self._trace, args, CALLS | REMAT if split else CALLS)
         if placement.device.platform == "cpu" and not placement.uses_mesh:
-            graph.bind = bind_with_merged_axes
+            products.rewrite(graph)
 
         parameters, known = graph.inputs[:count], graph.inputs[: len(shapes)]
         old_accumulators = graph.inputs[len(shapes) :]

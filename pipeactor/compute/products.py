@@ -1,25 +1,72 @@
-"""Products in the form that XLA's CPU backend runs without copying their operands."""
+"""The products that make weight gradients, in the form that XLA's CPU backend runs fastest."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
-from pipeactor.compute.graph import bind
+from pipeactor.compute.graph import REMAT, Graph, bind, body_of, nested
+from pipeactor.compute.signature import shape_of
+from pipeactor.compute.slicing.bodies import bodies
+
+# Before 0.12.1, XLA's fast kernels take no product that sums over its first operand's rows. The
+# others can be half as fast, so a transposed copy pays, unless the product is small.
+_WANTS_ROWS_FIRST = jax.__version_info__ < (0, 12, 1)
+_LEAST_TERMS, _LEAST_COLUMNS = 64, 128
 
 
-def bind_with_merged_axes(eqn: JaxprEqn, *args: Any) -> list[Any]:
-    """`bind`, but a product that sums over several leading axes sums over their merger.
+def rewrite(graph: Graph) -> None:
+    """Changes the functions that are made from `graph`, inside its scans and remats too."""
+    transposes = (op for op in graph.ops if op.eqn.params.get("permutation") == (1, 0))
+    read = {op.ins[0] for op in transposes}
+    transposed = {id(op.eqn) for op in graph.ops if not read.isdisjoint(op.outs)}
 
-    A weight's gradient is such a product, over a stack, its rows and their tokens. XLA would first
-    transpose both operands.
-    """
-    if eqn.primitive.name == "dot_general":
-        (left, right), (batch, _) = eqn.params["dimension_numbers"]
-        count = len(left)
-        if count > 1 and not batch and tuple(left) == tuple(right) == tuple(range(count)):
-            args = tuple(a.reshape(math.prod(a.shape[:count]), *a.shape[count:]) for a in args)
-            eqn = eqn.replace(params={**eqn.params, "dimension_numbers": (((0,), (0,)), ((), ()))})
-    return bind(eqn, *args)
+    def apply(eqn: JaxprEqn, *args: Any) -> list[Any]:
+        if _summed_axes(eqn):
+            return [_product(eqn, *args, transposed=id(eqn) in transposed)]
+        is_open = eqn.primitive.name in {"scan", *REMAT} and not eqn.effects
+        if is_open and any(_summed_axes(inner) for inner, _ in nested([eqn])):
+            eqn = _with_rewritten_body(graph, eqn)
+        return bind(eqn, *args)
+
+    graph.bind = apply
+
+
+def _summed_axes(eqn: JaxprEqn) -> int:
+    """How many leading axes of both operands it sums over: a stack, its rows and their tokens."""
+    if eqn.primitive.name != "dot_general":
+        return 0
+    (left, right), (batch, _) = eqn.params["dimension_numbers"]
+    return len(left) * (not batch and tuple(left) == tuple(right) == tuple(range(len(left))))
+
+
+def _product(eqn: JaxprEqn, left: Any, right: Any, *, transposed: bool) -> Any:
+    """Differentiation gives a weight's gradient `transposed`, and turns it round afterwards."""
+
+    def dot(a: Any, b: Any, axis: int) -> Any:
+        params = {**eqn.params, "dimension_numbers": (((axis,), (0,)), ((), ()))}
+        return bind(eqn.replace(params=params), a, b)[0]
+
+    count = _summed_axes(eqn)  # XLA would transpose both operands to merge these axes
+    left, right = (a.reshape(math.prod(a.shape[:count]), *a.shape[count:]) for a in (left, right))
+    first, second = (right, left) if transposed else (left, right)
+    plain = all(a.ndim == 2 and a.dtype == "float32" for a in (left, right))
+    large = plain and len(second) >= _LEAST_TERMS and second.shape[1] >= _LEAST_COLUMNS
+    if not (_WANTS_ROWS_FIRST and large):
+        return dot(left, right, 0)
+    product = dot(jax.lax.optimization_barrier(first.T), second, 1)
+    return product.T if transposed else product
+
+
+def _with_rewritten_body(graph: Graph, eqn: JaxprEqn) -> JaxprEqn:
+    (body,) = bodies(graph, eqn)
+    rewrite(body)
+    shapes = [shape_of(body.avals[value]) for value in body.inputs]
+    traced: Any = jax.make_jaxpr(body.function(body.inputs, body.outputs))(*shapes)
+    if traced.consts:  # they would have to become operands
+        return eqn
+    same_form = traced if type(traced) is type(body_of(eqn)) else traced.jaxpr
+    return eqn.replace(params={**eqn.params, "jaxpr": same_form})
