@@ -105,9 +105,9 @@ TRAIN = [
     torch_pipeline("interleaved", extra=True),
     torch_pipeline("interleaved-zb", extra=True),
 ]
-# Splitting the backward pass pays when the matrices are large, and unrolling when they are small.
+# Two chunks for each stage pay when the matrices are large, and unrolling when they are small.
 TRAIN_SMALL = [
-    replace(c, extra="zb" in c.name or (c.extra and "unrolled" not in c.name)) for c in TRAIN
+    replace(c, extra="zb-v" in c.name or (c.extra and "unrolled" not in c.name)) for c in TRAIN
 ]
 # torch's contenders train either model. Unrolled, the SPMD pipeline would compile 68 blocks.
 TRANSFORMER = [

@@ -198,6 +198,7 @@ class Driver:
 
         ranks = self.ranks if ranks is None else ranks
         messages = [Outgoing(rank, record(id, rank), payload and payload(rank)) for rank in ranks]
+        messages.reverse()  # the first stage starts at once, and may take the core that sends
         self.request(id, mode, messages, on_finish)
         del messages  # they may hold a whole model
         try:

@@ -28,13 +28,12 @@ from pipeactor.transport.codec.shared_memory import Block
 
 BULK_BYTES = 256 << 10
 """Larger leaves are pulled. Up to here a ZeroMQ frame is the faster way."""
-EMBEDDED_LEAF_BYTES = 8 << 10
+EMBEDDED_LEAF_BYTES = 32 << 10
 """Up to here a leaf travels inside the header."""
 MAX_FRAME_BYTES = 32 << 20
 MAX_LEAVES = 250_000
 MAX_STRUCTURE_BYTES = 16 << 20
 _LARGEST_SPEC_BYTES = 1 << 10  # apart from what is embedded
-_SHARED_LEAF_BYTES = 32 << 10
 _ALIGNMENT = 64
 _EMBEDDED_TOTAL_BYTES = 1 << 20
 
@@ -276,7 +275,7 @@ class _Packer:
         if array.nbytes <= EMBEDDED_LEAF_BYTES:
             return self._inline(array.tobytes())
         block = self.payload.block
-        fits = block and _SHARED_LEAF_BYTES < array.nbytes <= len(block.memory) - block.used
+        fits = block and array.nbytes <= len(block.memory) - block.used
         if block and fits and trees.is_numeric(array):
             _next_in(block, array.nbytes).view(array.dtype).reshape(array.shape)[...] = array
             return _IN_BLOCK

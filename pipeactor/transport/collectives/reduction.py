@@ -54,8 +54,8 @@ async def all_reduce(team: Team, tree: Any, op: str) -> Any:
 
 def _rides(team: Team, vectors: Sequence[np.ndarray]) -> bool:
     size = sum([vector.nbytes for vector in vectors])
-    if team.comm.channel.on_one_host and size > payloads.EMBEDDED_LEAF_BYTES:
-        return False  # it would not go as a datagram, and then shared memory is faster
+    if team.comm.channel.on_one_host and size > 8 << 10:
+        return False  # shared memory is faster
     return size * team.size <= RIDING_BYTES
 
 

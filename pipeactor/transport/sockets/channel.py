@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import secrets
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -152,8 +153,12 @@ class SocketChannel:
                 on_send(to, message)
             tiny = unordered and len(frames) == 1 and offer is None
             direct_link = self._direct_links.get(to) if tiny else None
-            if direct_link is None or not direct_link.try_send(frames[0]):
-                self.watch(to).send(frames)
+            if direct_link is not None and direct_link.try_send(frames[0]):
+                return
+            self.watch(to).send(frames)
+        if unordered and self.spin_seconds:
+            # The peer waits for it, and ZeroMQ's thread would wait for the next program's core.
+            os.sched_yield()
 
     def watch(self, peer: int) -> Link:
         with self._lock:
