@@ -65,17 +65,29 @@ class Arranger:
         topology = Topology(count, self.stage.replicas, self.stage.shards)
         return Arrangement(topology, layers, partition, model, counts)
 
-    def _cut(self, model: Model, stages: Any, chunks_per_stage: int) -> CutModel:
+    def preload(self, stages: Any) -> Callable[[], None]:
+        """Let the ranks' imports overlap the cutting of a `Model`. Gives what undoes it."""
+        if not isinstance(self.given, Model):
+            return lambda: None
+        topology = Topology(self._model_stages(stages), self.stage.replicas, self.stage.shards)
+        return self.launcher._preload(topology, self.devices)
+
+    def _model_stages(self, stages: Any) -> int:
         if self.example is None:
             raise ValueError("a Model needs example=, an input to trace it on and cut it by")
-        if or_fewer := stages is None:
-            stages = options.room(self.launcher, self.devices, self.stage.size)
+        if stages is None:
+            return options.room(self.launcher, self.devices, self.stage.size)
+        return options.model_stages(stages)
+
+    def _cut(self, model: Model, stages: Any, chunks_per_stage: int) -> CutModel:
+        count = self._model_stages(stages)
+        assert self.example is not None
         return CutModel(
             model,
             self.example.batch().inputs[0],
-            options.model_stages(stages),
+            count,
             chunks_per_stage,
             train=self.train,
             devices=self.devices * self.stage.shards,
-            or_fewer=or_fewer,
+            or_fewer=stages is None,
         )

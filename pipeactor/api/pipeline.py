@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import copy
 import os
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import Any, Self
 
@@ -112,7 +113,12 @@ class Pipeline:
             self._seed,
             train=self._train_config() is not None,
         )
-        self._arranged = self._arranger.arrange(stages)
+        self._end_preloading = weakref.finalize(self, self._arranger.preload(stages))
+        try:
+            self._arranged = self._arranger.arrange(stages)
+        except BaseException:
+            self._end_preloading()
+            raise
         count, chunks = self._topology.stages, len(self._place_chunks(1))
         if max_in_flight is None:
             limits = [max(8, 4 * count) * replicas, self._max_batch * count * replicas]
@@ -148,6 +154,7 @@ class Pipeline:
             driver = await self._open()
             async with deadlines.starting(driver, self._start_timeout):
                 await startup.launch(driver, driver.ranks)
+                self._end_preloading()
                 await startup.connect(driver, driver.ranks, self._setup)
                 await self._load()
             driver.handle(Ready(self._restarts, self._min_stages))
@@ -222,6 +229,7 @@ class Pipeline:
         if self._loop is not None and not self._closed:
             self._check_loop()
         was_running, self._closed = self._started and not self._closed, True
+        self._end_preloading()
         if self._driver is None or self._loop is not asyncio.get_running_loop():
             return
         async with contextlib.AsyncExitStack() as cleanup:

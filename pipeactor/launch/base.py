@@ -78,6 +78,10 @@ class Launcher(abc.ABC):
         """How many ranks there is room for, or None if the user has to say."""
         return None
 
+    def _preload(self, topology: Topology, devices: int) -> Callable[[], None]:
+        """Begin whatever can go ahead of `_open`. Gives what ends all that was then not used."""
+        return lambda: None
+
     def _uses_accelerators(self) -> bool:
         """Whether it starts processes that may take accelerators of the caller's host."""
         return False

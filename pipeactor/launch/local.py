@@ -7,13 +7,15 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeactor.core.topology import Topology
 from pipeactor.launch import assignment, caller, environment, resources, tpu
 from pipeactor.launch.base import ExitInfo, Fleet, Launcher
+from pipeactor.launch.environment import Assignment
 from pipeactor.launch.folder import PrivateFolder
+from pipeactor.launch.preloading import Preloaded
 from pipeactor.launch.process import StageProcess
 from pipeactor.launch.waiting import until
 from pipeactor.transport.sockets import token
@@ -22,6 +24,7 @@ from pipeactor.worker.process import output
 
 _EXIT_CODE_SECONDS = 0.4
 _KILL_SECONDS = 2.0
+_MOST_RANKS_PRELOADED = 256  # the cut has not yet checked the number of stages
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,30 @@ class Local(Launcher):
     async def _open(self, topology: Topology, devices: int) -> Fleet:
         return _LocalFleet(self, topology, devices, await asyncio.to_thread(self._hardware))
 
+    def _preload(self, topology: Topology, devices: int) -> Callable[[], None]:
+        hardware = self._hardware()
+        # A TPU rank's environment names ports, which are chosen at the start.
+        if hardware.chips or topology.size > _MOST_RANKS_PRELOADED:
+            return lambda: None
+        try:
+            assignments = assignment.assign(hardware, topology, devices)
+            return Preloaded(
+                (
+                    self._environment(os.environ, each, "", _import_path()),
+                    assignment.cores_of(hardware, rank, len(assignments)),
+                )
+                for rank, each in enumerate(assignments[: os.cpu_count()])
+            ).close
+        except (ValueError, OSError):  # the start will meet it again, and raise it
+            return lambda: None
+
+    def _environment(
+        self, inherited: Mapping[str, str], own: Assignment, token: str, import_path: list[str]
+    ) -> dict[str, str]:
+        return environment.worker_environment(
+            inherited, self.env or {}, self.platform, own, token, import_path
+        )
+
     def _default_ranks(self, devices: int) -> int:
         return self._hardware().room(devices)
 
@@ -54,6 +81,11 @@ class Local(Launcher):
 
     def _hardware(self) -> resources.Hardware:
         return resources.detect({**os.environ, **(self.env or {})}, self.platform)
+
+
+def _import_path() -> list[str]:
+    """The ranks import what the caller can, such as the modules beside its script."""
+    return [os.path.abspath(folder) for folder in sys.path]
 
 
 class _LocalFleet(Fleet):
@@ -65,8 +97,7 @@ class _LocalFleet(Fleet):
         self._assignments = assignment.assign(hardware, topology, devices)
         # Kept, so that a replacement starts as the first did, whatever the caller changes.
         self._inherited = dict(os.environ)
-        # The ranks import what the caller can, such as the modules beside its script.
-        self._import_path = [os.path.abspath(folder) for folder in sys.path]
+        self._import_path = _import_path()
         self._folder = PrivateFolder()
         self.auth = SocketAuth(token.fresh(), folder=self._folder.path)
         self._processes: dict[int, StageProcess] = {}
@@ -95,17 +126,14 @@ class _LocalFleet(Fleet):
             if self._launches.get(rank) is launch:  # else it was we who ended it
                 self.on_exit(rank)
 
-        env = environment.worker_environment(
-            self._inherited,
-            self._launcher.env or {},
-            self._launcher.platform,
-            self._assignments[rank],
-            self.auth.token,
-            self._import_path,
+        env = self._launcher._environment(
+            self._inherited, self._assignments[rank], self.auth.token, self._import_path
         )
         cores = assignment.cores_of(self._hardware, rank, len(self._assignments))
         show = functools.partial(output.show, rank)
-        self._processes[rank] = StageProcess(rank, coordinator, env, show, on_exit, cores)
+        self._processes[rank] = StageProcess(
+            rank, coordinator, env, show, on_exit, cores, child=Preloaded.take(env, cores)
+        )
 
     async def resize(
         self, topology: Topology, moves: Mapping[int, int], gone: Sequence[int]

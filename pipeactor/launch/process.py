@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import selectors
 import signal
@@ -13,13 +14,35 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from pipeactor.launch.base import ExitInfo
+from pipeactor.transport.sockets import token
 from pipeactor.worker.process.output import STDERR, STDOUT
 
 STDERR_LINES = 40
 _LONGEST_LINE = 1 << 20
 _POLL_SECONDS = 0.1
+IDLE_SECONDS = 120
+"""How long a process waits to be told its rank."""
 # `-m pipeactor.stage`, but importing JAX is faster without the collector, which `main` turns on.
-_PROGRAM = "import gc; gc.disable(); from pipeactor.worker.process.main import main; main()"
+_PROGRAM = (
+    "import gc; gc.disable(); from pipeactor.worker.process.main import main_when_told; "
+    f"main_when_told({IDLE_SECONDS})"
+)
+
+
+def spawn(env: Mapping[str, str], cores: Sequence[int]) -> subprocess.Popen[bytes]:
+    """A child that imports what a rank needs, and then reads its arguments from its input."""
+    child = subprocess.Popen(
+        [sys.executable, "-u", "-P", "-c", _PROGRAM],
+        env=env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        process_group=0,  # Ctrl-C and Ctrl-Z in the terminal are for the caller alone
+    )
+    if cores and hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(child.pid, cores)
+    return child
 
 
 class StageProcess:
@@ -27,7 +50,8 @@ class StageProcess:
 
     `on_line(stream, line)` and `on_exit()` are called from a thread of its own.
 
-    If `tied`, the kernel kills the process when the thread that started it ends.
+    If `tied`, the kernel kills the process when the thread that started it ends. `child` is
+    one that `spawn` has already started with this environment.
     """
 
     def __init__(
@@ -40,23 +64,17 @@ class StageProcess:
         cores: Sequence[int] = (),
         *,
         tied: bool = False,
+        child: subprocess.Popen[bytes] | None = None,
     ) -> None:
         self._on_line, self._on_exit = on_line, on_exit
         self._stderr: deque[str] = deque(maxlen=STDERR_LINES)
         options = ["--rank", str(rank), "--coordinator", coordinator, "--parent", str(os.getpid())]
         options += ["--tied"] if tied else []
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", _PROGRAM, *options],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            process_group=0,  # Ctrl-C and Ctrl-Z in the terminal are for the caller alone
-        )
-        self.pid = self._process.pid
-        if cores and hasattr(os, "sched_setaffinity"):
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(self.pid, cores)
+        self._process = child = child or spawn(env, cores)
+        self.pid = child.pid
+        assert child.stdin
+        with contextlib.suppress(BrokenPipeError), child.stdin:  # the reader reports its end
+            child.stdin.write(json.dumps([options, env[token.VARIABLE]]).encode() + b"\n")
         self._reader = threading.Thread(target=self._read, name="pipeactor-output", daemon=True)
         self._reader.start()
 

@@ -6,8 +6,10 @@ import argparse
 import asyncio
 import faulthandler
 import gc
+import json
 import logging
 import os
+import select
 import signal
 import sys
 from collections.abc import Sequence
@@ -132,3 +134,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     descriptors.raise_limit()
     take_own_gpus()
     asyncio.run(serve(args))
+
+
+def main_when_told(seconds: float) -> None:
+    """For a launcher, which may start the process before it knows the arguments and the token."""
+    if not select.select([sys.stdin], [], [], seconds)[0] or not (line := sys.stdin.readline()):
+        leave("")
+    argv, os.environ[token.VARIABLE] = json.loads(line)
+    main(argv)
