@@ -1,6 +1,6 @@
 """A Llama-family model in plain JAX, written for one sequence. pipeactor cuts and batches it."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import pipeactor as pa
 
 Params = dict[str, Any]
 Cache = tuple[jax.Array, jax.Array]
-"""One block's keys and values, each (key-value heads, capacity, head size)."""
+"""One block's keys, (key-value heads, head size, capacity), and values, with those axes swapped."""
 
 
 class Sampling(NamedTuple):
@@ -42,13 +42,13 @@ def make_model(model: Checkpoint, capacity: int) -> pa.Model:
 
     def empty_caches() -> list[Cache]:
         shape = (model.kv_heads, capacity, model.head_size)
-        return [(jnp.zeros(shape, "f4"), jnp.zeros(shape, "f4")) for _ in range(model.depth)]
+        return [(jnp.zeros(shape, "f4").mT, jnp.zeros(shape, "f4")) for _ in range(model.depth)]
 
     def next_token(params: Params, span: Span, *, state: list[Cache]) -> tuple[Any, list[Cache]]:
         x, caches = params["embedding"][span.tokens], []
-        for weights, cache in zip(params["blocks"], state, strict=True):
-            x, cache = block(model, weights, x, cache, span.start)
-            caches.append(cache)
+        for weights, old in zip(params["blocks"], state, strict=True):
+            x, new = block(model, weights, x, old, span.start)
+            caches.append(new)
         logits = params["head"] @ rms_norm(model, params["norm"], x[span.length - 1])
         return sample(logits, span.sampling, span.start + span.length), caches
 
@@ -96,31 +96,37 @@ def rms_norm(model: Checkpoint, weight: jax.Array, x: jax.Array) -> jax.Array:
     return weight * (x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + model.epsilon))
 
 
-def rotate(model: Checkpoint, x: jax.Array, positions: jax.Array) -> jax.Array:
+@cache
+def rotary_table(head_size: int, theta: float, capacity: int) -> np.ndarray:
+    """Each position's cosines and sines. XLA would compute them anew for every head."""
+    rates = theta ** -np.linspace(0, 1, head_size // 2, endpoint=False)
+    angles = np.outer(np.arange(capacity, dtype=np.float32), rates.astype(np.float32))
+    return np.stack([np.cos(angles), np.sin(angles)])
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Rotary position embedding of (heads, tokens, head size)."""
-    rates = model.rope_theta ** -np.linspace(0, 1, model.head_size // 2, endpoint=False)
-    angles = positions[:, None] * rates.astype(np.float32)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 def block(
-    model: Checkpoint, params: Params, x: jax.Array, cache: Cache, start: jax.Array
+    model: Checkpoint, params: Params, x: jax.Array, past: Cache, start: jax.Array
 ) -> tuple[jax.Array, Cache]:
-    """`x` is (tokens, width). The cache holds the keys and values from before `start`."""
+    """`x` is (tokens, width). `past` holds the keys and values from before `start`."""
     count, size = len(x), model.head_size
     positions = start + jnp.arange(count)
     qkv = linear(params["qkv"], rms_norm(model, params["attention_norm"], x))
     qkv = qkv.reshape(count, -1, size).swapaxes(0, 1)
-    rotated, values = rotate(model, qkv[: -model.kv_heads], positions), qkv[-model.kv_heads :]
-    queries, keys = jnp.split(rotated, [model.heads])
-    keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, start, axis=1)
-    values = jax.lax.dynamic_update_slice_in_dim(cache[1], values, start, axis=1)
+    rotary = rotary_table(size, model.rope_theta, past[1].shape[1])
+    cos, sin = jax.lax.dynamic_slice_in_dim(rotary, start, count, axis=1)
+    queries, keys = jnp.split(rotate(qkv[: -model.kv_heads], cos, sin), [model.heads])
+    keys = jax.lax.dynamic_update_slice_in_dim(past[0], keys.mT, start, axis=2)
+    values = jax.lax.dynamic_update_slice_in_dim(past[1], qkv[-model.kv_heads :], start, axis=1)
 
     # Several heads of queries share each head of keys and values.
-    scores = jnp.einsum("hqd,hkd->hqk", queries.reshape(model.kv_heads, -1, size), keys)
-    visible = jnp.arange(keys.shape[1]) <= positions[:, None]
+    scores = jnp.einsum("hqd,hdk->hqk", queries.reshape(model.kv_heads, -1, size), keys)
+    visible = jnp.arange(values.shape[1]) <= positions[:, None]
     masked = jnp.where(visible, scores.reshape(model.heads, count, -1) * size**-0.5, -jnp.inf)
     attended = jnp.einsum("hqk,hkd->hqd", jax.nn.softmax(masked).reshape(scores.shape), values)
     x += linear(

@@ -1,4 +1,4 @@
-"""A Llama batched by hand in one JAX process, with the example's weights and products.
+"""A Llama batched by hand in one JAX process, with the example's weights and kernels.
 
 Each prompt is read alone, padded only to a multiple of 32, and attends only to itself. The caches
 live stacked and are donated. All prompts end at one column, so a step writes one slice in place.
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from llama_checkpoint import Checkpoint
-from llama_model import linear, load_params
+from llama_model import linear, load_params, rotary_table, rotate
 
 from benchmarks import serving
 from benchmarks.measure import Result, Settings, main
@@ -32,24 +32,19 @@ def forward(
 ) -> tuple[jax.Array, list[Any]]:
     """Each row's likeliest next token. `remember` gives all of a block's keys and values."""
     (rows, count), size = tokens.shape, model.head_size
-    rates = (model.rope_theta ** -(np.arange(0, size, 2) / size)).astype(np.float32)
-    angles = positions[:, None, :, None] * rates
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    table = jnp.asarray(rotary_table(size, model.rope_theta, model.max_length))
+    cos, sin = table[:, positions[:, None]]
 
     def norm(x: jax.Array, weight: jax.Array) -> jax.Array:
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + model.epsilon) * weight
-
-    def rope(x: jax.Array) -> jax.Array:
-        a, b = jnp.split(x, 2, -1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
     x, caches = params["embedding"][tokens.ravel()], []
     for index, w in enumerate(params["blocks"]):
         qkv = linear(w["qkv"], norm(x, w["attention_norm"])).reshape(rows, count, -1, size)
         q, k, v = jnp.split(qkv.swapaxes(1, 2), [model.heads, model.heads + model.kv_heads], 1)
-        caches.append(remember(index, (rope(k), v)))
+        caches.append(remember(index, (rotate(k, cos, sin).mT, v)))
         k, v = caches[-1]
-        scores = rope(q).reshape(rows, model.kv_heads, -1, size) @ k.mT
+        scores = rotate(q, cos, sin).reshape(rows, model.kv_heads, -1, size) @ k
         masked = jnp.where(visible, scores.reshape(*q.shape[:3], -1) * size**-0.5, -1e30)
         attended = (jax.nn.softmax(masked).reshape(scores.shape) @ v).reshape(q.shape)
         x += linear(w["out"], attended.swapaxes(1, 2).reshape(len(x), -1))
@@ -66,22 +61,25 @@ def prefill(model: Checkpoint, params: Any, tokens: jax.Array, padding: jax.Arra
     return forward(model, params, tokens[None], columns[None] - padding, visible, lambda _, kv: kv)
 
 
+def write(cache: Any, new: Any, row: Any, column: Any) -> Any:
+    """As in the example, a block's keys are stored transposed."""
+    starts = (row, 0, 0, column), (row, 0, column, 0)
+    return tuple(map(jax.lax.dynamic_update_slice, cache, new, starts))
+
+
 @partial(jax.jit, donate_argnums=0)
 def insert(caches: Any, new: Any, row: jax.Array) -> Any:
-    def write(cache: jax.Array, part: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice(cache, part, (row, 0, PROMPT_END - part.shape[2], 0))
-
-    return jax.tree.map(write, caches, new)
+    column = PROMPT_END - new[0][1].shape[2]
+    return [write(cache, part, row, column) for cache, part in zip(caches, new, strict=True)]
 
 
 def decode(
     model: Checkpoint, params: Any, caches: Any, tokens: jax.Array, starts: jax.Array, column: Any
 ) -> Any:
     def remember(index: int, new: Any) -> Any:
-        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=column, axis=2)
-        return jax.tree.map(write, caches[index], new)
+        return write(caches[index], new, 0, column)
 
-    columns, starts = jnp.arange(caches[0][0].shape[2]), starts[:, None]
+    columns, starts = jnp.arange(caches[0][1].shape[2]), starts[:, None]
     visible = ((columns >= starts) & (columns <= column))[:, None, None]
     return forward(model, params, tokens[:, None], column - starts, visible, remember)
 
@@ -110,7 +108,7 @@ def run(settings: Settings) -> Result:
     runs: dict[int, list[Reply]] = {}
     for clients in settings.clients:
         shape = (clients, model.kv_heads, serving.context(settings), model.head_size)
-        caches = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(model.depth)]
+        caches = [(jnp.zeros(shape).mT, jnp.zeros(shape)) for _ in range(model.depth)]
         for count in (3, settings.count):  # the first pass compiles
             runs[clients] = []
             for prompts in serving.waves(tokenizer, clients):
