@@ -15,14 +15,16 @@ _TRIALS, _RUNS_PER_RETRIAL = 3, 64
 _MESSAGE_SECONDS = 5e-4  # what a batch saves for each call besides the program's time
 _LEAST_GAIN = 1.1
 _LONGEST_SECONDS = 0.5
+_LARGEST_WEIGHT = 8
 _FORGETTING = 0.125  # of a call in flight, for each call that arrives
 
 
 class FairQueue(Generic[K, T]):
-    """Calls by kind. The kinds that have calls waiting share the stage's time about equally.
+    """Calls by kind, with weighted fair queueing among the kinds, and in order within each.
 
-    So a short call waits for one run of each other kind, however many of those are ahead of it.
-    Within a kind, the first to come is served first.
+    A kind's weight is the number of runs that it has waiting, up to a limit. So a backlog, such as
+    many new prompts, is cleared before much time goes to the half-empty batches beside it. Yet a
+    short call's wait does not grow with the number of long ones ahead of it.
     """
 
     def __init__(self) -> None:
@@ -31,6 +33,7 @@ class FairQueue(Generic[K, T]):
         """The seconds that a kind would have had, if it had always had calls waiting."""
         self._served: dict[K, float] = {}
         """The same clock for each kind. One that has been idle has saved nothing up."""
+        self._weight = 1
 
     def add(self, kind: K, call: T) -> None:
         if kind not in self.waiting:
@@ -43,6 +46,7 @@ class FairQueue(Generic[K, T]):
 
     def take(self, kind: K, count: int) -> list[T]:
         line = self.waiting[kind]
+        self._weight = min(math.ceil(len(line) / count), _LARGEST_WEIGHT)
         calls = [line.popleft() for _ in range(min(count, len(line)))]
         if not line:
             del self.waiting[kind]
@@ -50,7 +54,7 @@ class FairQueue(Generic[K, T]):
 
     def charge(self, kind: K, seconds: float) -> None:
         """Count a run of the calls that were taken last."""
-        start = self._served[kind]
+        start, seconds = self._served[kind], seconds / self._weight
         self._served[kind] = start + seconds
         self._now = max(self._now, start) + seconds / len({kind, *self.waiting})
         self._served = {

@@ -1,3 +1,5 @@
+import pytest
+
 from pipeactor.plan.batching import BatchSizes, Demand, FairQueue
 
 SECONDS = {"long": 1.0, "short": 0.01}
@@ -20,17 +22,33 @@ def test_short_calls_overtake_a_queue_of_long_ones():
     assert order[:52] == [("long", 0), *(("short", i) for i in range(50)), ("long", 1)]
 
 
-def test_an_endless_stream_of_short_calls_shares_the_time_with_long_ones():
+@pytest.mark.parametrize(
+    ("waiting", "ratio"),
+    [((2, 2), 1), ((6, 2), 3), ((500, 2), 4), ((2, 500), 1 / 4), ((50, 500), 1)],
+)
+def test_endless_streams_share_the_time_by_their_backlogs_up_to_a_limit(waiting, ratio):
     queue, spent = FairQueue(), dict.fromkeys(SECONDS, 0.0)
-    for _ in range(10):
-        queue.add("long", "long")
-    queue.add("short", "short")
-    while "long" in queue.waiting:
+    for kind, count in zip(SECONDS, waiting, strict=True):
+        for _ in range(count):
+            queue.add(kind, kind)
+    while sum(spent.values()) < 200:
         kind = serve(queue)
         spent[kind] += SECONDS[kind]
+        queue.add(kind, kind)
+    assert spent["long"] / spent["short"] == pytest.approx(ratio, rel=0.1)
+
+
+def test_a_lone_short_call_waits_for_few_of_many_long_ones():
+    queue = FairQueue()
+    for _ in range(500):
+        queue.add("long", "long")
+    queue.add("short", "short")
+    order = ""
+    while "long" in queue.waiting:
+        order += (kind := serve(queue, {"long": 1.0, "short": 0.3}.get))[0]
         if kind == "short":
-            queue.add("short", "short")
-    assert 4 < spent["short"] < 11
+            queue.add(kind, kind)
+    assert max(map(len, order.split("s"))) == 3  # eight times as long as its own run, rounded up
 
 
 def test_ever_new_kinds_do_not_starve_one_that_has_had_its_turn():
