@@ -190,24 +190,36 @@ async def tracing(workload: Settings, rounds: int, scratch: Path) -> None:
 
 async def batching(workload: Settings, rounds: int, scratch: Path) -> None:
     """The chain with batching on and off, in turns: a lone call, and 8 in flight."""
-    async with (
-        pa.Pipeline(increment_layers(), stages=2) as on,
-        pa.Pipeline(increment_layers(), stages=2, max_batch=1) as off,
-    ):
-        for size, callers in itertools.product((1 << 10, 1 << 20), (1, 8)):
+    cases = list(itertools.product((1 << 10, 1 << 20), (1, 8)))
+    # Two equal pipelines can differ by several percent for life, so each round starts new ones.
+    measured = [await _on_and_off(cases, on_first=bool(turn % 2)) for turn in range(rounds)]
+    for (size, callers), pairs in zip(cases, zip(*measured, strict=True), strict=True):
+        changes = [on / off - 1 for on, off in pairs]
+        print(
+            f"  {size_label(size)}, {callers} in flight  "
+            f"off {median(off for _, off in pairs):.3f} ms per call, on: {median(changes):+.1%} "
+            f"({min(changes):+.1%} to {max(changes):+.1%})"
+        )
+
+
+async def _on_and_off(cases: list[tuple[int, int]], on_first: bool) -> list[tuple[float, ...]]:
+    """For each size and number of callers, a call's milliseconds with batching and without."""
+    on, off = (pa.Pipeline(increment_layers(), stages=2, max_batch=most) for most in (32, 1))
+    results = []
+
+    async def caller(pipe: pa.Pipeline, x: Any) -> None:
+        for _ in range(10):
+            await pipe(x)
+
+    async with on if on_first else off, off if on_first else on:
+        for size, callers in cases:
             x, times = payload(size), {on: [], off: []}
-
-            async def caller(pipe: pa.Pipeline, x: Any = x) -> None:
-                for _ in range(10):
-                    await pipe(x)
-
-            for pipe in [on, off, off, on] * 8 * rounds:
+            for pipe in [on, off, off, on] * (64 // callers):
                 for _ in (laps := Laps(1, warmup=0)):
-                    await asyncio.gather(*(caller(pipe) for _ in range(callers)))
+                    await asyncio.gather(*(caller(pipe, x) for _ in range(callers)))
                 times[pipe] += laps.seconds
-            on_ms, off_ms = (100 * median(times[pipe]) / callers for pipe in (on, off))
-            figures = f"off {off_ms:.3f} ms per call, on {on_ms:.3f} ms: {on_ms / off_ms - 1:+.1%}"
-            print(f"  {size_label(size)}, {callers} in flight  {figures}")
+            results.append(tuple(100 * median(times[pipe]) / callers for pipe in (on, off)))
+    return results
 
 
 def main() -> None:
