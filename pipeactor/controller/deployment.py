@@ -82,6 +82,7 @@ class Deployment:
         self.route: Route = to_first_chunk if model is None else model.route
         self._entries: dict[int, Entry] = {}
         self._checksums: dict[int, int] = {}
+        self.ranks_with = functools.cache(self._ranks_with)
         self.stacks = stacking.StackSizes(self)
         self._may_stack = (
             self.train_config is not None
@@ -90,7 +91,7 @@ class Deployment:
             and all(layer.jit and layer.state is None for layer in layers)
         )
 
-    def ranks_with(self, chunk: int, replica: int) -> list[int]:
+    def _ranks_with(self, chunk: int, replica: int) -> list[int]:
         topology = self.driver.topology
         return topology.peers(topology.rank(self.partition.chunk_stages[chunk], replica), "shards")
 

@@ -52,8 +52,6 @@ class Inference:
         self.driver, self.recovery, self.timeout = deployment.driver, recovery, timeout
         self.admission, self._deployment = admission, deployment
         replicas = range(self.driver.topology.replicas)
-        self._entrances: dict[tuple[int, int], list[int]] = {}
-        self._partition = deployment.partition
         self._load = [0 for _ in replicas]
         """By replica, its calls and its open sequences."""
         self._in_flight = [0 for _ in replicas]
@@ -72,13 +70,6 @@ class Inference:
         if deployment.route is not to_first_chunk and deployment.train_config is not None:
             packed.route, packed.x = deployment.route, copy.deepcopy(x) if keep else x
         return packed
-
-    def _ranks_with(self, chunk: int, replica: int) -> list[int]:
-        if self._partition is not self._deployment.partition:
-            self._partition, self._entrances = self._deployment.partition, {}
-        if (chunk, replica) not in self._entrances:
-            self._entrances[chunk, replica] = self._deployment.ranks_with(chunk, replica)
-        return self._entrances[chunk, replica]
 
     def _block(self, for_result: bool) -> Block | None:
         pool = self._deployment.pool
@@ -142,7 +133,7 @@ class Inference:
                 messages = [
                     Outgoing(rank, Data(id, (CALLER, chunk, 0)) if chunk else record, payload)
                     for chunk, payload in packed.items()
-                    for rank in self._ranks_with(chunk, replica)
+                    for rank in self._deployment.ranks_with(chunk, replica)
                 ]
                 driver.request(id, Mode.CALL, messages, on_finish)
                 _, replies, error, _ = await finished

@@ -36,14 +36,6 @@ class Chunk(ModelLayer):
 
     cut: Cut
 
-    @property
-    def params_layout(self) -> Layout:
-        return self.cut.params
-
-    @property
-    def state_layout(self) -> Layout | None:
-        return self.cut.state
-
 
 def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Chunk]:
     """Each chunk refers to its own arrays alone, so only those are pickled with it."""

@@ -57,10 +57,6 @@ class Partition:
         return len(self.chunk_stages)
 
     @property
-    def has_shortcuts(self) -> bool:
-        return len(self.edges) > self.chunks
-
-    @property
     def layer_stages(self) -> list[int]:
         return [stage for chunk, stage in enumerate(self.chunk_stages) for _ in self.layers(chunk)]
 
