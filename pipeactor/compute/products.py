@@ -14,7 +14,7 @@ from pipeactor.compute.slicing.bodies import bodies
 
 # Before 0.12.1, XLA's fast kernels take no product that sums over its first operand's rows. The
 # others can be half as fast, so a transposed copy pays, unless the product is small.
-_WANTS_ROWS_FIRST = jax.__version_info__ < (0, 12, 1)
+_WANTS_ROWS_FIRST = jax.version.__version_info__ < (0, 12, 1)
 _LEAST_TERMS, _LEAST_COLUMNS = 64, 128
 
 
