@@ -1,9 +1,10 @@
 """Benchmark pipeactor beside its peers.
 
-Every contender runs in fresh processes, in turn, on the same cores. Tables give the median of
-the rounds, but those of the "fastest" give the best. A lead above 1 means that pipeactor is that
-many times better than the row's contender. A pipeline's share of ideal is its speed-up over its own
-framework on one core, as a share of the most that its schedule allows.
+Every contender runs in fresh processes on the same cores, one at a time. In training and serving
+they take several turns in each round. Tables give the median of the rounds, but those of the
+"fastest" give the best. A lead above 1 means that pipeactor is that many times better than the
+row's contender. A pipeline's share of ideal is its speed-up over its own framework on one core, as
+a share of the most that its schedule allows.
 The exit status is 1 if a contender fails, or computes another result than the rest.
 """
 
@@ -20,7 +21,7 @@ from pathlib import Path
 from benchmarks import baseline, report, runner
 from benchmarks.machine import find_gpus
 from benchmarks.plan import Comparison, Contender
-from benchmarks.sections import CHAT_MODEL, CLIENTS, comparisons
+from benchmarks.sections import CHAT_MODEL, CLIENTS, TURNS, comparisons
 
 
 def counts(text: str) -> list[int]:
@@ -59,6 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
         "to run only some of those, name them in --contenders",
     )
     add("--rounds", type=int, default=3, help="runs of each contender (default: 3)")
+    add("--turns", type=int, default=TURNS, help=f"timed loops in a run (default: {TURNS})")
     add("--length", type=float, default=1.0, help="make each timed loop this many times longer")
     add(
         "--json",
@@ -70,7 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--model", type=name_or_folder, default=CHAT_MODEL, help="for `serve`: another Llama")
     add("--cpu", action="store_true", help="leave the GPUs unused")
     add("--tiny", action="store_true", help="tiny workloads, to check that everything runs")
-    add("--timeout", type=float, default=600.0, help="seconds for one run (default: 600)")
+    add("--timeout", type=float, default=600.0, help="seconds for one turn (default: 600)")
     return parser
 
 
@@ -83,7 +85,7 @@ def select(args: argparse.Namespace, exported: Path) -> list[Comparison]:
             return any(fnmatchcase(contender.name, pattern) for pattern in patterns)
         return args.all or not contender.extra
 
-    chosen = comparisons(args.length, args.tiny, args.clients, args.model)
+    chosen = comparisons(args.length, args.tiny, args.clients, args.model, args.turns)
     for name in args.sections:
         if not any(is_section(each, name) for each in chosen):
             known = ", ".join(each.section for each in chosen)
@@ -110,7 +112,7 @@ def main(exported: Path) -> int:
     args = parser.parse_intermixed_args()
     if sys.platform != "linux":
         parser.error("the benchmark pins processes to cores, which needs Linux")
-    for name in ("rounds", "length", "timeout"):
+    for name in ("rounds", "turns", "length", "timeout"):
         if not 0 < getattr(args, name) < math.inf:
             parser.error(f"--{name} must be a positive number")
     gpus = [] if args.cpu else find_gpus()

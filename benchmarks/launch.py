@@ -1,15 +1,18 @@
-"""Run one contender once, in fresh processes, and leave none behind."""
+"""Run one contender once, turn by turn, in fresh processes, and leave none behind."""
 
 import contextlib
 import functools
 import importlib.util
 import json
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +55,8 @@ def reason_to_skip(contender: Contender, gpus: list[str]) -> str | None:
 
 def launch(
     contender: Contender, workload: dict[str, Any], gpus: list[str], timeout: float
-) -> Result:
+) -> Generator[Result | None]:
+    """None after each of its turns but the last, and then its result."""
     source = contender.source or ROOT
     env = {
         **os.environ,
@@ -69,12 +73,14 @@ def launch(
         log = stack.enter_context(open(scratch / "log", "ab"))
         settings = workload | contender.options
         settings |= {"scratch": str(scratch), "launched": time.monotonic()}
-        processes = []
+        processes, sockets = [], []
         for rank in range(contender.ranks):
+            ours, theirs = map(stack.enter_context, socket.socketpair())
+            sockets.append(ours)
             command = [
                 *_placement(contender, rank, gpus),
                 *(sys.executable, "-m", f"benchmarks.contenders.{contender.module}"),
-                json.dumps(settings | {"rank": rank}),
+                json.dumps(settings | {"rank": rank, "runner": theirs.fileno()}),
             ]
             processes.append(
                 subprocess.Popen(
@@ -85,13 +91,20 @@ def launch(
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
+                    pass_fds=[theirs.fileno()],
                 )
             )
             stack.callback(_end_group, processes[-1])
-        if problem := _wait(processes, timeout):
+        try:
+            while _wait_for_pause(processes, sockets, timeout):
+                yield None
+                for each in sockets:
+                    each.send(each.recv(1))
+        except ContenderFailed as problem:
             tail = (scratch / "log").read_text(errors="replace").splitlines()[-30:]
-            raise ContenderFailed("\n".join([problem, *tail]))
-        return Result(**json.loads((scratch / "result.json").read_text()))
+            raise ContenderFailed("\n".join([str(problem), *tail])) from None
+        result = Result(**json.loads((scratch / "result.json").read_text()))
+    yield result
 
 
 def _placement(contender: Contender, rank: int, gpus: list[str]) -> list[str]:
@@ -107,17 +120,21 @@ def _placement(contender: Contender, rank: int, gpus: list[str]) -> list[str]:
     return []
 
 
-def _wait(processes: list[subprocess.Popen], timeout: float) -> str | None:
-    """What went wrong, as soon as anything does: a rank may wait for ever for a failed one."""
+def _wait_for_pause(
+    processes: list[subprocess.Popen], sockets: list[socket.socket], timeout: float
+) -> bool:
+    """False if all ranks end instead. It raises at once, since one may wait for a failed one."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         statuses = [process.poll() for process in processes]
         if failure := next(filter(None, statuses), None):
-            return f"exited with status {failure}"
+            raise ContenderFailed(f"exited with status {failure}")
         if None not in statuses:
-            return None
+            return False
+        if len(select.select(sockets, [], [], 0)[0]) == len(sockets):
+            return True
         time.sleep(0.1)
-    return f"no result after {timeout:g} s"
+    raise ContenderFailed(f"no result after {timeout:g} s")
 
 
 def _end_group(process: subprocess.Popen) -> None:

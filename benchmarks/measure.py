@@ -1,6 +1,7 @@
 """A contender's side of a run: its settings, its clocks and its result."""
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -10,8 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 # The section's workload and the contender's options, and from the runner: `rank`, `scratch`
-# (a folder for this run) and `launched`. `main` adds `imported`. Both times are on the
-# monotonic clock, which all processes share.
+# (a folder for this run), `runner` (a socket's descriptor) and `launched`. `main` adds `imported`.
+# Both times are on the monotonic clock, which all processes share.
 Settings = SimpleNamespace
 
 
@@ -20,6 +21,12 @@ class Result:
     metrics: dict[str, float] = field(default_factory=dict)
     # What was computed. All contenders on one workload must agree on it.
     answer: list[float] = field(default_factory=list)
+
+
+def pause(settings: Settings) -> None:
+    """Leave the cores to the other contenders until this one's next turn. Every rank calls it."""
+    os.write(settings.runner, b".")
+    os.read(settings.runner, 1)
 
 
 class Laps:
@@ -46,7 +53,10 @@ class Laps:
 
 
 class TrainingLog(Laps):
-    """Laps of training steps, with their losses and the time to the first one."""
+    """Laps of training steps, with their losses and the time to the first one.
+
+    Each turn has its own warm-up, since a step may leave its update to the start of the next.
+    """
 
     # Later losses drift apart by rounding alone.
     COMPARED_LOSSES = 3
@@ -56,6 +66,12 @@ class TrainingLog(Laps):
         self.settings = settings
         self.losses: list[float] = []
         self.first_loss_at = 0.0
+
+    def __iter__(self) -> Iterator[None]:
+        for turn in range(self.settings.turns):
+            if turn:
+                pause(self.settings)
+            yield from super().__iter__()
 
     def record(self, loss: float) -> None:
         if not self.losses:

@@ -18,6 +18,7 @@ def comparisons(tiny: bool) -> list[Comparison]:
     width, rows = (16, 2) if tiny else (512, 128)
     # A rank's heap grows for about three steps, which are slower by their page faults.
     large = {"blocks": 8, "width": width, "rows": rows, "microbatches": 16, "count": 4, "warmup": 3}
+    large |= {"turns": 1}
     times = [Metric("step", "ms"), Metric("fastest step", "ms", best=True)]
     one_core = Contender("jax-one-core", "train_jax", {"whole_batch": False}, one_core=True)
     two = [replicas("replicas", 2), one_core]

@@ -3,8 +3,9 @@
 import json
 import math
 import sys
-import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -59,21 +60,43 @@ def _run_together(
 
     for number in range(1 if first.once else rounds):
         # Back and forth, so that a drift in the machine's speed favours nobody.
-        for contender in reversed(contenders) if number % 2 else contenders:
-            record = records[contender.name]
-            if record.skipped or record.failed:
-                continue
-            label = f"{first.section}, round {number + 1}: {contender.name}"
-            print(label, end="", file=sys.stderr, flush=True)
-            started = time.monotonic()
-            try:
-                record.results.append(launch(contender, first.workload, gpus, timeout))
-                figures = ", ".join(f"{k} {v:.4g}" for k, v in record.results[-1].metrics.items())
-            except ContenderFailed as error:
-                record.failed, figures = str(error), "FAILED"
-            print(f" ({time.monotonic() - started:.0f} s): {figures}", file=sys.stderr)
+        order = reversed(contenders) if number % 2 else contenders
+        runs = {
+            each.name: launch(each, first.workload, gpus, timeout)
+            for each in order
+            if not (records[each.name].skipped or records[each.name].failed)
+        }
+        # A paused contender would keep its GPU's memory.
+        for name, end in take_turns(runs, interleave=not gpus):
+            if isinstance(end, Result):
+                records[name].results.append(end)
+                figures = ", ".join(f"{k} {v:.4g}" for k, v in end.metrics.items())
+            else:
+                records[name].failed, figures = str(end), "FAILED"
+            print(f"{first.section}, round {number + 1}: {name}: {figures}", file=sys.stderr)
             yield from outcomes(finished=False)
     yield from outcomes(finished=True)
+
+
+def take_turns(
+    runs: dict[str, Generator[Result | None]], interleave: bool
+) -> Iterator[tuple[str, Result | ContenderFailed]]:
+    """How each run ends. Interleaved, they all meet the same slow and fast spells of a machine."""
+    line = deque(runs)
+    with ExitStack() as stack:
+        for each in runs.values():
+            stack.callback(each.close)
+        while line:
+            name = line.popleft()
+            try:
+                result = next(runs[name])
+            except ContenderFailed as error:
+                yield name, error
+                continue
+            if result is None:
+                line.insert(len(line) if interleave else 0, name)
+            else:
+                yield name, result
 
 
 def disagreements(records: dict[str, Record], tolerance: float) -> list[str]:

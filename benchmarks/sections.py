@@ -10,6 +10,7 @@ from pipeactor.launch.environment import CPU_DEFAULTS
 
 KIB, MIB = 1 << 10, 1 << 20
 CLIENTS, CHAT_MODEL = (1, 8, 32), "HuggingFaceTB/SmolLM2-135M-Instruct"
+TURNS = 3
 ONE_CORE = "jax-one-core"
 PLAIN = {"schedule": "1f1b", "restarts": 0, "snapshot_every": 100, "trace": False}
 
@@ -158,6 +159,7 @@ def comparisons(
     tiny: bool = False,
     clients: Sequence[int] = CLIENTS,
     chat_model: str = CHAT_MODEL,
+    turns: int = TURNS,
 ) -> list[Comparison]:
     """`length` multiplies every timed loop. `tiny` shrinks the work, to check that it runs."""
 
@@ -172,12 +174,13 @@ def comparisons(
     def sizes(counts: dict[int, int]) -> list[tuple[int, int]]:
         return [(size, count(n)) for size, n in counts.items() if size <= MIB or not tiny]
 
-    small = model(64, 8) | {"count": count(100), "warmup": 1 if tiny else 10}
-    large = model(512, 128) | {"count": count(3), "warmup": 1}
-    transformer = model(256, 1) | {"count": count(3), "warmup": 1}
+    small = model(64, 8) | {"count": count(40), "warmup": 1 if tiny else 10, "turns": turns}
+    large = model(512, 128) | {"count": count(2), "warmup": 1, "turns": turns}
+    transformer = model(256, 1) | {"count": count(2), "warmup": 1, "turns": turns}
     transformer |= {"tokens": 8, "vocabulary": 64} if tiny else {"tokens": 128, "vocabulary": 8192}
     calls = sizes({KIB: 300, MIB: 80, 16 * MIB: 16})
     reductions = sizes({4: 300, MIB: 100, 64 * MIB: 8})
+    replies = {"count": max(2, count(64)), "turns": turns}
     steps = [Metric("step", "ms", ideal=True), Metric("fastest step", "ms", best=True, ideal=True)]
     return [
         Comparison(
@@ -258,7 +261,7 @@ def comparisons(
         Comparison(
             "serve",
             f"Serving {chat_model} in float32, with prompts of 8 to 96 tokens",
-            {"model": chat_model, "clients": list(clients), "count": max(2, count(64))},
+            {"model": chat_model, "clients": list(clients)} | replies,
             SERVE,
             [
                 Metric(serving.label(figure, each), unit)

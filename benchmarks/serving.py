@@ -1,6 +1,7 @@
 """The requests of the serving benchmark, and the figures that come from their tokens' times."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import Result, Settings
+from benchmarks.measure import Result, Settings, pause
 
 TEXT = Path(__file__).parents[1] / "pipeactor" / "demo" / "story.txt"
 PROMPT_LENGTHS = [12, 40, 24, 96, 16, 64, 8, 32]
@@ -34,6 +35,10 @@ class Reply:
         self.times.append(time.perf_counter())
 
 
+Runs = dict[int, list[list[Reply]]]
+"""By the number of clients, the replies of each turn."""
+
+
 def waves(tokenizer: Any, clients: int) -> list[list[list[int]]]:
     """Prompts, one for each client in each wave. A client sends its next when it has its reply."""
     text = tokenizer.encode(TEXT.read_text()).ids
@@ -54,14 +59,26 @@ def label(figure: str, clients: int) -> str:
     return f"{figure}, {clients} client{'s' * (clients > 1)}"
 
 
-def result(runs: dict[int, list[Reply]]) -> Result:
-    """From the replies at each number of clients."""
-    metrics = {}
-    for clients, replies in runs.items():
-        times = np.array([reply.times for reply in replies])
-        waits = 1000 * np.diff(times)
-        first, between = waits[:, 0], waits[:, 1:]
-        values = [waits.size / np.ptp(times), *np.percentile(first, [50, 99])]
-        values += [*np.percentile(between, [50, 99])]
-        metrics |= {label(name, clients): float(v) for name, v in zip(FIGURES, values, strict=True)}
-    return Result(metrics, [t for replies in runs.values() for r in replies for t in r.tokens])
+def turns(settings: Settings) -> Iterator[None]:
+    """The passes over the requests for one number of clients."""
+    for _ in range(settings.turns):
+        pause(settings)
+        yield
+
+
+def figures(replies: list[Reply]) -> list[float]:
+    """Those of one turn, in the order of `FIGURES`."""
+    times = np.array([reply.times for reply in replies])
+    waits = 1000 * np.diff(times)
+    first, between = (np.percentile(each, [50, 99]) for each in (waits[:, 0], waits[:, 1:]))
+    return [waits.size / np.ptp(times), *first, *between]
+
+
+def result(runs: Runs) -> Result:
+    """Each figure is the median of its turns."""
+    made = Result()
+    for clients, by_turn in runs.items():
+        values = np.median([figures(replies) for replies in by_turn], axis=0).tolist()
+        made.metrics |= {label(name, clients): v for name, v in zip(FIGURES, values, strict=True)}
+        made.answer += [token for replies in by_turn for reply in replies for token in reply.tokens]
+    return made

@@ -10,6 +10,7 @@ from benchmarks.__main__ import make_parser, select
 from benchmarks.launch import ROOT, ContenderFailed, launch
 from benchmarks.measure import Result, Settings
 from benchmarks.plan import Comparison, Contender, Metric
+from benchmarks.sections import TURNS
 from tests.examples import tiny_llama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
@@ -85,12 +86,12 @@ def test_the_servers_write_the_same_tokens(tmp_path):
     _, found = answers("serve", contenders, tmp_path, "--model", model, "--clients", "1,3")
     ours, unbatched, by_hand = found
     assert ours == unbatched == by_hand
-    assert len(ours) == (4 + 6) * 2 and len(set(ours)) > 5
+    assert len(ours) == (4 + 6) * 2 * TURNS and len(set(ours)) > 5
 
 
 def test_the_serving_figures_come_from_the_times_of_the_tokens():
     replies = [serving.Reply([1, 2, 3], [5, 6, 6.1, 6.2]), serving.Reply([4, 5, 6], [5, 7, 7.1, 8])]
-    result = serving.result({2: replies})
+    result = serving.result({2: [replies]})
     assert result.answer == [1, 2, 3, 4, 5, 6]
     assert result.metrics == pytest.approx(
         {
@@ -130,7 +131,7 @@ def test_a_baseline_imports_the_package_of_its_revision(tmp_path, monkeypatch):
     exported.mkdir()
     baseline.export("HEAD", exported)
     with pytest.raises(ContenderFailed, match="old pipeactor"):
-        launch(Contender("baseline", "chain_pipeactor", source=exported), {}, [], timeout=60)
+        next(launch(Contender("baseline", "chain_pipeactor", source=exported), {}, [], timeout=60))
 
 
 @pytest.mark.parametrize(
@@ -153,11 +154,30 @@ def test_the_share_of_the_ideal_is_against_one_core(options, unit, figures, cell
 
 
 def test_figures_are_given_after_every_run(monkeypatch):
-    monkeypatch.setattr(runner, "launch", lambda *_: Result({"m": 1.0}))
+    monkeypatch.setattr(runner, "launch", lambda *_: (Result({"m": 1.0}) for _ in "1"))
     comparison = Comparison("section", "Title", {}, [Contender("a", "")], [Metric("m", "ms")])
     outcomes = runner.run([comparison], rounds=2, gpus=[], timeout=1)
     seen = [(len(each.records["a"].results), each.finished) for each in outcomes]
     assert seen == [(1, False), (2, False), (2, True)]
+
+
+@pytest.mark.parametrize(("interleave", "order"), [(True, "abcabca"), (False, "aaabbcc")])
+def test_contenders_take_turns_and_outlast_one_that_fails(interleave, order):
+    taken = []
+
+    def contender(name, pauses, end):
+        for _ in range(pauses):
+            taken.append(name)
+            yield None
+        taken.append(name)
+        if isinstance(end, Exception):
+            raise end
+        yield end
+
+    ends = {"a": Result({"m": 1}), "b": ContenderFailed(), "c": Result({"m": 2})}
+    runs = {name: contender(name, 1 + (name == "a"), end) for name, end in ends.items()}
+    assert dict(runner.take_turns(runs, interleave)) == ends
+    assert "".join(taken) == order
 
 
 @pytest.mark.parametrize("wrong", [[1.0, 2.1], [1.0], [1.0, float("nan")]])

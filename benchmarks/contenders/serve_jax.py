@@ -105,15 +105,18 @@ def run(settings: Settings) -> Result:
                 reply.add(token)
         return caches, replies
 
-    runs: dict[int, list[Reply]] = {}
+    runs: serving.Runs = {}
     for clients in settings.clients:
         shape = (clients, model.kv_heads, serving.context(settings), model.head_size)
         caches = [(jnp.zeros(shape).mT, jnp.zeros(shape)) for _ in range(model.depth)]
-        for count in (3, settings.count):  # the first pass compiles
-            runs[clients] = []
-            for prompts in serving.waves(tokenizer, clients):
-                caches, replies = serve(caches, prompts, count)
-                runs[clients] += replies
+        waves, runs[clients] = serving.waves(tokenizer, clients), []
+        for prompts in waves:
+            caches, _ = serve(caches, prompts, 3)  # to compile
+        for _ in serving.turns(settings):
+            runs[clients].append([])
+            for prompts in waves:
+                caches, replies = serve(caches, prompts, settings.count)
+                runs[clients][-1] += replies
     return serving.result(runs)
 
 

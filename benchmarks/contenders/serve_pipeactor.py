@@ -55,7 +55,9 @@ async def run(settings: Settings) -> Result:
                 if compiled == before:
                     break
             old = (await pipe.stats())[-1]
-            runs[clients] = await serve(pipe, waves, settings.count)
+            runs[clients] = [
+                await serve(pipe, waves, settings.count) for _ in serving.turns(settings)
+            ]
             new = (await pipe.stats())[-1]
             batch = (new.calls - old.calls) / (new.programs - old.programs)
             notes[serving.label("mean batch", clients)] = batch

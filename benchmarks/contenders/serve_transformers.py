@@ -53,7 +53,10 @@ def run(settings: Settings) -> Result:
     for clients in settings.clients:
         waves = serving.waves(tokenizer, clients)
         serve(model, waves[0], 2)
-        runs[clients] = [reply for wave in waves for reply in serve(model, wave, settings.count)]
+        runs[clients] = [
+            [reply for wave in waves for reply in serve(model, wave, settings.count)]
+            for _ in serving.turns(settings)
+        ]
     return serving.result(runs)
 
 
