@@ -96,12 +96,18 @@ class BatchPrograms:
         self._padding: defaultdict[Any, list[jax.Array]] = defaultdict(list)
         self._clock: tuple[float, float | None] = 0.0, None
         """The seconds of the finished compilations, and the start of one that is under way."""
+        self._compiled_at = 0.0
 
     @property
     def compile_seconds(self) -> float:
         """From any thread."""
         total, start = self._clock
         return total if start is None else total + time.perf_counter() - start
+
+    def record(self, kind: CallKind, size: int, start: float) -> None:
+        """Note the time of a run that has just ended."""
+        disturbed = self._clock[1] is not None or self._compiled_at > start
+        kind.sizes.record(size, time.perf_counter() - start, disturbed=disturbed)
 
     def choose(self, kind: CallKind, waiting: int, arrays: Sequence[Any]) -> int:
         """A size that is ready. If another would be better, that may begin to compile."""
@@ -124,6 +130,7 @@ class BatchPrograms:
             with settings.applied_to_thread(current), jax.default_device(self._placement.device):
                 compiled = kind.compile(size, shapes)
         finally:
+            self._compiled_at = time.perf_counter()
             self._clock = self.compile_seconds, None
         if (use := compiled.memory_analysis()) is not None:
             needed = use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes

@@ -98,13 +98,14 @@ class BatchSizes:
         self._runs: Counter[int] = Counter()
         self._choices: dict[tuple[int, frozenset[int], int], int] = {}
 
-    def record(self, size: int, seconds: float) -> None:
+    def record(self, size: int, seconds: float, *, disturbed: bool = False) -> None:
+        """A `disturbed` run shared its cores, so it can win a size's trial but not lose it."""
         # A batch must make up for the delay of its first call.
         seconds = (seconds + _MESSAGE_SECONDS) * (_LEAST_GAIN if size > 1 else 1)
         if seconds < self._seconds.get(size, math.inf):
             self._seconds[size] = seconds
             self._choices.clear()
-        self._runs[size] += 1
+        self._runs[size] += not disturbed
 
     def choose(self, waiting: int) -> int:
         """The ready size that gets through that many calls fastest, or one that is on trial."""

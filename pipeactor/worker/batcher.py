@@ -113,7 +113,7 @@ class Batcher:
         except Exception as error:
             self.programs.give_up(kind, size, error)
             return None
-        kind.sizes.record(size, time.perf_counter() - start)
+        self.programs.record(kind, size, start)
         return [
             kind.group.outputs(kind.traced.layouts, iter(own), each.next.call)
             for each, own in zip(batch, results, strict=True)
@@ -126,7 +126,7 @@ class Batcher:
         start = time.perf_counter()
         y = segment.launch(waiting.traced, waiting.arrays, call)
         if isinstance(kind, CallKind):
-            kind.sizes.record(1, time.perf_counter() - start)
+            self.programs.record(kind, 1, start)
         return y
 
     def _count(self, batch: Sequence[_Waiting]) -> None:

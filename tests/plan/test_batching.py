@@ -102,6 +102,16 @@ def test_a_new_size_is_tried_and_kept_only_if_it_pays():
     assert measured({1: 0.4, 2: 0.45}).missing(32) == 4
 
 
+def test_a_size_does_not_lose_its_trial_while_another_compiles():
+    sizes = measured({1: 0.1})
+    sizes.ready.add(2)
+    for _ in range(10):
+        sizes.record(2, 0.3, disturbed=True)
+    for _ in range(10):
+        assert sizes.choose(2) == 2
+        sizes.record(2, 0.15)
+
+
 def test_a_batch_is_padded_rather_than_split_and_no_trial_splits_it():
     sizes = measured({1: 0.024, 2: 0.037, 4: 0.04, 8: 0.055})
     for _ in range(640):
