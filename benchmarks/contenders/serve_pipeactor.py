@@ -12,7 +12,7 @@ from benchmarks.machine import cpu_seconds
 from benchmarks.measure import Result, Settings, main
 from benchmarks.serving import Reply
 
-MOST_WARMUPS = 6
+MOST_WARMUPS = 16  # a pass may find only one more size for each stage to compile
 
 
 async def serve(pipe: pa.Pipeline, waves: list[list[list[int]]], count: int) -> list[Reply]:
