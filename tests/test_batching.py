@@ -163,6 +163,7 @@ async def test_a_failed_cancelled_or_late_call_leaves_its_neighbours_right():
             assert_close(ys, [expected[1]] * 5, atol=1e-5)
 
 
+@pytest.mark.quick
 async def test_a_check_or_an_effect_runs_call_by_call_beside_a_stage_that_batches():
     seen = []
 

@@ -201,7 +201,10 @@ async def test_hoisted_casts_follow_the_weights_from_step_to_step(schedule):
     assert_close(found, losses, rtol=2e-3)
 
 
-@pytest.mark.parametrize("schedule", [pytest.param("1f1b", marks=pytest.mark.full), "zb-v"])
+@pytest.mark.parametrize(
+    "schedule",
+    [pytest.param("1f1b", marks=pytest.mark.full), pytest.param("zb-v", marks=pytest.mark.quick)],
+)
 async def test_dispatching_ahead_gives_the_same_bits_and_names_who_failed(schedule, monkeypatch):
     def check(x):
         if np.isinf(x).any():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from pipeactor.compute.compiler import Compilation, has_failed
 from pipeactor.compute.placement import Placement
@@ -95,18 +96,26 @@ class Program:
         self.out_shardings, self.donate, self.frugal = out_shardings, donate, frugal
         self._compilation: Compilation | None = None
         self._compiled: Any = None
-        self._awaited: int | None = None
+        self._calls_back = False
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """Run to completion, so that an error belongs to this call and a span covers the work."""
         results = self.launch(args)
-        for result in results[: self._awaited]:
+        for result in results:
             result.block_until_ready()
+            if result.size:  # those that hold data are all ready, or have all failed, together
+                break
         return results
 
     def launch(self, args: Sequence[Any]) -> list[Any]:
         compiled = self._compiled or self.compile(args)
-        self.context.placement.before_launch()
+        placement = self.context.placement
+        if self._calls_back:
+            # A program that must wait for an argument's copy runs on a thread of XLA's pool. On
+            # one core, a callback then waits for ever for that very thread to copy its operands.
+            args = [placement.put(a) if isinstance(a, np.ndarray) else a for a in args]
+            jax.block_until_ready(args)
+        placement.before_launch()
         return compiled(*args)
 
     def begin_compiling(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -131,9 +140,9 @@ class Program:
         if self._compiled is None:
             with self.context.compiling():
                 self._compiled = self._begin(args).result()
-            # Those that hold data are all ready, or have all failed, together.
-            filled = (i + 1 for i, info in enumerate(self._compiled.out_info) if info.size)
-            self._awaited = next(filled, None)
+            placement = self.context.placement
+            if placement.size == 1 and placement.device.platform == "cpu":
+                self._calls_back = "python_cpu_callback" in (self._compiled.as_text() or "")
         return self._compiled
 
 
