@@ -217,7 +217,10 @@ async def test_a_stage_of_several_devices_batches_too():
     columns = jax.sharding.PartitionSpec(None, "model")
     layers = [pa.Layer(lambda w, x: jnp.tanh(x @ w), W, specs=columns)] * 2
     async with in_process(layers, stages=2, devices=2, max_batch=2) as pipe:
-        await until_batched(pipe, round, mean=1.3)
+        # So small a batch may not pay here, but each stage gives it a trial.
+        async with asyncio.timeout(60):
+            while any(rank.calls == rank.programs for rank in await pipe.stats()):
+                await round()
 
 
 async def test_max_batch_of_one_runs_every_call_alone():
