@@ -90,6 +90,7 @@ class Scenario:
         self._saving: tuple[int, ...] | None = None
         """What the latest background save has to hold."""
         self._operation: asyncio.Task[Any] | None = None
+        self._deadline: asyncio.TimerHandle | None = None
         (shape,) = self._random.choices(_SHAPES, _SHAPE_WEIGHTS)
         self._topology = topology = pa.Topology(*shape)
         self._microbatches = self._random.randint(1, 3)
@@ -147,11 +148,13 @@ class Scenario:
         )
 
     async def main(self) -> None:
+        main = asyncio.current_task()
+        self._set_deadline(main)
         try:
-            async with asyncio.timeout(_HANG_SECONDS) as deadline, self.trainer:
+            async with self.trainer:
                 self._arm()
                 while self._faults_left and not self.world.violations:
-                    deadline.reschedule(self.world.loop.time() + _HANG_SECONDS)
+                    self._set_deadline(main)
                     await self._operate()
                 await self._check_saved()
                 await self._check_all_ranks()
@@ -161,10 +164,21 @@ class Scenario:
             self.world.require(
                 excused or self._has_too_few_ranks(error), f"the run ended with {error}"
             )
-        except TimeoutError:
-            self.world.violations.append("a hang")
+        except asyncio.CancelledError:
+            if "a hang" not in self.world.violations:
+                raise
         except Exception as error:
             self.world.violations.append(f"an error that no fault explains: {error!r}")
+
+    def _set_deadline(self, main: Any) -> None:
+        def expire() -> None:
+            self.world.violations.append("a hang")
+            main.cancel()
+            self._set_deadline(main)  # closing waits for a background save, which may hang too
+
+        if self._deadline is not None:
+            self._deadline.cancel()
+        self._deadline = self.world.loop.call_later(_HANG_SECONDS, expire)
 
     def _has_too_few_ranks(self, error: pa.StageLost) -> bool:
         """Whether ranks failed to join, and a smaller pipeline was not allowed or not possible."""

@@ -1,10 +1,12 @@
 """The simulation passes on the real protocol, and finds each bug that is put into it."""
 
+import asyncio
 import re
 from collections import Counter
 
 import pytest
 
+from pipeactor.controller.checkpoints import Checkpointer
 from pipeactor.controller.deployment import Deployment
 from pipeactor.protocol import commit
 from pipeactor.transport.mailbox import AbortedError, Mailbox
@@ -24,6 +26,14 @@ def test_a_seeded_sample_of_faults_breaks_nothing():
 def test_a_seed_replays_exactly():
     first, other, again = map(scenario.run, (3, 4, 3))
     assert first == again and first.digest != other.digest
+
+
+def test_a_hang_is_reported_even_if_closing_hangs_too(monkeypatch):
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Checkpointer, "saved", never)
+    assert set(scenario.run(0, faults=0).violations) == {"a hang"}
 
 
 def only_rank_0_reports_a_failure(patch):
@@ -99,10 +109,10 @@ def survivors_keep_their_optimizer_state(patch):
 @pytest.mark.parametrize(
     ("bug", "symptom", "first"),
     [
-        (only_rank_0_reports_a_failure, "a hang", 0),
-        (a_rank_that_has_failed_ignores_the_commit, "on the weights|has \\(", 231),
-        (tags_carry_no_step, "was taken for", 6),
-        (a_past_generations_message_gets_through, "was taken for|was sent", 44),
+        (only_rank_0_reports_a_failure, "a hang", 3),
+        (a_rank_that_has_failed_ignores_the_commit, "on the weights|has \\(", 267),
+        (tags_carry_no_step, "was taken for", 17),
+        (a_past_generations_message_gets_through, "was taken for|was sent", 94),
         (survivors_keep_their_optimizer_state, "two optimizer states", 0),
     ],
 )
