@@ -54,6 +54,13 @@ class ShardBarrier:
                 return messages[0].payload
         raise Failure(*self._left.failure).error() if self._left.failure else AbortedError()
 
+    def arrive(self) -> None:
+        """Meet before a call from another stage, which reaches each shard by its own way.
+
+        Were one to report a failure sooner, the caller's next request could overtake the call.
+        """
+        self.wait()
+
     def finish(self) -> None:
         """`wait`, unless the job has already dealt with a shard's leaving."""
         if self._left is None:

@@ -107,6 +107,8 @@ class Jobs:
 
     def _answer(self, session: Session, request: Any, payload: Payload | None) -> None:
         try:
+            if type(request) is m.Infer and request.chunk:
+                session.barrier.arrive()
             outgoing = self.handlers.by_type[type(request)](session, request, payload)
             if type(request) not in _UNSHARDED:
                 session.barrier.finish()  # a call must go on from all shards or from none

@@ -11,6 +11,7 @@ from pipeactor.controller.deployment import Deployment
 from pipeactor.protocol import commit
 from pipeactor.transport.mailbox import AbortedError, Mailbox
 from pipeactor.worker.actor import Actor
+from pipeactor.worker.barrier import ShardBarrier
 from pipeactor.worker.transactions import StepTransaction
 from scripts.simulation import scenario
 
@@ -106,6 +107,10 @@ def survivors_keep_their_optimizer_state(patch):
     patch.setattr(Deployment, "load", lambda self, ranks, recovering=False: load(self, ranks))
 
 
+def a_shard_fails_a_call_that_another_has_yet_to_get(patch):
+    patch.setattr(ShardBarrier, "arrive", lambda self: None)
+
+
 @pytest.mark.parametrize(
     ("bug", "symptom", "first"),
     [
@@ -114,6 +119,7 @@ def survivors_keep_their_optimizer_state(patch):
         (tags_carry_no_step, "was taken for", 17),
         (a_past_generations_message_gets_through, "was taken for|was sent", 94),
         (survivors_keep_their_optimizer_state, "two optimizer states", 0),
+        (a_shard_fails_a_call_that_another_has_yet_to_get, "a hang|different programs", 373),
     ],
 )
 def test_it_finds_a_bug_that_is_put_back(bug, symptom, first, monkeypatch):
