@@ -178,7 +178,7 @@ def comparisons(
     large = model(512, 128) | {"count": count(2), "warmup": 1, "turns": turns}
     transformer = model(256, 1) | {"count": count(2), "warmup": 1, "turns": turns}
     transformer |= {"tokens": 8, "vocabulary": 64} if tiny else {"tokens": 128, "vocabulary": 8192}
-    calls = sizes({KIB: 300, MIB: 80, 16 * MIB: 16})
+    calls = sizes({KIB: 1000, MIB: 80, 16 * MIB: 16})
     reductions = sizes({4: 300, MIB: 100, 64 * MIB: 8})
     replies = {"count": max(2, count(64)), "turns": turns}
     steps = [Metric("step", "ms", ideal=True), Metric("fastest step", "ms", best=True, ideal=True)]

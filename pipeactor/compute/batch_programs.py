@@ -15,6 +15,7 @@ import numpy as np
 from pipeactor.compute import batching
 from pipeactor.compute.graph import CALLS, REMAT, Graph
 from pipeactor.compute.placement import Placement
+from pipeactor.compute.programs import awaited
 from pipeactor.compute.segments import LayerGroup, TracedSegment
 from pipeactor.core import settings
 from pipeactor.plan.batching import BatchSizes
@@ -160,9 +161,7 @@ class BatchPrograms:
         self._programs.move_to_end((kind, size))
         padded = [*calls, *(self._pad(kind, calls[0]) for _ in range(size - len(calls)))]
         args = [array for arrays in (kind.group.parameters(), *padded) for array in arrays]
-        outputs = self._programs[kind, size](np.int32(len(calls)), *args)
-        # Those that hold data are all ready, or have all failed, together.
-        jax.block_until_ready(next((array for array in reversed(outputs) if array.size), None))
+        outputs = awaited(self._programs[kind, size](np.int32(len(calls)), *args))
         ys = kind.traced.layouts[0].array_count
         states = len(outputs) // size - ys
         for array in outputs[len(calls) * states : size * states]:

@@ -100,12 +100,7 @@ class Program:
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """Run to completion, so that an error belongs to this call and a span covers the work."""
-        results = self.launch(args)
-        for result in results:
-            result.block_until_ready()
-            if result.size:  # those that hold data are all ready, or have all failed, together
-                break
-        return results
+        return awaited(self.launch(args))
 
     def launch(self, args: Sequence[Any]) -> list[Any]:
         compiled = self._compiled or self.compile(args)
@@ -144,6 +139,15 @@ class Program:
             if placement.size == 1 and placement.device.platform == "cpu":
                 self._calls_back = "python_cpu_callback" in (self._compiled.as_text() or "")
         return self._compiled
+
+
+def awaited(results: list[jax.Array]) -> list[jax.Array]:
+    """One program's results, once it has ended."""
+    for result in results:
+        result.block_until_ready()
+        if result.size:  # those that hold data are all ready, or have all failed, together
+            break
+    return results
 
 
 class SignatureCache(Generic[T]):

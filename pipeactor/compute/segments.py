@@ -50,6 +50,20 @@ class Call(NamedTuple):
         return program(args) if self.dry_run is None else self.dry_run.launch(program, args)
 
 
+class _SequenceState(Flat):
+    """What a program gave for the next call of its sequence, which need not inspect each leaf."""
+
+    signature: Signature
+    arrays: list[Any]
+
+    @classmethod
+    def taken(cls, signature: Signature, results: Iterator[Any]) -> _SequenceState:
+        arrays = list(itertools.islice(results, signature.array_count))
+        state = cls(*signature.fill(arrays))
+        state.signature, state.arrays = signature, arrays
+        return state
+
+
 class LayerGroup:
     """Consecutive jitted layers, and how their arguments line up as one list of arrays.
 
@@ -84,13 +98,18 @@ class LayerGroup:
             if not self.layers:
                 raise
             raise Blame(self.layers[0].where, self.layers[0].index) from error
-        layouts = [layout]
+        adopt = self.context.placement.adopt
+        layouts, arrays = [layout], adopt(arrays)
         key = [trees.flatten(call.key)] if self.wants_key else []
         for flat in (*map(call.states.__getitem__, self.stateful), *key, *more):
-            layout, others = signature.split(flat)
+            if type(flat) is _SequenceState:
+                layout, others = flat.signature, flat.arrays
+            else:
+                layout, others = signature.split(flat)
+                others = adopt(others)
             layouts.append(layout)
             arrays += others
-        return tuple(layouts), self.context.placement.adopt(arrays)
+        return tuple(layouts), arrays
 
     def shapes(self, layouts: Sequence[Signature]) -> list[Any]:
         shapes = [*self.parameters(), *(shape for layout in layouts for shape in layout.shapes())]
@@ -116,7 +135,10 @@ class LayerGroup:
         placement = self.context.placement
         y = layouts[0].fill((placement.leaving if self.leaves else placement.each_local)(results))
         for index, layout in zip(self.stateful, layouts[1:], strict=False):
-            call.states[index] = layout.fill(results)
+            if call.update is Update.IN_PLACE:
+                call.states[index] = _SequenceState.taken(layout, results)
+            else:
+                call.states[index] = layout.fill(results)
         return y
 
 
