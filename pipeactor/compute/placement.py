@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -73,10 +74,14 @@ class Placement:
 
     def copy(self, array: jax.Array) -> jax.Array:
         """The same array in memory of its own. Unlike `jnp.copy`, it compiles nothing on CPU."""
-        if self.device.platform != "cpu" or trees.is_key(array) or array.weak_type:
-            return jnp.copy(array)
-        parts = [jax.device_put(np.array(s.data), s.device) for s in array.addressable_shards]
-        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+        return self.copies([array])[0]
+
+    def copies(self, arrays: list[jax.Array]) -> list[jax.Array]:
+        """`copy`, which takes less than half as long for many arrays at once."""
+        on_cpu = self.device.platform == "cpu"
+        plain = [on_cpu and not (trees.is_key(array) or array.weak_type) for array in arrays]
+        made = iter(_copies_on_cpu(list(itertools.compress(arrays, plain))))
+        return [next(made) if p else jnp.copy(a) for a, p in zip(arrays, plain, strict=True)]
 
     def adopt(self, arrays: list[Any]) -> list[Any]:
         """A program's inputs, with those that are on another device or mesh moved here."""
@@ -179,6 +184,18 @@ class Placement:
             sharding = self.replicated
         weak = getattr(array, "weak_type", False)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=weak)
+
+
+def _copies_on_cpu(arrays: list[jax.Array]) -> list[jax.Array]:
+    """They are awaited, since an array may be a view of NumPy's memory."""
+    if all(array.is_fully_addressable for array in arrays):
+        return jax.block_until_ready(jax.device_put(arrays, may_alias=False))
+    return [
+        jax.make_array_from_single_device_arrays(
+            array.shape, array.sharding, _copies_on_cpu([s.data for s in array.addressable_shards])
+        )
+        for array in arrays
+    ]
 
 
 def _ignores_an_argument(traced: jax.stages.Traced) -> bool:

@@ -260,6 +260,6 @@ def segments(
 
 
 def private_copy(state: Flat, context: CompileContext) -> Flat:
-    copy_array = context.placement.copy
-    leaves = [copy_array(x) if isinstance(x, jax.Array) else copy.deepcopy(x) for x in state.leaves]
+    arrays = iter(context.placement.copies([x for x in state.leaves if isinstance(x, jax.Array)]))
+    leaves = [next(arrays) if isinstance(x, jax.Array) else copy.deepcopy(x) for x in state.leaves]
     return Flat(state.skeleton, leaves)
