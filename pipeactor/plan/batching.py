@@ -14,7 +14,7 @@ T = TypeVar("T")
 _TRIALS, _RUNS_PER_RETRIAL = 3, 64
 _MESSAGE_SECONDS = 5e-4  # what a batch saves for each call besides the program's time
 _LEAST_GAIN = 1.1
-_LONGEST_SECONDS = 0.5
+_LONGEST_SECONDS = 0.15
 _LARGEST_WEIGHT = 8
 _FORGETTING = 0.125  # of a call in flight, for each call that arrives
 
