@@ -20,9 +20,11 @@ _LEAST_TERMS, _LEAST_COLUMNS = 64, 128
 
 def rewrite(graph: Graph) -> None:
     """Changes the functions that are made from `graph`, inside its scans and remats too."""
-    transposes = (op for op in graph.ops if op.eqn.params.get("permutation") == (1, 0))
-    read = {op.ins[0] for op in transposes}
-    transposed = {id(op.eqn) for op in graph.ops if not read.isdisjoint(op.outs)}
+    turned: set[int] = set()  # by an odd number of transposes: `x @ w.T` leads to two
+    for op in reversed(graph.ops):
+        if op.eqn.params.get("permutation") == (1, 0) and op.outs[0] not in turned:
+            turned.add(op.ins[0])
+    transposed = {id(op.eqn) for op in graph.ops if not turned.isdisjoint(op.outs)}
 
     def apply(eqn: JaxprEqn, *args: Any) -> list[Any]:
         if _summed_axes(eqn):

@@ -40,5 +40,7 @@ def test_weight_gradients_sum_over_one_axis_and_equal_jaxs(form, rows_first, mon
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
     eqns = (eqn for eqn, _ in nested(rewritten.trace(*args).jaxpr.eqns))
     dots = (eqn for eqn in eqns if eqn.primitive.name == "dot_general")
-    summed = [e.params["dimension_numbers"][0] for e in dots if e.outvars[0].aval.ndim == 2]
-    assert summed == [((int(rows_first),), (0,))] * 2
+    dots = [eqn for eqn in dots if eqn.outvars[0].aval.ndim == 2]
+    assert [eqn.params["dimension_numbers"][0] for eqn in dots] == [((int(rows_first),), (0,))] * 2
+    if rows_first:  # XLA would fold a transpose of the result back into the product
+        assert [eqn.outvars[0].aval.shape for eqn in dots] == [(128, 160)] * 2
