@@ -14,8 +14,7 @@ CPU_DEFAULTS = {
     "MALLOC_TRIM_THRESHOLD_": "268435456",
     "MALLOC_TOP_PAD_": "67108864",  # a thread's heaps have this size, and ignore the threshold
     # Aligning a buffer splits off slivers. Cached, they would keep it from being reused when freed.
-    # Huge pages spare the TLB while weights stream by.
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1",
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 
 # The CPU backend stays available, for callbacks. JAX's alias "gpu" would demand ROCm as well.
