@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -54,7 +55,8 @@ class Inference:
         replicas = range(self.driver.topology.replicas)
         self._load = [0 for _ in replicas]
         """By replica, its calls and its open sequences."""
-        self._in_flight = [0 for _ in replicas]
+        self._in_flight: list[Counter[object]] = [Counter() for _ in replicas]
+        """By replica, its calls. Those of a sequence share a key, since no batch holds two."""
         self._max_sequences = max_sequences
         self._places = None if max_sequences is None else AdmissionQueue(max_sequences)
         self._calls, self._sequences = itertools.count(), itertools.count()
@@ -103,14 +105,17 @@ class Inference:
         await self.admission.enter()
         replica = sequence[1] if sequence else self._least_loaded()
         self._load[replica] += 1
-        self._in_flight[replica] += 1
+        in_flight, owner = self._in_flight[replica], sequence or object()
+        in_flight[owner] += 1
         lent: list[Block | None] = []  # the stages may use them until they have answered
         finished: asyncio.Future[Finish] | None = None
 
         def leave() -> None:
             lent.clear()
             self._load[replica] -= 1
-            self._in_flight[replica] -= 1
+            in_flight[owner] -= 1
+            if not in_flight[owner]:
+                del in_flight[owner]
             self.admission.leave()
 
         def on_finish(finish: Finish) -> None:
@@ -129,7 +134,7 @@ class Inference:
                 id, finished = next(driver.ids), loop.create_future()
                 lent[:] = packed[0].block, self._block(for_result=True)
                 inputs, results = (None if block is None else block.number for block in lent)
-                record = request(id, inputs, results, self._in_flight[replica])
+                record = request(id, inputs, results, len(in_flight))
                 messages = [
                     Outgoing(rank, Data(id, (CALLER, chunk, 0)) if chunk else record, payload)
                     for chunk, payload in packed.items()
