@@ -1,5 +1,6 @@
 """Generating tokens from llama_model.py. Each text is a `pipe.sequence()` with its own KV cache."""
 
+import asyncio
 import math
 from collections.abc import AsyncGenerator, Collection, Sequence
 from typing import Any
@@ -10,17 +11,22 @@ from llama_model import Sampling, Span, make_model
 
 import pipeactor as pa
 
-# Prompts go in padded pieces of this length and new tokens one by one. So there are only two
+# Prompts go in padded pieces of these lengths and new tokens one by one. So there are only three
 # shapes to compile and to batch, and others get their tokens between a long prompt's pieces.
-PIECE = 32
+PIECE, SHORT_PIECE = 32, 16
+PAGE_SIZE = 64
 GREEDY = Sampling.of(temperature=0)
 
 
-def make_pipeline(model: Checkpoint, context: int, **options: Any) -> pa.Pipeline:
+def make_pipeline(
+    model: Checkpoint, context: int, page_size: int = PAGE_SIZE, **options: Any
+) -> pa.Pipeline:
     """A pipeline for texts of up to `context` tokens, prompt included."""
     if not 2 <= context <= model.max_length:
         raise ValueError(f"the context must be from 2 to {model.max_length} tokens, not {context}")
-    whole = make_model(model, capacity=PIECE * math.ceil(context / PIECE))
+    if page_size < PIECE or page_size % PIECE:
+        raise ValueError(f"the page size must be a positive multiple of {PIECE}, not {page_size}")
+    whole = make_model(model, math.ceil(context / page_size), page_size)
     return pa.Pipeline(whole, example=span([0], 0, 1, GREEDY), **options)
 
 
@@ -28,6 +34,12 @@ def span(tokens: Sequence[int], start: int, size: int, sampling: Sampling) -> Sp
     padded = np.zeros(size, np.int32)
     padded[: len(tokens)] = tokens
     return Span(padded, np.array(start, np.int32), np.array(len(tokens), np.int32), sampling)
+
+
+async def warm_up(pipe: pa.Pipeline) -> None:
+    """Compile for each shape, so that no request waits for that."""
+    async with pipe.sequence() as sequence:
+        await asyncio.gather(*(sequence(span([0], 0, n, GREEDY)) for n in (PIECE, SHORT_PIECE, 1)))
 
 
 async def generate(
@@ -43,9 +55,17 @@ async def generate(
     """
     if not count:
         return
+    # A piece on every stage reads a prompt soonest. More would only take other calls' places.
+    places = asyncio.Semaphore(len(pipe.workers))
+
+    async def read(start: int) -> int:
+        piece = prompt[start : start + PIECE]
+        size = SHORT_PIECE if len(piece) <= SHORT_PIECE else PIECE
+        async with places:
+            return int(await sequence(span(piece, start, size, sampling)))
+
     async with pipe.sequence() as sequence:
-        for start in range(0, len(prompt), PIECE):
-            token = int(await sequence(span(prompt[start : start + PIECE], start, PIECE, sampling)))
+        *_, token = await asyncio.gather(*map(read, range(0, len(prompt), PIECE)))
         yield token
         for position in range(len(prompt), len(prompt) + count - 1):
             if token in end_tokens:

@@ -11,8 +11,8 @@ from llama_checkpoint import Checkpoint
 import pipeactor as pa
 
 Params = dict[str, Any]
-Cache = tuple[jax.Array, jax.Array]
-"""One block's keys, (key-value heads, head size, capacity), and values, with those axes swapped."""
+Cache = jax.Array
+"""One block's keys and values: (pages, 2, key-value heads, tokens in a page, head size)."""
 
 
 class Sampling(NamedTuple):
@@ -37,12 +37,12 @@ class Span(NamedTuple):
     sampling: Sampling
 
 
-def make_model(model: Checkpoint, capacity: int) -> pa.Model:
-    """From a Span to the token after it, with room for `capacity` tokens in the KV cache."""
+def make_model(model: Checkpoint, pages: int, page_size: int) -> pa.Model:
+    """From a Span, which must lie within one page of the KV cache, to the token after it."""
 
     def empty_caches() -> list[Cache]:
-        shape = (model.kv_heads, capacity, model.head_size)
-        return [(jnp.zeros(shape, "f4").mT, jnp.zeros(shape, "f4")) for _ in range(model.depth)]
+        shape = (pages, 2, model.kv_heads, page_size, model.head_size)
+        return [jnp.zeros(shape, "f4") for _ in range(model.depth)]
 
     def next_token(params: Params, span: Span, *, state: list[Cache]) -> tuple[Any, list[Cache]]:
         x, caches = params["embedding"][span.tokens], []
@@ -110,31 +110,54 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
+def remember(past: Cache, keys: jax.Array, values: jax.Array, start: jax.Array) -> Cache:
+    page, row = jax.lax.div(start, past.shape[3]), jax.lax.rem(start, past.shape[3])
+    new, corner = jnp.stack([keys, values])[None], (page, 0, 0, row, 0)
+    return jax.lax.dynamic_update_slice(past, new, corner, allow_negative_indices=False)
+
+
+def attend(queries: jax.Array, past: Cache, start: jax.Array, first: Any = 0) -> jax.Array:
+    """Causal attention of (heads, tokens, head size) over the cache from position `first` on.
+
+    It reads only the pages in use, with a running softmax, so empty room costs no time.
+    """
+    pages, _, kv_heads, page_size, size = past.shape
+    # Several heads of queries share each head of keys and values.
+    grouped = queries.reshape(kv_heads, -1, size) * size**-0.5
+    positions = start + np.arange(grouped.shape[1])[:, None] % queries.shape[1]
+
+    def add_page(page: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        peak, total, attended = carry
+        keys, values = (past.at[page, i].get(wrap_negative_indices=False) for i in (0, 1))
+        columns = page * page_size + jnp.arange(page_size)
+        scores = jnp.where((first <= columns) & (columns <= positions), grouped @ keys.mT, -1e30)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        shares, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        total = decay * total + shares.sum(-1, keepdims=True)
+        return new_peak, total, decay * attended + shares @ values
+
+    zeros = jnp.zeros_like(grouped[..., :1])
+    nothing = zeros - jnp.inf, zeros, jnp.zeros_like(grouped)
+    used = jax.lax.div(start, page_size) + 1 if pages > 1 else 1  # a fixed count needs no loop
+    _, total, attended = jax.lax.fori_loop(0, used, add_page, nothing)
+    return (attended / total).reshape(queries.shape)
+
+
 def block(
     model: Checkpoint, params: Params, x: jax.Array, past: Cache, start: jax.Array
 ) -> tuple[jax.Array, Cache]:
     """`x` is (tokens, width). `past` holds the keys and values from before `start`."""
     count, size = len(x), model.head_size
-    positions = start + jnp.arange(count)
     qkv = linear(params["qkv"], rms_norm(model, params["attention_norm"], x))
     qkv = qkv.reshape(count, -1, size).swapaxes(0, 1)
-    rotary = rotary_table(size, model.rope_theta, past[1].shape[1])
+    rotary = rotary_table(size, model.rope_theta, len(past) * past.shape[3])
     cos, sin = jax.lax.dynamic_slice_in_dim(rotary, start, count, axis=1)
     queries, keys = jnp.split(rotate(qkv[: -model.kv_heads], cos, sin), [model.heads])
-    keys = jax.lax.dynamic_update_slice_in_dim(past[0], keys.mT, start, axis=2)
-    values = jax.lax.dynamic_update_slice_in_dim(past[1], qkv[-model.kv_heads :], start, axis=1)
-
-    # Several heads of queries share each head of keys and values.
-    scores = jnp.einsum("hqd,hdk->hqk", queries.reshape(model.kv_heads, -1, size), keys)
-    visible = jnp.arange(values.shape[1]) <= positions[:, None]
-    masked = jnp.where(visible, scores.reshape(model.heads, count, -1) * size**-0.5, -jnp.inf)
-    attended = jnp.einsum("hqk,hkd->hqd", jax.nn.softmax(masked).reshape(scores.shape), values)
-    x += linear(
-        params["out"], attended.reshape(model.heads, count, size).swapaxes(0, 1).reshape(count, -1)
-    )
+    past = remember(past, keys, qkv[-model.kv_heads :], start)
+    x += linear(params["out"], attend(queries, past, start).swapaxes(0, 1).reshape(count, -1))
 
     gate, up = jnp.split(linear(params["gate_up"], rms_norm(model, params["mlp_norm"], x)), 2, -1)
-    return x + linear(params["down"], jax.nn.silu(gate) * up), (keys, values)
+    return x + linear(params["down"], jax.nn.silu(gate) * up), past
 
 
 def sample(logits: jax.Array, sampling: Sampling, position: jax.Array) -> jax.Array:

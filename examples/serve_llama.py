@@ -20,7 +20,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from llama_checkpoint import DEFAULT_MODEL, Checkpoint
 from llama_engine import Engine, unavailable
-from llama_generation import generate
+from llama_generation import PAGE_SIZE, warm_up
 from openai_replies import Json, Reply
 from openai_requests import ApiError, ChatRequest, CompletionRequest, Options
 from starlette.background import BackgroundTask
@@ -140,6 +140,7 @@ async def main() -> None:
     add("--name", help="what requests call the model (default: as in --model)")
     add("--stages", type=int, default=2)
     add("--context", type=int, help="tokens of a prompt and its reply (default: 1024 at most)")
+    add("--page-size", type=int, default=PAGE_SIZE, help="tokens of a cache that are read at once")
     add("--max-sequences", type=int, default=32, help="KV caches; further requests wait")
     add("--restarts", type=int, default=100, help="how often a lost stage is replaced")
     add("--host", default="127.0.0.1", help="there is no authentication, so choose with care")
@@ -150,7 +151,7 @@ async def main() -> None:
     try:
         model = Checkpoint.find(args.model)
         context = min(1024, model.max_length) if args.context is None else args.context
-        options = {"stages": args.stages, "restarts": args.restarts}
+        options = {"stages": args.stages, "page_size": args.page_size, "restarts": args.restarts}
         engine = Engine(model, context, max_sequences=args.max_sequences, **options)
         listener = listen(args.host, args.port)  # before the slow start, which a busy port wastes
     except ValueError as error:
@@ -160,8 +161,7 @@ async def main() -> None:
     host = f"[{args.host}]" if ":" in args.host else args.host
     with listener:
         async with engine.pipe:
-            async for _ in generate(engine.pipe, [0], 2):  # compiles for a prompt and for a token
-                pass
+            await warm_up(engine.pipe)
             print(f"Serving {name} at http://{host}:{listener.getsockname()[1]}/v1", flush=True)
             await Server(engine, name, timeout_graceful_shutdown=5).serve([listener])
 

@@ -12,7 +12,8 @@ from benchmarks.machine import cpu_seconds
 from benchmarks.measure import Result, Settings, main
 from benchmarks.serving import Reply
 
-MOST_WARMUPS = 16  # a pass may find only one more size for each stage to compile
+MOST_WARMUPS = 32  # a pass may find only one more size for each stage to compile
+QUIET_WARMUPS = 3  # in a row, since timing decides which sizes a pass asks for
 
 
 async def serve(pipe: pa.Pipeline, waves: list[list[list[int]]], count: int) -> list[Reply]:
@@ -42,18 +43,24 @@ async def compile_seconds(pipe: pa.Pipeline) -> float:
     return sum(rank.compile_s for rank in await pipe.stats())
 
 
+async def warm_up(pipe: pa.Pipeline, waves: list[list[list[int]]], count: int) -> float:
+    """Serve until nothing more is compiled. Gives the seconds of all compiling so far."""
+    compiled = [await compile_seconds(pipe)]
+    for _ in range(MOST_WARMUPS):
+        await serve(pipe, waves, count)
+        compiled.append(await compile_seconds(pipe))
+        if compiled.count(compiled[-1]) > QUIET_WARMUPS:
+            break
+    return compiled[-1]
+
+
 async def run(settings: Settings) -> Result:
     model, runs, late = Checkpoint.find(settings.model), {}, 0.0
     tokenizer, notes = model.load_tokenizer(), {}
     async with make_pipeline(model, serving.context(settings), **settings.pipeline) as pipe:
         for clients in settings.clients:
             waves = serving.waves(tokenizer, clients)
-            compiled = await compile_seconds(pipe)
-            for _ in range(MOST_WARMUPS):
-                await serve(pipe, waves, min(settings.count, 6))
-                before, compiled = compiled, await compile_seconds(pipe)
-                if compiled == before:
-                    break
+            compiled = await warm_up(pipe, waves, min(settings.count, 6))
             old = (await pipe.stats())[-1]
             runs[clients] = [
                 await serve(pipe, waves, settings.count) for _ in serving.turns(settings)
