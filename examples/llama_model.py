@@ -117,7 +117,7 @@ def remember(past: Cache, keys: jax.Array, values: jax.Array, start: jax.Array) 
 
 
 def attend(queries: jax.Array, past: Cache, start: jax.Array, first: Any = 0) -> jax.Array:
-    """Causal attention of (heads, tokens, head size) over the cache from position `first` on.
+    """Causal attention of (heads, tokens, head size) over the cache. Padding ends at `first`.
 
     It reads only the pages in use, with a running softmax, so empty room costs no time.
     """
@@ -176,6 +176,10 @@ def sample(logits: jax.Array, sampling: Sampling, position: jax.Array) -> jax.Ar
         outside = (likelier > 0) & (likelier >= sampling.top_p)
         return token, outside, key, logits[token]
 
-    key = jax.random.fold_in(jax.random.wrap_key_data(sampling.seed, impl="threefry2x32"), position)
-    greedy = logits.argmax(), sampling.temperature > 0, key, jnp.float32(-jnp.inf)
-    return jax.lax.while_loop(lambda carry: carry[1], draw, greedy)[0]
+    def draw_until_inside() -> jax.Array:
+        key = jax.random.wrap_key_data(sampling.seed, impl="threefry2x32")
+        first = jnp.int32(0), True, jax.random.fold_in(key, position), jnp.float32(-jnp.inf)
+        return jax.lax.while_loop(lambda carry: carry[1], draw, first)[0]
+
+    # XLA hoists work out of a loop, so one that runs no times would still cost some.
+    return jax.lax.cond(sampling.temperature > 0, draw_until_inside, logits.argmax)
