@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
 
 from pipeactor.compute.graph import Graph, Op, bind, nested
 from pipeactor.compute.slicing.bodies import bodies, scan_counts
@@ -98,8 +98,11 @@ def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]
         except NotImplementedError:
             pass  # it has no batching rule
     calls = enumerate(zip(*(_each(arg, batch.size) for arg in args), strict=True))
-    loops = any(each.primitive.name == "while" for each in inside)
-    rows = (_if(i < batch.count, eqn, own) if loops and i else bind(eqn, *own) for i, own in calls)
+    if _loops(inside):
+        guarded = jax.jit(functools.partial(_unless_padding, eqn))  # traced once for all calls
+        rows = [guarded(i < batch.count, *own) for i, own in calls]
+    else:
+        rows = [bind(eqn, *own) for _, own in calls]
     columns = zip(*rows, strict=True)
     # A part or a new version of the state is state too. Attention scores over it are not.
     least = max(LARGE_STATE_BYTES, state // 2 if name.startswith(_CONTRACTIONS) else 0)
@@ -119,12 +122,25 @@ def _product_with_weights_first(eqn: JaxprEqn, weights: Any, stacked: jax.Array)
     return jnp.moveaxis(jax.lax.optimization_barrier(product), axis, 0)
 
 
-def _if(is_call: Any, eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-    """A loop might never end on the values of padding."""
-    avals: list[Any] = [var.aval for var in eqn.outvars]
-    return jax.lax.cond(
-        is_call, lambda: bind(eqn, *args), lambda: [jnp.zeros(a.shape, a.dtype) for a in avals]
-    )
+def _unless_padding(eqn: JaxprEqn, is_call: Any, *args: Any) -> list[Any]:
+    """Apply an operation that is or holds a loop, which might never end on padding's values."""
+    test, avals = eqn.params.get("cond_jaxpr"), cast(list[Any], [var.aval for var in eqn.outvars])
+    if test is None or _loops(each for each, _ in nested(test.eqns)):
+        zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+        return jax.lax.cond(is_call, lambda: bind(eqn, *args), lambda: zeros)
+    # A further condition in the loop's own test compiles and runs faster than a cond around it.
+    first, carry = eqn.params["cond_nconsts"], len(args) - len(avals)
+
+    def goes_on(is_call: Any, *operands: Any) -> Any:
+        return jaxpr_as_fun(test)(*operands)[0] & is_call
+
+    traced = jax.make_jaxpr(goes_on)(is_call, *args[:first], *args[carry:])
+    params = {**eqn.params, "cond_jaxpr": traced, "cond_nconsts": first + 1}
+    return bind(eqn.replace(params=params), is_call, *args)
+
+
+def _loops(eqns: Iterable[JaxprEqn]) -> bool:
+    return any(eqn.primitive.name == "while" for eqn in eqns)
 
 
 def _scan(body: Graph, eqn: JaxprEqn, args: list[Any], batch: Occupancy) -> list[Any]:

@@ -1,5 +1,7 @@
 """Selective batching against the same function, called once for each call."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,6 +55,23 @@ def branching(ws, h, caches, position):
     return [y, position + 1, 2.0, ws[0, 0]]
 
 
+def looping(ws, h, caches, position):
+    def step(carry):
+        left, h, cache = carry
+        return left - 2, *attend(ws[0], h, cache, position)
+
+    _, h, cache = jax.lax.while_loop(lambda c: c[0] != position % 2, step, (position, h, caches[0]))
+    halve = functools.partial(jax.lax.while_loop, lambda x: abs(x) > 0.1, lambda x: x / 2)
+    return [jax.vmap(halve)(h), cache]
+
+
+def looping_in_a_test(ws, h, caches, position):
+    def goes_on(h):
+        return jax.lax.while_loop(lambda n: n != position % 2, lambda n: n - 2, position) < h[0]
+
+    return [jax.lax.while_loop(goes_on, lambda h: h - 0.5, h)]
+
+
 def drawing(ws, h, caches, position):
     keys = (
         jax.random.fold_in(jax.random.key(0, impl=i), position) for i in ("threefry2x32", "rbg")
@@ -77,7 +96,10 @@ def batched(fn):
     return run, ws, calls
 
 
-@pytest.mark.parametrize("fn", [unrolled, scanned, carried, weights_first, branching, drawing])
+LOOPS = [branching, looping, looping_in_a_test]
+
+
+@pytest.mark.parametrize("fn", [unrolled, scanned, carried, weights_first, drawing, *LOOPS])
 def test_each_call_gets_what_it_would_alone(fn):
     run, ws, calls = batched(fn)
     outputs, alone = jax.jit(run)(ws, calls), jax.jit(fn)
@@ -87,12 +109,13 @@ def test_each_call_gets_what_it_would_alone(fn):
         assert list(map(jax.typeof, ours)) == list(map(jax.typeof, expected))
 
 
-def test_padding_runs_no_loop():
-    run, ws, calls = batched(branching)
-    calls[2] = *calls[2][:2], np.int32(-1)  # its loop would take minutes
+@pytest.mark.parametrize("fn", LOOPS)
+def test_padding_runs_no_loop(fn):
+    run, ws, calls = batched(fn)
+    # Its count would take minutes to wrap around, and infinity never shrinks.
+    calls[2] = np.full(WIDTH, np.inf, np.float32), calls[2][1], np.int32(-1)
     y = jax.jit(run)(ws, calls, 2)[0]
-    assert_close(y[:2], [jax.jit(branching)(ws, *call)[0] for call in calls[:2]], atol=1e-5)
-    assert not y[2].any()
+    assert_close(y[:2], [jax.jit(fn)(ws, *call)[0] for call in calls[:2]], atol=1e-5)
 
 
 @pytest.mark.parametrize("fn", [unrolled, scanned, carried])
