@@ -15,6 +15,7 @@ import pytest
 
 import pipeactor as pa
 from pipeactor.compute import batch_programs, memory
+from pipeactor.plan.batching import Demand
 from tests.support import assert_close, eventually
 
 WIDTH, CAPACITY = 8, 600
@@ -221,6 +222,14 @@ async def test_a_stage_of_several_devices_batches_too():
         async with asyncio.timeout(60):
             while any(rank.calls == rank.programs for rank in await pipe.stats()):
                 await round()
+
+
+async def test_the_calls_of_one_sequence_count_once_towards_the_size_of_a_batch(monkeypatch):
+    reports, report = [], Demand.report
+    monkeypatch.setattr(Demand, "report", lambda self, n: reports.append(n) or report(self, n))
+    async with in_process(ATTENTION, stages=2) as pipe, pipe.sequence() as seq:
+        await asyncio.gather(*map(seq, XS[:6]), pipe(XS[0]), pipe(XS[1]))
+    assert max(reports) == 3
 
 
 async def test_max_batch_of_one_runs_every_call_alone():

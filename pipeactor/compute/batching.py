@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -124,7 +124,8 @@ def _product_with_weights_first(eqn: JaxprEqn, weights: Any, stacked: jax.Array)
 
 def _unless_padding(eqn: JaxprEqn, is_call: Any, *args: Any) -> list[Any]:
     """Apply an operation that is or holds a loop, which might never end on padding's values."""
-    test, avals = eqn.params.get("cond_jaxpr"), cast(list[Any], [var.aval for var in eqn.outvars])
+    test = eqn.params.get("cond_jaxpr")
+    avals: list[Any] = [var.aval for var in eqn.outvars]
     if test is None or _loops(each for each, _ in nested(test.eqns)):
         zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
         return jax.lax.cond(is_call, lambda: bind(eqn, *args), lambda: zeros)

@@ -135,7 +135,8 @@ class WarmUp(NamedTuple):
 class Infer(NamedTuple):
     """One call on its way into `chunk`. `key` is a packed PRNG key, if the caller gave one.
 
-    `in_flight` counts the calls in its replica. With `more`, another has been sent right behind it.
+    `in_flight` counts the calls in its replica, and those of one sequence as one. With `more`,
+    another has been sent right behind it.
     """
 
     id: int

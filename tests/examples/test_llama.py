@@ -14,6 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import pipeactor as pa
+from pipeactor.api.sequence import Sequence
 from tests.examples import tiny_llama
 from tests.support import download_model_of
 
@@ -111,7 +112,7 @@ def plain_greedy(weights, prompt, count):
 
 async def test_a_sequence_gets_the_same_tokens_alone_and_among_31_others(llama, tiny):
     rng, weights = np.random.default_rng(1), tiny_llama.random_weights()
-    lengths = [1, 32, 33, 64, *rng.integers(1, 65, 28)]
+    lengths = [1, 32, 33, 64, 16, 17, 62, *rng.integers(1, 65, 25)]  # around pieces and pages
     prompts = [rng.integers(256, size=length).tolist() for length in lengths]
     expected = [plain_greedy(weights, prompt, 6) for prompt in prompts]
 
@@ -134,7 +135,8 @@ async def test_a_sequence_gets_the_same_tokens_alone_and_among_31_others(llama, 
             await until_batched(pipe, check_together, mean=1)
 
 
-async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monkeypatch):
+@pytest.mark.parametrize("page_size", [64, 2**40])
+async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monkeypatch, page_size):
     """The checkpoint is as large ones are stored: bfloat16, in several files, and tied."""
     weights = {k: v.astype(jnp.bfloat16) for k, v in tiny_llama.random_weights().items()}
     del weights["lm_head.weight"]
@@ -149,7 +151,7 @@ async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monke
     monkeypatch.setattr(llama.Checkpoint, "read", lambda m, n: names.append(n) or read(m, n))
 
     model = llama.Checkpoint.find(str(tiny))
-    pipe = llama.make_pipeline(model, CONTEXT, stages=2, launcher=pa.InProcess())
+    pipe = llama.make_pipeline(model, CONTEXT, page_size, stages=2, launcher=pa.InProcess())
     assert not names
     prompt = list(range(CONTEXT - 4))  # the padding of its last piece reaches past the context
     async with pipe:
@@ -157,6 +159,38 @@ async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monke
     assert sorted(names) == sorted([*weights, "model.embed_tokens.weight"])
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
     assert tokens == plain_greedy({k: np.float32(v) for k, v in weights.items()}, prompt, 4)
+
+
+async def test_a_prompt_has_one_piece_for_each_stage_under_way(llama, tiny, monkeypatch):
+    call, inside, counts = Sequence.__call__, set(), []
+
+    async def counted(sequence, span):
+        inside.add(int(span.start))
+        counts.append(len(inside))
+        try:
+            return await call(sequence, span)
+        finally:
+            inside.remove(int(span.start))
+
+    model = llama.Checkpoint.find(str(tiny))
+    async with llama.make_pipeline(model, CONTEXT, stages=2, launcher=pa.InProcess()) as pipe:
+        monkeypatch.setattr(Sequence, "__call__", counted)
+        await collect(llama.generate(pipe, [1] * 6 * llama.PIECE, 1))
+    assert (len(counts), max(counts)) == (6, 2)
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_attention_reads_no_page_after_the_last_in_use(examples_folder, count):
+    rng, start = np.random.default_rng(0), 80
+    queries = rng.normal(size=(4, count, 8)).astype(np.float32)
+    keys, values = rng.normal(size=(2, 2, 128, 8)).astype(np.float32)
+    past = np.moveaxis(np.stack([keys, values]).reshape(2, 2, 4, 32, 8), 2, 0)
+    past[3] = np.nan  # a mask would not hide these
+    attended = importlib.import_module("llama_model").attend(queries, jnp.array(past), start)
+    mask = np.arange(128) <= start + np.arange(count)[:, None]
+    by_token = (each.swapaxes(0, 1) for each in (queries, keys, values))
+    expected = jax.nn.dot_product_attention(*by_token, mask=mask[None])
+    np.testing.assert_allclose(attended.swapaxes(0, 1), expected, atol=1e-5)
 
 
 def test_tokens_are_drawn_from_the_nucleus_in_proportion(examples_folder):
@@ -197,6 +231,8 @@ def config(**changes):
     ("arguments", "damage", "message"),
     [
         (["--context", "8001"], {}, "the context must be from 2 to 8000 tokens, not 8001"),
+        (["--page-size", "48"], {}, "the page size must be a positive multiple of 32, not 48"),
+        (["--page-size", "0"], {}, "the page size must be a positive multiple of 32, not 0"),
         (["--max-sequences", "0"], {}, "max_sequences must be .*1"),
         (["--port", "70000"], {}, "--port must be from 0 to 65535"),
         (["--model", "/no/such/folder"], {}, "/no/such/folder is not a folder"),
