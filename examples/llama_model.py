@@ -111,8 +111,9 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
 
 
 def remember(past: Cache, keys: jax.Array, values: jax.Array, start: jax.Array) -> Cache:
-    page, row = jax.lax.div(start, past.shape[3]), jax.lax.rem(start, past.shape[3])
-    new, corner = jnp.stack([keys, values])[None], (page, 0, 0, row, 0)
+    size, zero = np.int32(past.shape[3]), np.int32(0)
+    corner = jax.lax.div(start, size), zero, zero, jax.lax.rem(start, size), zero
+    new = jnp.stack([keys, values])[None]
     return jax.lax.dynamic_update_slice(past, new, corner, allow_negative_indices=False)
 
 
@@ -138,7 +139,7 @@ def attend(queries: jax.Array, past: Cache, start: jax.Array, first: Any = 0) ->
 
     zeros = jnp.zeros_like(grouped[..., :1])
     nothing = zeros - jnp.inf, zeros, jnp.zeros_like(grouped)
-    used = jax.lax.div(start, page_size) + 1 if pages > 1 else 1  # a fixed count needs no loop
+    used = jax.lax.div(start, np.int32(page_size)) + 1 if pages > 1 else 1  # one needs no loop
     _, total, attended = jax.lax.fori_loop(0, used, add_page, nothing)
     return (attended / total).reshape(queries.shape)
 
@@ -178,7 +179,7 @@ def sample(logits: jax.Array, sampling: Sampling, position: jax.Array) -> jax.Ar
 
     def draw_until_inside() -> jax.Array:
         key = jax.random.wrap_key_data(sampling.seed, impl="threefry2x32")
-        first = jnp.int32(0), True, jax.random.fold_in(key, position), jnp.float32(-jnp.inf)
+        first = 0, True, jax.random.fold_in(key, position), jnp.float32(-jnp.inf)
         return jax.lax.while_loop(lambda carry: carry[1], draw, first)[0]
 
     # XLA hoists work out of a loop, so one that runs no times would still cost some.
