@@ -109,13 +109,17 @@ def test_each_call_gets_what_it_would_alone(fn):
         assert list(map(jax.typeof, ours)) == list(map(jax.typeof, expected))
 
 
-@pytest.mark.parametrize("fn", LOOPS)
-def test_padding_runs_no_loop(fn):
+@pytest.mark.parametrize(
+    ("fn", "left"), [(branching, 0), (looping, np.inf), (looping_in_a_test, 0)]
+)
+def test_padding_runs_no_loop(fn, left):
+    """A loop that is stopped by its own test leaves its input, and one that is skipped zeros."""
     run, ws, calls = batched(fn)
     # Its count would take minutes to wrap around, and infinity never shrinks.
     calls[2] = np.full(WIDTH, np.inf, np.float32), calls[2][1], np.int32(-1)
     y = jax.jit(run)(ws, calls, 2)[0]
     assert_close(y[:2], [jax.jit(fn)(ws, *call)[0] for call in calls[:2]], atol=1e-5)
+    np.testing.assert_array_equal(y[2], left)
 
 
 @pytest.mark.parametrize("fn", [unrolled, scanned, carried])
