@@ -26,8 +26,7 @@ def make_pipeline(
         raise ValueError(f"the context must be from 2 to {model.max_length} tokens, not {context}")
     if page_size < PIECE or page_size % PIECE:
         raise ValueError(f"the page size must be a positive multiple of {PIECE}, not {page_size}")
-    page_size = min(page_size, PIECE * math.ceil(context / PIECE))
-    whole = make_model(model, math.ceil(context / page_size), page_size)
+    whole = make_model(model, PIECE * math.ceil(context / PIECE), page_size)
     return pa.Pipeline(whole, example=span([0], 0, 1, GREEDY), **options)
 
 

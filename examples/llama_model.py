@@ -1,5 +1,6 @@
 """A Llama-family model in plain JAX, written for one sequence. pipeactor cuts and batches it."""
 
+import math
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -37,12 +38,20 @@ class Span(NamedTuple):
     sampling: Sampling
 
 
-def make_model(model: Checkpoint, pages: int, page_size: int) -> pa.Model:
-    """From a Span, which must lie within one page of the KV cache, to the token after it."""
+def empty_cache(model: Checkpoint, capacity: int, page_size: int) -> Cache:
+    pages = math.ceil(capacity / page_size)
+    return jnp.zeros((pages, 2, model.kv_heads, page_size, model.head_size), "f4")
+
+
+def make_model(model: Checkpoint, capacity: int, page_size: int | None = None) -> pa.Model:
+    """From a Span to the token after it, with room for `capacity` tokens in the KV cache.
+
+    A Span must lie within one page of the cache. By default the whole cache is one page.
+    """
+    size = min(page_size or capacity, capacity)
 
     def empty_caches() -> list[Cache]:
-        shape = (pages, 2, model.kv_heads, page_size, model.head_size)
-        return [jnp.zeros(shape, "f4") for _ in range(model.depth)]
+        return [empty_cache(model, capacity, size) for _ in range(model.depth)]
 
     def next_token(params: Params, span: Span, *, state: list[Cache]) -> tuple[Any, list[Cache]]:
         x, caches = params["embedding"][span.tokens], []

@@ -14,7 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from llama_checkpoint import Checkpoint
 from llama_generation import PAGE_SIZE, SHORT_PIECE
-from llama_model import attend, linear, load_params, remember, rms_norm, rotary_table, rotate
+from llama_model import (
+    attend,
+    empty_cache,
+    linear,
+    load_params,
+    remember,
+    rms_norm,
+    rotary_table,
+    rotate,
+)
 
 from benchmarks import serving
 from benchmarks.measure import Result, Settings, main
@@ -103,9 +112,8 @@ def run(settings: Settings) -> Result:
 
     runs: serving.Runs = {}
     for clients in settings.clients:
-        pages = -(-serving.context(settings) // PAGE_SIZE)
-        shape = (clients, pages, 2, model.kv_heads, PAGE_SIZE, model.head_size)
-        caches = [jnp.zeros(shape) for _ in range(model.depth)]
+        empty = empty_cache(model, serving.context(settings), PAGE_SIZE)
+        caches = [jnp.stack([empty] * clients) for _ in range(model.depth)]
         waves, runs[clients] = serving.waves(tokenizer, clients), []
         for prompts in waves:
             caches, _ = serve(caches, prompts, 3)  # to compile
