@@ -22,6 +22,7 @@ from benchmarks import baseline, report, runner
 from benchmarks.machine import find_gpus
 from benchmarks.plan import Comparison, Contender
 from benchmarks.sections import CHAT_MODEL, CLIENTS, TURNS, comparisons
+from scripts import privileges
 
 
 def counts(text: str) -> list[int]:
@@ -153,6 +154,7 @@ def main(exported: Path) -> int:
 
 
 if __name__ == "__main__":
+    privileges.drop()
     try:
         with tempfile.TemporaryDirectory(prefix="baseline") as folder:
             sys.exit(main(Path(folder)))

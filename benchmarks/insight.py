@@ -34,6 +34,7 @@ from benchmarks.workloads import (
     size_label,
 )
 from pipeactor import schedules
+from scripts import privileges
 
 SMALL = Settings(blocks=8, width=64, rows=8, microbatches=16)
 LARGE = Settings(blocks=8, width=512, rows=128, microbatches=16)
@@ -233,4 +234,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    privileges.drop()
     main()

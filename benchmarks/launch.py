@@ -19,6 +19,7 @@ from typing import Any
 from benchmarks.machine import core_share
 from benchmarks.measure import Result
 from benchmarks.plan import Contender
+from scripts.privileges import WITHOUT, privileged
 
 ROOT = Path(__file__).resolve().parent.parent
 # A network with loopback alone, and a PID namespace that takes every descendant down with it.
@@ -27,6 +28,7 @@ ISOLATE = [
     *(["--user", "--map-root-user"] if os.geteuid() else []),
     *("--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
     *("sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"),
+    *WITHOUT,
 ]
 
 
@@ -37,7 +39,9 @@ class ContenderFailed(Exception):
 @functools.cache
 def isolation_problem() -> str | None:
     try:
-        trial = subprocess.run([*ISOLATE, "true"], capture_output=True, text=True, timeout=30)
+        trial = privileged(
+            subprocess.run, [*ISOLATE, "true"], capture_output=True, text=True, timeout=30
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
     return (trial.stderr.strip() or "unshare failed") if trial.returncode else None
@@ -73,6 +77,9 @@ def launch(
         log = stack.enter_context(open(scratch / "log", "ab"))
         settings = workload | contender.options
         settings |= {"scratch": str(scratch), "launched": time.monotonic()}
+        start = subprocess.Popen
+        if contender.isolated:
+            start = functools.partial(privileged, start)
         processes, sockets = [], []
         for rank in range(contender.ranks):
             ours, theirs = map(stack.enter_context, socket.socketpair())
@@ -83,7 +90,7 @@ def launch(
                 json.dumps(settings | {"rank": rank, "runner": theirs.fileno()}),
             ]
             processes.append(
-                subprocess.Popen(
+                start(
                     command,
                     cwd=source,
                     env=env,

@@ -7,6 +7,7 @@ import sys
 
 from benchmarks import command_line, report, runner
 from benchmarks.plan import Comparison, Contender, Metric
+from scripts import privileges
 
 
 def replicas(name: str, count: int, *, sharded: bool = False) -> Contender:
@@ -50,4 +51,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    privileges.drop()
     main()

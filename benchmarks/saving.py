@@ -7,6 +7,7 @@ import sys
 
 from benchmarks import command_line, report, runner
 from benchmarks.plan import Comparison, Contender, Metric
+from scripts import privileges
 
 
 def comparison(tiny: bool) -> Comparison:
@@ -30,4 +31,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    privileges.drop()
     main()

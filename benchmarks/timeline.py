@@ -6,6 +6,7 @@ import sys
 from benchmarks.insight import trainer
 from benchmarks.measure import Settings
 from benchmarks.workloads import batch
+from scripts import privileges
 
 WORKLOAD = Settings(blocks=8, width=512, rows=128, microbatches=8)
 
@@ -20,6 +21,7 @@ async def draw(path: str) -> None:
 
 
 if __name__ == "__main__":
+    privileges.drop()
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     asyncio.run(draw(sys.argv[1]))

@@ -11,6 +11,8 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from scripts import privileges
+from tests.scale import isolation
 from tests.support import Signal
 
 # Several devices for the tests in this process. Stages in other processes start with one.
@@ -36,6 +38,12 @@ def pytest_configure(config):
         _share_compiled_programs(config)
         if not config.getoption("--optimize"):
             _compile_quickly()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection():
+    # Not earlier: xdist's workers must start with what the `privileged` tests need.
+    privileges.drop()
 
 
 def _compile_quickly():
@@ -73,6 +81,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    isolation.allowed = item.get_closest_marker("privileged") is not None
     if item.get_closest_marker("full") and not item.config.getoption("--full"):
         pytest.skip("runs with --full")
 

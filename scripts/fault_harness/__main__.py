@@ -16,6 +16,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import pipeactor as pa
+from scripts import privileges
 from scripts.fault_harness import model
 from scripts.fault_harness.injector import HEARTBEAT_SECONDS, Injector, is_running
 from scripts.fault_harness.workload import Workload
@@ -101,4 +102,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    privileges.drop()
     sys.exit(main())

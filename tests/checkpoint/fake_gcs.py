@@ -3,7 +3,6 @@
 Run it only in a network namespace that has nothing but loopback.
 """
 
-import asyncio
 import contextlib
 import json
 import os
@@ -93,7 +92,17 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def serve():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    os.environ["STORAGE_EMULATOR_HOST"] = f"http://127.0.0.1:{server.server_port}"
+    os.environ["FSSPEC_GCS"] = json.dumps({"token": "anon"})
+    os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # it would ask by gRPC
+
+
 async def run():
+    serve()
     for module in (toy, toy_model):
         name = module.__name__.rpartition(".")[2]
         url = f"gs://b/{name}"
@@ -122,13 +131,3 @@ async def run():
         await trainer.step(*ONE)
         await assert_at_step(trainer, 4)
     assert not any(key.startswith("snapshots/") for key in OBJECTS)
-
-
-if __name__ == "__main__":
-    assert [name for _, name in socket.if_nameindex()] == ["lo"]
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    os.environ["STORAGE_EMULATOR_HOST"] = f"http://127.0.0.1:{server.server_port}"
-    os.environ["FSSPEC_GCS"] = json.dumps({"token": "anon"})
-    os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # it would ask by gRPC
-    asyncio.run(run())

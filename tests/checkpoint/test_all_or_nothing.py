@@ -5,8 +5,6 @@ import contextlib
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,8 @@ import pytest
 import pipeactor as pa
 from pipeactor.checkpoint import manifest, revisions
 from tests.checkpoint import toy
-from tests.support import assert_same_bits, eventually, exit_of, python, script
+from tests.scale import isolation
+from tests.support import assert_same_bits, eventually, python, script
 
 FIXTURE = Path(__file__).parent / "format-1"
 
@@ -276,14 +275,9 @@ def has_stopped(process):
         return {psutil.Process(t.id).status() for t in process.threads()} == {psutil.STATUS_STOPPED}
 
 
-FILLING_THE_DISK = """
-import asyncio, sys
-from pathlib import Path
-import pytest
-import pipeactor as pa
-from tests.checkpoint.test_all_or_nothing import *
-
-async def main(disk):
+async def fill_the_disk(folder):
+    isolation.shell(f"mount -t tmpfs -o size=3m none {folder}")
+    disk = Path(folder)
     async with tiny(size=100_000) as trainer:
         await trainer.save(disk / "run", 0)
         for room in (0, 8_000, 500_000):
@@ -306,16 +300,7 @@ async def main(disk):
         assert os.listdir(disk / "run") == ["step-00000000"]
         await assert_at_step(trainer, await trainer.restore(disk / "run"))
 
-asyncio.run(main(Path(sys.argv[1])))
-"""
 
-
-async def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    mounted += ['mount -t tmpfs -o size=3m none "$0" && exec "$@"', disk]
-    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False).returncode:
-        pytest.skip("a small disk needs a mount namespace")
-    command = [*mounted, sys.executable, script(tmp_path, FILLING_THE_DISK), disk]
-    code, err = await exit_of(command)
-    assert code == 0, err
+@pytest.mark.privileged
+def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
+    isolation.run(fill_the_disk, tmp_path)

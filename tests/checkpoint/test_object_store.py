@@ -1,8 +1,5 @@
 """Checkpoints at a URL: in a store in memory, and through gcsfs to a server of our own."""
 
-import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -10,8 +7,9 @@ import pytest
 
 import pipeactor as pa
 from pipeactor.checkpoint import arguments, locations, manifest, revisions
+from tests.checkpoint import fake_gcs
 from tests.checkpoint.test_all_or_nothing import ONE, assert_at_step, tiny
-from tests.support import exit_of
+from tests.scale import isolation
 
 
 @pytest.mark.quick
@@ -111,19 +109,6 @@ def test_a_url_that_could_mean_something_else_is_refused(folder, message):
 
 
 @pytest.mark.full
-async def test_stage_processes_reach_a_server_through_gcsfs():
-    # Cloud clients look for outside hosts, so this one gets nothing but loopback.
-    alone = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    if not shutil.which("unshare") or subprocess.run([*alone, "true"], check=False).returncode:
-        pytest.skip("needs a network namespace")
-    command = [*alone, sys.executable, "-m", "tests.checkpoint.fake_gcs"]
-    code, err = await exit_of(command)
-    assert code == 0, err
+@pytest.mark.privileged
+def test_stage_processes_reach_a_server_through_gcsfs():
+    isolation.run(fake_gcs.run)  # cloud clients look for outside hosts

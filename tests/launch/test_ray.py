@@ -184,12 +184,14 @@ def ray_folder(monkeypatch):
 
 
 @needs_ray
+@pytest.mark.privileged
 @pytest.mark.timeout(300)
 def test_a_cluster_of_two_nodes(ray_folder):
     isolation.run(on_two_nodes, ray_folder, seconds=290)
 
 
 @needs_ray
+@pytest.mark.privileged
 @pytest.mark.full
 @pytest.mark.timeout(300)
 def test_a_trainer_goes_on_without_a_node_and_grows_again(ray_folder):
@@ -220,6 +222,7 @@ async def on_a_cluster_of_its_own(folder):
 
 
 @needs_ray
+@pytest.mark.privileged
 def test_without_a_cluster_it_starts_one_and_ends_it(ray_folder):
     assert "[rank 0] given COLOUR" in isolation.run(on_a_cluster_of_its_own, ray_folder)
 

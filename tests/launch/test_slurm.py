@@ -73,5 +73,6 @@ async def with_real_stages(folder):
 
 
 @pytest.mark.full
+@pytest.mark.privileged
 def test_real_stages_join_and_take_a_gpu_each(tmp_path):
     isolation.run(with_real_stages, tmp_path)  # the script's port is fixed

@@ -1,6 +1,7 @@
 """Running a scenario in namespaces of its own: a network with only loopback, and private mounts.
 
-Every process in there ends with the scenario, and nothing in there can reach outside.
+Every process in there ends with the scenario, and nothing in there can reach outside. The
+scenario has no privileges, except for what it sets up by `shell` or `privileged`.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import sys
 import psutil
 import pytest
 
+from scripts.privileges import drop, privileged
 from tests.support import ROOT
 
 _UNSHARE = [
@@ -21,12 +23,17 @@ _UNSHARE = [
 ]
 _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
+allowed = False
+"""Whether the test that is running has the marker `privileged`."""
+
 
 @functools.cache
 def _problem(trial):
     try:
         command = [*_UNSHARE, "sh", "-c", trial]
-        done = subprocess.run(command, env={"PATH": _PATH}, capture_output=True, timeout=30)
+        done = privileged(
+            subprocess.run, command, env={"PATH": _PATH}, capture_output=True, timeout=30
+        )
     except OSError as error:
         return str(error)
     return done.stderr.decode().strip() or "it failed" if done.returncode else None
@@ -34,8 +41,9 @@ def _problem(trial):
 
 def run(scenario, *args, needs="ip link set lo up", seconds=170):
     """Await `scenario(*args)` in there, and give its output. It skips if `needs` fails there."""
+    assert allowed, "a test that makes namespaces must say so, by @pytest.mark.privileged"
     if problem := _problem(needs):
-        pytest.skip(f"network namespaces cannot be made here: {problem}")
+        pytest.skip(f"it needs root or user namespaces: {problem}")
     python = [
         sys.executable,
         "-u",
@@ -48,7 +56,8 @@ def run(scenario, *args, needs="ip link set lo up", seconds=170):
     # The shell stays as process 1, to reap orphans. Without a session of its own, its process group
     # would read as 0 in there, which to `killpg` means the test runner's.
     command = [*_UNSHARE, "setsid", "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh", *python]
-    done = subprocess.run(
+    done = privileged(
+        subprocess.run,
         [*command, *map(str, args)],
         cwd=ROOT,
         env={**os.environ, "PATH": _PATH},
@@ -61,7 +70,13 @@ def run(scenario, *args, needs="ip link set lo up", seconds=170):
     return done.stdout
 
 
+def shell(*lines):
+    """Set something up from within a scenario, as its administrator."""
+    privileged(subprocess.run, ["sh", "-ec", "\n".join(lines)], check=True)
+
+
 if __name__ == "__main__":
+    drop()
     module, name, *arguments = sys.argv[1:]
     assert [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
     asyncio.run(getattr(importlib.import_module(module), name)(*arguments))

@@ -11,21 +11,21 @@ from pathlib import Path
 import pytest
 
 import pipeactor as pa
+from scripts.privileges import WITHOUT, privileged
 from tests.scale import isolation, network
+from tests.scale.isolation import shell
 from tests.support import finished
+
+pytestmark = pytest.mark.privileged
 
 NEEDS = "ip link add name hub type bridge && ip link add name v0 type veth && mount -t tmpfs x /run"
 HEARTBEAT = 4.0
 
 
-def shell(*lines):
-    subprocess.run(["sh", "-ec", "\n".join(lines)], check=True)
-
-
 def build(folder, prefix):
     """Hosts 1 to 3. Each has a decoy interface too, and no host can resolve its own name."""
     mask = "64 nodad" if ":" in prefix else "24"
-    socket.sethostname("nameless")
+    privileged(socket.sethostname, "nameless")
     Path(folder, "here").write_text("127.0.0.1 localhost\n127.0.1.1 head\n")
     Path(folder, "there").write_text(f"127.0.0.1 localhost\n{prefix}1 head\n127.0.1.1 own\n")
     decoy = "ip link add name decoy type veth && ip address add 172.16.0.{}/24 dev decoy"
@@ -50,9 +50,11 @@ def build(folder, prefix):
 def stage(folder, host, *options, **env):
     enter = f'mount --bind {folder}/there /etc/hosts && exec "$@"'
     inside = [] if host == 1 else ["ip", "netns", "exec", f"host{host}", "sh", "-c", enter, "sh"]
-    command = [*inside, sys.executable, "-m", "pipeactor.stage", *options]
+    command = [*inside, *WITHOUT, sys.executable, "-m", "pipeactor.stage", *options]
     env = {**os.environ, "PIPEACTOR_COORDINATOR": "head:7700", **env}
-    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
+    with privileged(
+        subprocess.Popen, command, env=env, stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield process
         finally:
@@ -60,7 +62,9 @@ def stage(folder, host, *options, **env):
 
 
 def listening(pid):
-    sockets = subprocess.check_output(["nsenter", "-n", "-t", str(pid), "ss", "-Hltnp"], text=True)
+    sockets = privileged(
+        subprocess.check_output, ["nsenter", "-n", "-t", str(pid), "ss", "-Hltnp"], text=True
+    )
     places = [line.split()[3] for line in sockets.splitlines() if f"pid={pid}," in line]
     return {place.rpartition(":")[0].strip("[]").removeprefix("::ffff:") for place in places}
 
