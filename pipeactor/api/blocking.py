@@ -153,6 +153,7 @@ class Trainer(Pipeline):
     value_and_grad = _method(trainer.Trainer.value_and_grad)
     evaluate = _method(trainer.Trainer.evaluate)
     optimizer_state = _method(trainer.Trainer.optimizer_state)
+    set_optimizer_state = _method(trainer.Trainer.set_optimizer_state)
     save = _method(trainer.Trainer.save)
     saved = _method(trainer.Trainer.saved)
     resize = _method(trainer.Trainer.resize)

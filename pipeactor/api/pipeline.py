@@ -299,21 +299,26 @@ class Pipeline:
         """Replace the parameters on all stages, or on none. `params` is shaped like `params()`.
 
         None keeps a leaf, or all that is below it. Calls that came earlier use the old values.
+        What a `Trainer`'s optimizer took from the old values in its `init`, it takes from the new.
         """
+        await self._assign("set_params()", weights.pack, params)
+
+    async def _assign(self, what: str, pack: replay.Pack, tree: Any) -> None:
         driver, deployment, snapshots = self._running_driver(), self._deployment, self._snapshots
 
         async def attempt() -> None:
             await snapshots.take_if_due()
             await driver.ready()
-            by_rank = weights.pack(deployment, params)
+            by_rank = await pack(deployment, tree)
             size = sum(payload.nbytes for payload in by_rank) // self._arranger.stage.size
-            kept = trees.map_leaves(copy.deepcopy, params) if snapshots.enabled else None
-            change = replay.set_params(deployment, kept, size)
+            kept = trees.map_leaves(copy.deepcopy, tree) if snapshots.enabled else None
+            change = replay.assignment(deployment, pack, kept, size)
             await transactions.set_params(driver, by_rank, lambda: snapshots.record(change))
             if snapshots.is_overfull:
-                snapshots.supersede(replay.set_params(deployment, await deployment.params(), size))
+                whole = await deployment.params()
+                snapshots.supersede(replay.assignment(deployment, weights.pack, whole, size))
 
-        await self._operations.on_disk("set_params()", attempt)
+        await self._operations.on_disk(what, attempt)
 
     async def restore(
         self,
@@ -332,7 +337,8 @@ class Pipeline:
             folder: A checkpoint, or a folder of them by step, of which the newest is taken.
             missing_ok: Give None if there is no checkpoint yet.
             optimizer: With False, a `Trainer` takes only what a `Pipeline` does.
-            strict: With False, leaves that the checkpoint lacks keep their values, and are logged.
+            strict: With False, leaves that the checkpoint lacks keep their values, and are logged,
+                and frozen leaves may differ from those of an `only="trainable"` checkpoint.
         """
         self._running_driver()
         flags = {"optimizer": optimizer, "strict": strict, "missing_ok": missing_ok}

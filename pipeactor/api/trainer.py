@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ from typing import Any, Literal, overload
 from pipeactor import schedules
 from pipeactor.api import cautions, options, stepping
 from pipeactor.api.pipeline import Pipeline
+from pipeactor.api.skipping import SkippedSteps
 from pipeactor.checkpoint import arguments
+from pipeactor.compute import keys
 from pipeactor.compute.objective import Objective
-from pipeactor.controller import batches, replay, transactions, warmup, weights
+from pipeactor.controller import batches, optimizer_state, replay, transactions, warmup
 from pipeactor.controller.batch_axes import checked_axes
 from pipeactor.core import checks
 from pipeactor.core.layer import Layer
@@ -57,6 +60,8 @@ class Trainer(Pipeline):
         stack: The most microbatches to run in one program, whatever that costs; 1 runs each alone.
             By default it is chosen from the model's shapes, within a memory budget.
         shard_optimizer: Each replica keeps and updates only its share of the optimizer's state.
+        max_skipped: How many steps in a row may be skipped. A further one raises
+            `FloatingPointError`. None allows any number.
         min_stages: When a lost rank cannot be replaced, go on with fewer stages, down to this many.
         snapshot_every: The most steps that a recovery has to replay.
         snapshot_dir: Where snapshots go. Every rank must see it. On one host it is optional.
@@ -77,6 +82,7 @@ class Trainer(Pipeline):
         has_aux: bool = False,
         stack: int | None = None,
         shard_optimizer: bool = False,
+        max_skipped: int | None = 100,
         min_stages: int | None = None,
         snapshot_every: int = 100,
         snapshot_dir: str | os.PathLike[str] | None = None,
@@ -104,6 +110,7 @@ class Trainer(Pipeline):
         if snapshot_dir is not None:
             self._snapshot_dir = arguments.folder("snapshot_dir", snapshot_dir)
         self._example_targets = example_targets
+        self._skips, self._evaluations = SkippedSteps(max_skipped), itertools.count()
         self._resizes = 0
         """How many calls of `resize` are waiting or running."""
         super().__init__(layers, **pipeline_options)
@@ -150,12 +157,14 @@ class Trainer(Pipeline):
     async def step(
         self, x: Any, targets: Any = _MISSING, *, optimizer_args: Mapping[str, Any] | None = None
     ) -> StepResult:
-        """Compute the batch's gradient and apply the optimizer, unless it is not finite.
+        """Compute the batch's gradient and apply the optimizer, or skip a step that is not finite.
 
         `optimizer_args` are scalars for the optimizer's `update`. `value` is the loss by default.
         """
         (result,) = await self._run("step", x, targets, options.scalars(optimizer_args))
-        return StepResult(**result)
+        reason = result.pop("skip_reason")
+        self._skips.count(result["step"] + 1, reason)
+        return StepResult(**result, skipped=reason is not None)
 
     def steps(
         self, batches: Iterable[Any] | AsyncIterable[Any]
@@ -174,23 +183,38 @@ class Trainer(Pipeline):
         return results[0]["loss"], self._deployment.gradients(r["grads"] for r in results)
 
     @overload
-    async def evaluate(self, x: Any, targets: Any = ..., *, aux: Literal[False] = ...) -> float: ...
+    async def evaluate(
+        self, x: Any, targets: Any = ..., *, aux: Literal[False] = ..., key: Any = ...
+    ) -> float: ...
 
     @overload
-    async def evaluate(self, x: Any, targets: Any = ..., *, aux: bool) -> Any: ...
+    async def evaluate(self, x: Any, targets: Any = ..., *, aux: bool, key: Any = ...) -> Any: ...
 
-    async def evaluate(self, x: Any, targets: Any = _MISSING, *, aux: bool = False) -> Any:
-        """The loss with `train=False`, without a backward pass. With `aux`, `(loss, metrics)`."""
+    async def evaluate(
+        self, x: Any, targets: Any = _MISSING, *, aux: bool = False, key: Any = None
+    ) -> Any:
+        """The loss with `train=False`, without a backward pass. With `aux`, `(loss, metrics)`.
+
+        `key` is for layers that take one; by default each evaluation's is new.
+        """
         if checks.flag("aux", aux) and not self._training.objective.has_aux:
             raise ValueError("aux=True needs a Trainer with has_aux=True, whose loss gives metrics")
-        (result,) = await self._run("evaluate", x, targets)
+        draw = keys.pack(key) or next(self._evaluations)
+        (result,) = await self._run("evaluate", x, targets, draw=draw)
         return (result["loss"], result["aux"]) if aux else result["loss"]
 
     async def optimizer_state(self) -> Any:
         """The optimizer's state with NumPy arrays, as `optimizer.init` would shape it."""
         self._running_driver()
-        fetch = functools.partial(weights.optimizer_state, self._deployment)
+        fetch = functools.partial(optimizer_state.fetch, self._deployment)
         return await self._operations.run("optimizer_state()", fetch)
+
+    async def set_optimizer_state(self, state: Any) -> None:
+        """Replace the optimizer's state on all stages, or on none.
+
+        `state` is shaped like `optimizer_state()`. None keeps a leaf, or all that is below it.
+        """
+        await self._assign("set_optimizer_state()", optimizer_state.pack, state)
 
     async def save(
         self,
@@ -210,7 +234,7 @@ class Trainer(Pipeline):
             keep: Write into `folder/step-00000120`, and keep only so many such checkpoints.
             wait: With False it returns once the state is captured. A failure then raises from
                 `saved()`, the next `save` or the close.
-            only: "trainable" leaves out the frozen parameters.
+            only: "trainable" leaves out the frozen parameters, but for a digest of each.
         """
         self._running_driver()
         if only not in (None, "trainable"):
@@ -260,7 +284,12 @@ class Trainer(Pipeline):
             self._resizes -= 1
 
     async def _run(
-        self, mode: str, x: Any, targets: Any, optimizer_args: Mapping[str, Any] = {}
+        self,
+        mode: str,
+        x: Any,
+        targets: Any,
+        optimizer_args: Mapping[str, Any] = {},
+        draw: int | bytes = 0,
     ) -> list[Any]:
         driver, deployment, snapshots = self._running_driver(), self._deployment, self._snapshots
         if targets is _MISSING:
@@ -295,7 +324,7 @@ class Trainer(Pipeline):
                     snapshots.record(replay.step(deployment, number, batch, optimizer_args, size))
 
             request = mode, number, by_rank, stack, optimizer_args
-            results = await transactions.step(driver, *request, on_commit)
+            results = await transactions.step(driver, *request, on_commit, draw)
             results[0]["step"] = deployment.step_count
             return results
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeactor.checkpoint import locations
+from pipeactor.checkpoint import digests, locations
 from pipeactor.errors import CheckpointError
 
 BY_LAYER, WHOLE_TREE = 1, 2
@@ -43,6 +43,7 @@ class Manifest(NamedTuple):
 
     leaves: The record of each array, by name.
     files: The size and checksum of each file, by its path within the part.
+    digests: Of each frozen leaf that is omitted, by name. Older checkpoints have none.
     state, initial_state: For a layer with state, its tree, and the arrays that it began with.
     """
 
@@ -59,6 +60,16 @@ class Manifest(NamedTuple):
     def format(self) -> int:
         return TRAINABLE_ONLY if self.trainable_only else self.layout
 
+    @property
+    def digests(self) -> dict[tuple[int, str], str]:
+        """By layer and name. A `Model` is layer 0."""
+        layers = {layer_part(index): index for index in range(self.layers)}
+        return {
+            (layers.get(where, 0), name): digest
+            for where, part in self.parts.items()
+            for name, digest in part.get("digests", {}).items()
+        }
+
 
 def layer_part(index: int) -> str:
     return f"layer-{index}"
@@ -72,6 +83,8 @@ def merge(shares: Iterable[dict[str, dict[str, Any]]]) -> dict[str, dict[str, An
             merged = parts.setdefault(name, part)
             merged["leaves"] |= part["leaves"]
             merged["files"] |= part["files"]
+            if merged is not part and "digests" in part:
+                merged["digests"] = digests.add_up([merged.get("digests", {}), part["digests"]])
     return parts
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-_INIT, _TRAINING, _INFERENCE = range(3)
+from pipeactor.core import pickling, trees
+
+_INIT, _TRAINING, _INFERENCE, _EVALUATION = range(4)
 _THREEFRY = "threefry2x32"
 
 
@@ -30,6 +32,12 @@ class Keys:
         """The keys of consecutive microbatches."""
         words = [self._words(_TRAINING, step, first + i) for i in range(size)]
         return _fold_each(np.array(words, np.uint32))
+
+    def for_evaluation(self, step: int, draw: int | bytes, microbatch: int) -> jax.Array:
+        """`draw` is the evaluation's number, or a key of the user's from `pack`."""
+        if isinstance(draw, bytes):
+            return jax.random.fold_in(unpack(draw), microbatch)
+        return self._derive(_EVALUATION, step, draw, microbatch)
 
     def for_call(self, call: int) -> jax.Array:
         return self._derive(_INFERENCE, *divmod(call, 2**32))
@@ -64,3 +72,21 @@ _fold_each = jax.jit(jax.vmap(_fold))
 
 def for_layer(key: jax.Array, layer: int) -> jax.Array:
     return jax.random.fold_in(key, layer)
+
+
+def pack(key: Any) -> bytes | None:
+    """A key of the user's, for a message."""
+    if key is None:
+        return None
+    if trees.is_key(key) and key.shape == ():
+        return pickling.dumps((np.asarray(jax.random.key_data(key)), jax.random.key_impl(key)))
+    if isinstance(key, trees.ARRAYS) and key.dtype == np.uint32 and key.ndim == 1:
+        return pickling.dumps((np.asarray(key), None))
+    raise TypeError(
+        f"key must be one PRNG key, like jax.random.key(0), not {trees.describe_leaf(key)}"
+    )
+
+
+def unpack(packed: bytes) -> jax.Array:
+    data, impl = pickling.loads(packed)
+    return jax.random.wrap_key_data(data, impl=impl)

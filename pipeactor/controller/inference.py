@@ -10,14 +10,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-
+from pipeactor.compute import keys
 from pipeactor.controller import deadlines
 from pipeactor.controller.admission import AdmissionQueue
 from pipeactor.controller.deployment import Deployment, Route, to_first_chunk
 from pipeactor.controller.recovery import Recovery
-from pipeactor.core import pickling, trees
+from pipeactor.core import trees
 from pipeactor.core.topology import CALLER
 from pipeactor.errors import PipelineError, StageLost
 from pipeactor.protocol import messages as m
@@ -85,7 +83,7 @@ class Inference:
         before_sending: Callable[[], None] | None = None,
     ) -> Any:
         """`x` is a tree, or a `PackedInput`. `sequence` is an id and its replica."""
-        fields = (sequence and sequence[0], next(self._calls), _packed_key(key))
+        fields = (sequence and sequence[0], next(self._calls), keys.pack(key))
         passage = self._pass(
             lambda id, *rest: m.Infer(id, 0, *fields, *rest), x, sequence, before_sending
         )
@@ -210,15 +208,3 @@ class Inference:
         task = self.driver.start_task(release(sending))
         task.add_done_callback(lambda _: leave())
         return task
-
-
-def _packed_key(key: Any) -> bytes | None:
-    if key is None:
-        return None
-    if trees.is_key(key) and key.shape == ():
-        return pickling.dumps((np.asarray(jax.random.key_data(key)), jax.random.key_impl(key)))
-    if isinstance(key, trees.ARRAYS) and key.dtype == np.uint32 and key.ndim == 1:
-        return pickling.dumps((np.asarray(key), None))
-    raise TypeError(
-        f"key must be one PRNG key, like jax.random.key(0), not {trees.describe_leaf(key)}"
-    )

@@ -7,13 +7,17 @@ import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from pipeactor.controller import transactions, weights
+from pipeactor.controller import transactions
 from pipeactor.controller.batches import Batch
 from pipeactor.controller.deployment import Deployment
 from pipeactor.errors import CheckpointError, PipelineError, StageError
 from pipeactor.protocol import messages as m
+from pipeactor.transport.codec.payload import Payload
 
 _ATTEMPTS = 3
+
+Pack = Callable[[Deployment, Any], Awaitable[list[Payload]]]
+"""Deals a tree of new values out to the ranks."""
 
 
 class Change(NamedTuple):
@@ -31,17 +35,19 @@ def step(
         by_rank = deployment.by_rank(batch, train=True)
         stack = await deployment.stacks.choose(by_rank)
         (result,) = await transactions.step(deployment.driver, "step", number, by_rank, stack, args)
-        if result["skipped"]:
+        if reason := result["skip_reason"]:
             raise _SkippedError(
-                f"step {number + 1} had a finite gradient, but not when it was replayed"
+                f"step {number + 1} was applied, but is skipped when it is replayed: {reason}"
             )
 
     return Change(functools.partial(_insisting, attempt), nbytes, 1)
 
 
-def set_params(deployment: Deployment, tree: Any, nbytes: int) -> Change:
+def assignment(deployment: Deployment, pack: Pack, tree: Any, nbytes: int) -> Change:
+    """A `set_params` or a `set_optimizer_state`."""
+
     async def attempt() -> None:
-        await transactions.set_params(deployment.driver, weights.pack(deployment, tree))
+        await transactions.set_params(deployment.driver, await pack(deployment, tree))
 
     return Change(functools.partial(_insisting, attempt), nbytes)
 

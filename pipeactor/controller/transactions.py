@@ -35,12 +35,13 @@ async def step(
     stack: int,
     optimizer_args: Mapping[str, Any],
     on_commit: Callable[[], None] = lambda: None,
+    draw: int | bytes = 0,
 ) -> list[dict[str, Any]]:
     """The results of the ranks that report one. Rank 0's comes first."""
 
     def record(id: int, rank: int) -> m.Step:
-        batch = batches[rank]
-        return m.Step(id, mode, number, batch.first_microbatch, batch.shares, stack, optimizer_args)
+        first, shares, *_ = batches[rank]
+        return m.Step(id, mode, number, first, shares, stack, optimizer_args, draw)
 
     answers = await driver.transaction(record, lambda r: batches[r].payload, lambda _: on_commit())
     return [answer for answer in answers.values() if answer is not None]

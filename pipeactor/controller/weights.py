@@ -1,20 +1,16 @@
-"""Weights into a running pipeline, and the optimizer's state out of it."""
+"""Weights into a running pipeline."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
-
-import jax
-import numpy as np
 
 from pipeactor.controller.deployment import Deployment
 from pipeactor.core import given, trees
 from pipeactor.core.given import GivenTree
+from pipeactor.core.topology import Topology
 from pipeactor.model.layout import Layout
 from pipeactor.model.prepared import CutModel
-from pipeactor.protocol import messages as m
 from pipeactor.transport.codec.payload import Payload, pack_tree
 from pipeactor.worker.assigning import NewValues, require_unchanged
 
@@ -22,18 +18,22 @@ _VARIABLES = "[0]"
 """Where, in the state of an NNX module's layer, its variables other than Params are."""
 
 
-def pack(deployment: Deployment, tree: Any) -> list[Payload]:
+async def pack(deployment: Deployment, tree: Any) -> list[Payload]:
     """For each rank, a copy of its stage's part of `tree`, which is shaped like `params()`.
 
     Raises ValueError or TypeError, naming the leaf, if an array does not fit.
     """
     topology, model = deployment.driver.topology, deployment.model
-    by_stage = [NewValues([], [], []) for _ in range(topology.stages)]
+    by_stage = [NewValues([], [], [], []) for _ in range(topology.stages)]
     by_layer = [by_stage[stage] for stage in deployment.partition.layer_stages]
     if model is None:
         _deal_layers(deployment, tree, by_layer)
     else:
         _deal_model(model, tree, by_layer)
+    return by_rank(topology, by_stage)
+
+
+def by_rank(topology: Topology, by_stage: list[NewValues]) -> list[Payload]:
     payloads = [pack_tree(tuple(values)) for values in by_stage]
     return [payloads[topology.coords(rank)[0]] for rank in range(topology.size)]
 
@@ -53,7 +53,7 @@ def _deal_layers(deployment: Deployment, tree: Any, by_layer: list[NewValues]) -
             arrays.read(info if info.tie is None else info.tie, leaves, info)
         # Only the layer's own ranks know what it has besides arrays.
         for path, leaf in leaves.rest().items():
-            _refuse_array(f"{leaves.name}{path}", leaf)
+            refuse_array(f"{leaves.name}{path}", leaf)
             by_layer[index].statics.append((index, path, leaf))
     sent = set()
     for info in (info for entry in catalog.entries for info in entry.infos):
@@ -80,7 +80,7 @@ def _deal_model(model: CutModel, tree: Any, by_chunk: list[NewValues]) -> None:
         _deal_variables(state, leaves, by_chunk)
         statics |= {p.removeprefix(_VARIABLES): x for p, x in _statics(state).items()}
     for path, leaf in leaves.rest().items():
-        _refuse_array(f"params{path}", leaf)
+        refuse_array(f"params{path}", leaf)
         require_unchanged("params", path, leaf, statics)
 
 
@@ -124,29 +124,6 @@ def _statics(layout: Layout) -> dict[str, Any]:
     return GivenTree("", layout.tree({})).rest()
 
 
-def _refuse_array(name: str, leaf: Any) -> None:
+def refuse_array(name: str, leaf: Any, getter: str = "params") -> None:
     if trees.is_numeric(leaf):
-        raise ValueError(f"the tree must be shaped like params(), which has no array at {name}")
-
-
-async def optimizer_state(deployment: Deployment) -> Any:
-    """The tree that `optimizer.init` gives, of NumPy arrays."""
-    answers = await deployment.driver.ask(lambda id, _: m.FetchOptimizer(id))
-    slices: dict[str, dict[Any, np.ndarray]] = defaultdict(dict)
-    for _, own in answers.values():
-        for path, place, array in own:
-            slices[path][place] = array
-    layout = answers[0][0]
-    wholes = [_joined(slices.pop(path)) for path in layout.slots]
-    if all(slot.key_impl is None for slot in layout.slots.values()):
-        return layout.load(wholes)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return layout.load(wholes)
-
-
-def _joined(slices: Mapping[Any, np.ndarray]) -> np.ndarray:
-    """They are by axis and start, or the leaf is whole, under None."""
-    if None in slices:
-        return slices[None]
-    places = sorted(slices)
-    return np.concatenate([slices[place] for place in places], places[0][0])
+        raise ValueError(f"the tree must be shaped like {getter}(), which has no array at {name}")

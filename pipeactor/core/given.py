@@ -18,11 +18,19 @@ class GivenTree:
     """The leaves of `tree`, which messages call `name`. None stands for all that is below it.
 
     The paths are JAX's, or for a layer without `jit` those of `trees`. If it is `partial`, it may
-    also leave things out.
+    also leave things out. `getter` is the method that gives such a tree.
     """
 
-    def __init__(self, name: str, tree: Any, *, jit: bool = True, partial: bool = False) -> None:
-        self.name, self._partial = name, partial
+    def __init__(
+        self,
+        name: str,
+        tree: Any,
+        *,
+        jit: bool = True,
+        partial: bool = False,
+        getter: str = "params",
+    ) -> None:
+        self.name, self._partial, self._getter = name, partial, getter
         self._leaves: dict[str, list[Any]] = {}  # a class may give several children one key
         for path, leaf in _leaves_with_paths(tree, jit):
             leaf = leaf.array if isinstance(leaf, Shared) else leaf
@@ -38,8 +46,8 @@ class GivenTree:
             return None
         found = next((each for each in self.rest() if each not in self._kept), None)
         raise ValueError(
-            f"the tree must be shaped like params(), with None for what is to stay, but it lacks "
-            f"{self.name}{path}" + ("" if found is None else f" and has {self.name}{found}")
+            f"the tree must be shaped like {self._getter}(), with None for what is to stay, but it "
+            f"lacks {self.name}{path}" + ("" if found is None else f" and has {self.name}{found}")
         )
 
     def rest(self) -> dict[str, Any]:

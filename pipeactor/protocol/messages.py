@@ -166,9 +166,10 @@ class Params(NamedTuple):
 
 
 class FetchOptimizer(NamedTuple):
-    """Send the stage's share of the optimizer's state."""
+    """Ask for the optimizer's state, or only for which of its leaves and slices a rank holds."""
 
     id: int
+    places_only: bool = False
 
 
 class AwaitSave(NamedTuple):
@@ -216,7 +217,8 @@ class Flush(NamedTuple):
 class Step(NamedTuple):
     """Run a batch, as a "step", for its "grad", or to "evaluate".
 
-    `shares` divide its rows among the microbatches, of which each program takes `stack`.
+    `shares` divide its rows among the microbatches, of which each program takes `stack`. An
+    evaluation's `draw` is its number, or the user's key, packed.
     """
 
     id: int
@@ -226,6 +228,7 @@ class Step(NamedTuple):
     shares: list[float | None]
     stack: int = 1
     optimizer_args: Mapping[str, Any] = {}
+    draw: int | bytes = 0
 
 
 class SetParams(NamedTuple):

@@ -1,4 +1,4 @@
-"""A rank's side of `set_params` and `optimizer_state`."""
+"""A rank's side of `set_params`, `optimizer_state` and `set_optimizer_state`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pipeactor.protocol.commit import Prepared
 from pipeactor.protocol.events import Outgoing
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
-from pipeactor.worker.replacement import Replacement, replace_array, replace_state
+from pipeactor.worker.replacement import Replacement, put_in_place, replace_array, replace_state
 from pipeactor.worker.session import Session, done
 from pipeactor.worker.stage_model import StageModel
 from pipeactor.worker.training import Training
@@ -30,17 +30,19 @@ _VALUES = (*trees.NUMBERS, str, bytes, np.ndarray, np.generic)
 
 
 class NewValues(NamedTuple):
-    """What a stage is sent. Each item begins with the index of its layer.
+    """What a stage is sent. Each item for a layer begins with the layer's index.
 
     Attributes:
         params: The position among the layer's leaves, and the array.
         state: The index among a chunk's arrays of state, the leaf's name, and the array.
         statics: The path and the value of a leaf that is not an array, and so may not change.
+        optimizer: The name of a leaf or slice of the optimizer's state, and the array.
     """
 
     params: list[tuple[int, int, Any]]
     state: list[tuple[int, int, str, Any]]
     statics: list[tuple[int, str, Any]]
+    optimizer: list[tuple[str, Any]]
 
 
 @dataclass
@@ -50,6 +52,7 @@ class SetParamsTransaction:
     session: Session
     payload: Payload
     model: StageModel
+    training: Training | None
     _changes: list[Replacement] = field(default_factory=list)
 
     def prepare(self) -> Prepared:
@@ -63,6 +66,8 @@ class SetParamsTransaction:
                 layer, position, array = new.params.pop()
                 slot = weights.layers[layer].slots[position]
                 self._changes.append(replace_array(weights, weights.arrays, slot, array))
+            while new.optimizer and self.training:
+                self._changes += self.training.optimizer_state.replace(*new.optimizer.pop())
         return Prepared()
 
     def _check_statics(self, new: NewValues) -> None:
@@ -84,21 +89,27 @@ class SetParamsTransaction:
         return [replace_state(weights, chunk, state) for chunk, state in states.items()]
 
     def commit(self) -> None:
-        while self._changes:
-            self._changes.pop()()
+        if self.training is None:
+            put_in_place(self._changes)
+        else:
+            self.training.replace(self.session, self._changes)
 
     def abort(self) -> None:
         self._changes.clear()
 
 
-def require_unchanged(name: str, path: str, new: Any, present: Mapping[str, Any]) -> None:
+def require_unchanged(
+    name: str, path: str, new: Any, present: Mapping[str, Any], getter: str = "params"
+) -> None:
     """A leaf that is not an array is part of the code. `present` has those leaves by path."""
     name += path
     if path not in present:
-        raise ValueError(f"the tree must be shaped like params(), which has no leaf at {name}")
+        raise ValueError(f"the tree must be shaped like {getter}(), which has no leaf at {name}")
     old = present[path]
     if (same := _is_same(old, new)) is None:
-        logger.warning("set_params keeps %s, which is not an array, although it may differ", name)
+        logger.warning(
+            "set_%s keeps %s, which is not an array, although it may differ", getter, name
+        )
     elif not same:
         raise ValueError(
             f"{name} is {old!r}, which is not an array and so cannot be set to {new!r}; put None "
@@ -128,6 +139,13 @@ def _travelled(leaf: Any) -> bytes:
 def optimizer_state(session: Session, request: m.FetchOptimizer, training: Training) -> Outgoing:
     """Rank 0 gives the state's layout, and each stage's first rank its leaves or slices."""
     optimizer, leaves = training.optimizer, []
+    if request.places_only:
+        places = [
+            (name, path, span and tuple(span))
+            for name, (path, _, span) in optimizer.state_slices.items()
+        ]
+        types = (optimizer.state_layout, optimizer.initial_state) if session.rank == 0 else None
+        return done(request, (types, places))
     for name, (path, _, span) in optimizer.state_slices.items():
         if optimizer.state_owners[name] is not None or session.stage == 0:
             leaf = training.optimizer_state.fetch(session, name)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import collections
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from pipeactor.checkpoint import files, locations, manifest, revisions, rotation
+from pipeactor.checkpoint import digests, files, locations, manifest, revisions, rotation
 from pipeactor.checkpoint.manifest import Manifest
 from pipeactor.checkpoint.matching import Matcher
 from pipeactor.checkpoint.state import StateCodec
 from pipeactor.compute.keys import Keys
 from pipeactor.errors import CheckpointError
 from pipeactor.protocol import messages as m
+from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.worker import ties
 from pipeactor.worker.capture import Piece
+from pipeactor.worker.frozen import WeightDigests
 from pipeactor.worker.inventory import LayerInventory
 from pipeactor.worker.model_inventory import ModelInventory
+from pipeactor.worker.replacement import put_in_place
 from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
 from pipeactor.worker.training import Training
@@ -30,7 +34,7 @@ class Checkpoints:
     """
 
     def __init__(self, model: StageModel) -> None:
-        self._model = model
+        self._model, self._digests = model, WeightDigests(model.weights)
         self.training: Training | None = None
         # However a `Model` is cut, it is the same as one layer.
         self._layers = 1 if model.cut else model.partition.bounds[-1]
@@ -50,12 +54,12 @@ class Checkpoints:
 
     def write(self, session: Session, request: m.Save) -> str:
         """Gives this rank's share of the manifest, as JSON."""
-        pieces = self._inventory(self.training).gather(session, request.trainable_only, copy=False)
+        pieces = self._gather(session, request, copy=False)
         return _store(session.rank, request, self._model.keys.seed, pieces)
 
     def capture(self, session: Session, request: m.Save) -> Callable[[], str]:
         """Copy this rank's share into host memory. The function does the rest of `write`."""
-        gathered = self._inventory(self.training).gather(session, request.trainable_only, copy=True)
+        gathered = self._gather(session, request, copy=True)
         pieces, rank, seed = collections.deque(gathered), session.rank, self._model.keys.seed
 
         def write() -> str:
@@ -65,6 +69,19 @@ class Checkpoints:
                 pieces.clear()
 
         return write
+
+    def _gather(self, session: Session, request: m.Save, copy: bool) -> Iterator[Piece]:
+        inventory, infos = self._inventory(self.training), self._model.weights.infos
+        yield from inventory.gather(session, request.trainable_only, copy)
+        if request.trainable_only:
+            frozen = [leaf for leaf in inventory.owned() if not infos[leaf.slot].trainable]
+            parts: dict[str, Any] = {}
+            for (layer, name), digest in self._digests.of(session, frozen).items():
+                where = manifest.ARRAYS if self._model.cut else manifest.layer_part(layer)
+                part = parts.setdefault(where, {"leaves": {}, "files": {}, "digests": {}})
+                part["digests"][name] = digest
+            if parts:
+                yield lambda _: parts
 
     def publish(self, request: m.Save, shares: Sequence[str]) -> None:
         """On rank 0: make what all ranks have written the checkpoint."""
@@ -112,13 +129,32 @@ class Checkpoints:
         changes = self._inventory(training).read(matcher, found)
 
         def apply() -> None:
-            while changes:
-                changes.pop()()
+            if self.training is None or (request.optimizer and request.strict):
+                put_in_place(changes)
+            else:
+                self.training.replace(session, changes)
             ties.share_values(session, model.catalog, model.weights, list(model.catalog.ties))
             if training is not None:
                 model.keys = Keys(found.seed)
 
         return found, list(dict.fromkeys(matcher.missing)), apply
+
+    def require_same_base(self, session: Session, request: m.Restore, found: Manifest) -> None:
+        """On all ranks together: compare the leaves that `found` omits with their digests."""
+        if not (request.strict and (theirs := found.digests)):
+            return
+        leaves = [x for x in self._inventory(None).owned() if (x.layer, x.name) in theirs]
+        own = [(*place, digest) for place, digest in self._digests.of(session, leaves).items()]
+        shares = session.agree("all", Vote(["digests"], own))
+        ours = digests.add_up({(layer, name): d} for share in shares for layer, name, d in share)
+        if others := [place for place, digest in theirs.items() if ours.get(place) != digest]:
+            layer, name = others[0]
+            name += "" if self._model.cut else f" of layer {layer}"
+            raise CheckpointError(
+                f"{request.folder} was trained on other frozen weights: the values of {name} "
+                f"differ ({len(others)} of {len(theirs)} frozen leaves do). Build the model from "
+                "the same base weights, with the same seed if init draws them, or pass strict=False"
+            )
 
     def _inventory(self, training: Training | None) -> LayerInventory | ModelInventory:
         model = self._model

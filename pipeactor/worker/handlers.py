@@ -77,7 +77,7 @@ class Handlers:
         if type(request) is m.Save:
             return SaveTransaction(session, request, self._checkpoints, self._writer)
         if type(request) is m.SetParams:
-            return assigning.SetParamsTransaction(session, payload, self._model)
+            return assigning.SetParamsTransaction(session, payload, self._model, self._training)
         if type(request) is m.Restore:
             return RestoreTransaction(session, request, self._checkpoints)
         assert self._training is not None

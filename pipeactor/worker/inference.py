@@ -6,11 +6,9 @@ import contextlib
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-import jax
-
-from pipeactor.compute import segments
+from pipeactor.compute import keys, segments
 from pipeactor.compute.segments import Call, Segment, Update
-from pipeactor.core import pickling, trees
+from pipeactor.core import trees
 from pipeactor.core.failure import blame
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
@@ -127,9 +125,8 @@ class CallRunner:
         model, key = self.model, None
         if model.wants_key and request.key is None:
             key = model.keys.for_call(request.call)
-        elif model.wants_key:
-            data, impl = pickling.loads(request.key)
-            key = jax.random.wrap_key_data(data, impl=impl)
+        elif model.wants_key and request.key is not None:
+            key = keys.unpack(request.key)
         if request.sequence is None:
             return Call(model.weights.states, key, False, Update.DROP)
         if request.sequence not in self.sequences:

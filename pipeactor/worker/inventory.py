@@ -19,6 +19,7 @@ from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
 from pipeactor.worker.capture import Piece, detached
+from pipeactor.worker.frozen import OwnedLeaf
 from pipeactor.worker.replacement import Replacement, replace_array, replace_state
 from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
@@ -48,6 +49,13 @@ class LayerInventory:
             for path, owner in training.optimizer.state_owners.items():
                 layer = None if owner is None else training.trained[owner].layer
                 self._state_paths[layer][f"optimizer{path}"] = path
+
+    def owned(self) -> list[OwnedLeaf]:
+        return [
+            OwnedLeaf(layer, name, slot)
+            for layer in self._weights.layers
+            for name, (_, slot) in self._places[layer].items()
+        ]
 
     def gather(self, session: Session, trainable_only: bool, copy: bool) -> Iterator[Piece]:
         """The stage's ranks gather each layer, and the first gets it to write.

@@ -20,6 +20,7 @@ from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
 from pipeactor.model.layout import Layout, Part, describe_types
 from pipeactor.worker.capture import Piece, detached
+from pipeactor.worker.frozen import OwnedLeaf
 from pipeactor.worker.optimizer_state import OptimizerState
 from pipeactor.worker.replacement import Replacement, replace_array, replace_state
 from pipeactor.worker.session import Session
@@ -53,6 +54,9 @@ class ModelInventory:
         self._optimizer, self._first = optimizer, 0 in weights.layers
         self._names = _names("params", params)
         self._state_names = _names("state", state) if state else {}
+
+    def owned(self) -> list[OwnedLeaf]:
+        return [OwnedLeaf(0, x.name, x.key, x.part) for x in self._held_params() if x.writes]
 
     def gather(self, session: Session, trainable_only: bool, copy: bool) -> Iterator[Piece]:
         """The stage's ranks gather each array, and the first gets it to write.

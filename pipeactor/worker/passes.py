@@ -95,14 +95,7 @@ class Passes:
         x, active = trees.join(inputs), _positions(sum(map(int.__lshift__, bits, starts)))
         starts = starts[run.reads[0].source == CALLER :]  # the caller takes no gradient
         if chunk.wants_key:
-            place = step.step, step.first_microbatch + index
-            single = call.stack == 1
-            key = (
-                self._keys.for_microbatch(*place)
-                if single
-                else self._keys.for_stack(*place, call.stack)
-            )
-            call = call._replace(key=key)
+            call = call._replace(key=self._key(step.first_microbatch + index))
         on_ready = self._on_ready.get((run.chunk, index))
         if run.writes:
             y, microbatch = chunk.forward(x, active, call, None, None, on_ready)
@@ -124,6 +117,14 @@ class Passes:
             if self._unread_bytes > _UNREAD_BYTES:
                 self.read_losses()
         return []
+
+    def _key(self, microbatch: int) -> jax.Array:
+        step, stack = self._step, self._call.stack
+        if step.mode == "evaluate":
+            return self._keys.for_evaluation(step.step, step.draw, microbatch)
+        if stack == 1:
+            return self._keys.for_microbatch(step.step, microbatch)
+        return self._keys.for_stack(step.step, microbatch, stack)
 
     def _backward(
         self, run: Run, chunk: TrainingChunk, inputs: list[Flat], saved: _Saved

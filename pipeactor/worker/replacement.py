@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,8 +14,20 @@ from pipeactor.compute.placement import Placement
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
 
-Replacement = Callable[[], None]
-"""Puts a stored value in the place of the present one."""
+
+class Replacement(NamedTuple):
+    """`make()` is to take the place of `holder[key]`."""
+
+    holder: Any
+    key: Any
+    make: Callable[[], Any]
+
+
+def put_in_place(changes: list[Replacement]) -> None:
+    """It empties the list as it goes, which frees the host memory."""
+    while changes:
+        holder, key, make = changes.pop()
+        holder[key] = make()
 
 
 def replace_array(weights: Weights, holder: Any, key: Any, value: Any) -> Replacement:
@@ -25,12 +37,12 @@ def replace_array(weights: Weights, holder: Any, key: Any, value: Any) -> Replac
         make = functools.partial(weights.place, key, as_kind(value, kind_of(holder[key])))
     else:
         make = _on_devices(weights.placement, value, holder[key])
-    return functools.partial(_assign, holder, key, make)
+    return Replacement(holder, key, make)
 
 
 def replace_state(weights: Weights, layer: int, state: Any) -> Replacement:
     make = functools.partial(weights.place_state, trees.flatten(state), weights.layers[layer].jit)
-    return functools.partial(_assign, weights.states, layer, make)
+    return Replacement(weights.states, layer, make)
 
 
 def _on_devices(placement: Placement, value: Any, like: Any) -> Callable[[], Any]:
@@ -44,7 +56,3 @@ def _on_devices(placement: Placement, value: Any, like: Any) -> Callable[[], Any
     return lambda: jax.make_array_from_single_device_arrays(
         shape, sharding, [jax.device_put(part, device) for device, part in parts.items()]
     )
-
-
-def _assign(holder: Any, key: Any, make: Callable[[], Any]) -> None:
-    holder[key] = make()

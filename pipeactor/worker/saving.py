@@ -138,6 +138,7 @@ class RestoreTransaction:
             )
         if found is None:
             return Prepared(None, commit=False)
+        self.checkpoints.require_same_base(session, self.request, found)
         is_whole = not found.trainable_only
         return Prepared((found.revision, found.step, json.dumps(found.extra), is_whole, lacking))
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,7 @@ from pipeactor.worker.executor import Executor
 from pipeactor.worker.optimizer_state import OptimizerState
 from pipeactor.worker.passes import Passes
 from pipeactor.worker.reducer import Reducer
+from pipeactor.worker.replacement import Replacement, put_in_place
 from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
 
@@ -64,10 +66,10 @@ class StepScalars(NamedTuple):
 
 
 class PendingStep(NamedTuple):
-    """All that a step will change, if it commits."""
+    """All that a step will change, if it commits. It must not if there is a `skip_reason`."""
 
     grad_norm: float
-    finite: bool
+    skip_reason: str | None
     update: Any
     states: dict[int, Flat]
 
@@ -147,6 +149,14 @@ class Training:
         self._reducer.require_agreement(session)
         with blame("optimizer", argument=True), session.recorder.span("compile"):
             self.optimizer.init(self._reducer.parameters(), self._exchange(session))
+
+    def replace(self, session: Session, changes: list[Replacement]) -> None:
+        """On all ranks together: make `changes`, and have the optimizer follow the new weights."""
+        slots = _keys_in(self._model.weights.arrays, changes)
+        kept = _keys_in(self.optimizer.state, changes)
+        put_in_place(changes)
+        changed = {index for index, slot in enumerate(self._owned) if slot in slots}
+        self.optimizer.follow(self._reducer.parameters, changed, kept, self._exchange(session))
 
     def drop_optimizer_state(self, session: Session) -> None:
         """Free all that a snapshot will replace, so that a recovery needs no more memory."""
@@ -249,7 +259,23 @@ class Training:
             # The update overwrites the weights, so it must not run out of memory half-way.
             devices = self._model.weights.placement.mesh.local_devices
             memory.require_room(devices, programs.scratch_bytes)
-        return PendingStep(update.grad_norm, update.finite, update, states)
+            reason = self._skip_reason(update, scalars, exchange)
+        return PendingStep(update.grad_norm, reason, update, states)
+
+    def _skip_reason(
+        self, update: Any, scalars: StepScalars, exchange: Callable[[Any], list[Any]]
+    ) -> str | None:
+        """The same on all ranks."""
+        if not scalars.weight:
+            return "the whole batch has the weight zero"
+        if self.optimizer.decides_on_non_finite:
+            return None
+        of_loss = None if math.isfinite(scalars.loss) else f"the loss is {scalars.loss}"
+        if update.finite:
+            return of_loss
+        stage, leaf, is_handled = self.optimizer.examine(update, exchange)
+        of_gradient = f"the gradient of {leaf} on stage {stage} is not finite"
+        return None if is_handled else ", and ".join(filter(None, [of_loss, of_gradient]))
 
     def apply_update(self, session: Session, pending: PendingStep) -> None:
         weights = self._model.weights
@@ -286,6 +312,10 @@ class Training:
                 [weights.shardings[slot] for slot in slots],
             )
         self._grad_accumulators.update(zip(slots, self._zeros[slots]([]), strict=True))
+
+
+def _keys_in(holder: Any, changes: Sequence[Replacement]) -> set[Any]:
+    return {change.key for change in changes if change.holder is holder}
 
 
 def _exchange(session: Session, team: str, values: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,9 +40,9 @@ class StepTransaction:
         elif step.mode == "step":
             scalars = StepScalars(losses.weight, losses.loss, step.optimizer_args)
             pending = training.prepare_update(session, states, scalars)
-            self._pending = pending if pending.finite and math.isfinite(losses.loss) else None
+            self._pending = None if pending.skip_reason else pending
             result["grad_norm"] = pending.grad_norm if losses.weight else 0.0
-            result["skipped"] = self._pending is None
+            result["skip_reason"] = pending.skip_reason
         speaks = session.replica == session.shard == 0 and (
             session.stage == 0 or step.mode == "grad"
         )

@@ -66,8 +66,11 @@ async def test_adapters_alone_are_saved_and_restored_onto_a_base(tmp_path, kind)
         (path.parent / "Thumbs.db").touch()
         (path.parent / f"._{path.name}").touch()
     async with adapter(kind, base + 1) as trainer:
-        for folder in [tmp_path / "part", windows, *sorted((FIXTURES / "format-3").iterdir())]:
-            assert await trainer.restore(folder) == "extra"
+        with pytest.raises(pa.CheckpointError, match=r"the values of params\['base'\].* differ"):
+            await trainer.restore(tmp_path / "part")
+        without_digests = sorted((FIXTURES / "format-3").iterdir())
+        for folder in [tmp_path / "part", windows, *without_digests]:
+            assert await trainer.restore(folder, strict=folder in without_digests) == "extra"
             assert (trainer.step_count, await values(trainer)) == (1, [-1, 8])
             await trainer.step(*ONE)
             assert await values(trainer) == [-11, 8]

@@ -41,6 +41,15 @@ def partial_norm(dtypes: Sequence[Any], divisor: jax.Array, *accumulators: jax.A
     return jax.lax.cond(jnp.isinf(plain[0]), lambda: measure(safe_scale), lambda: plain)
 
 
+def is_finite(total: jax.Array, divisor: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.all(jnp.isfinite(gradient(total, divisor, dtype)))
+
+
+def stays_finite(old: jax.Array, new: jax.Array) -> jax.Array:
+    """Whether an update makes no entry infinite or NaN. A best loss so far may begin as either."""
+    return jnp.all(jnp.isfinite(new) | (new == old) | jnp.isnan(old))
+
+
 def whole_norm(partial_norms: Sequence[np.ndarray]) -> tuple[float, bool]:
     """The norm of the whole gradient, and whether all its entries are finite."""
     pairs = [pair for of_stage in partial_norms for pair in of_stage.tolist()]

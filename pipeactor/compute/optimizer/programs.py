@@ -99,6 +99,16 @@ class StagePrograms:
 
         return self._compile(outputs, finish, self.rounds, shardings, donate, effects_of)
 
+    def compile_checks(
+        self, values: Sequence[int], check: Callable[[dict[int, jax.Array]], Sequence[jax.Array]]
+    ) -> BoundProgram:
+        """The program for a vector of the bools that `check` makes of `values`. Donates nothing."""
+
+        def finish(arrays: dict[int, jax.Array]) -> list[jax.Array]:
+            return [jnp.array(check(arrays), bool)]
+
+        return self._compile(values, finish, self.rounds, [self._placement.replicated])
+
     def compile_zeroing(self, inputs: Sequence[int]) -> BoundProgram:
         """Zeroes `inputs` in place. In a program that also read them, XLA would copy them first."""
         shardings = [self._inputs[value].sharding for value in inputs]

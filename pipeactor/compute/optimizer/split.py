@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Sharding
@@ -21,6 +21,14 @@ from pipeactor.compute.optimizer.update import PendingUpdate, RankUpdate
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.shares import Share
 from pipeactor.compute.slicing import Slicing
+
+
+class NonFinite(NamedTuple):
+    """The first leaf whose gradient is not finite, and whether the optimizer deals with that."""
+
+    stage: int
+    leaf: str
+    is_handled: bool
 
 
 class SplitOptimizer:
@@ -41,6 +49,8 @@ class SplitOptimizer:
         state_parts: For each of them that the replicas divide, the keys of its parts in `state`.
         whole_state: The type of every stage's leaves, whole, by path.
         state_layout: Its `load` makes the optimizer's own tree of those.
+        initial_state: `whole_state` as `init` makes it, before an update changes any type.
+        decides_on_non_finite: Whether it has to get every gradient, whatever it makes of it.
         shares: Of each of this stage's leaves. None unless the replicas divide the optimizer.
     """
 
@@ -70,13 +80,20 @@ class SplitOptimizer:
         self.state_slices = {name: holdings.staged[name][0] for name in self.state_owners}
         self.state_parts = holdings.state_parts
         self.whole_state, self.state_layout = traced.layout.slots, traced.layout
+        self.initial_state = traced.initial_layout.slots
+        self.decides_on_non_finite = traced.decides_on_non_finite
         self.shares: list[list[Share]] | None = None
+        self._leaf_names, self._stages = assignment.traced.names, list(owners)
+        self._sources = list(range(len(shardings)))
+        """For each parameter of the methods, which of this stage's leaves it is, or is part of."""
         holder = stage
         if replicas is not None and holdings.shares is not None:
             by_stage = zip(holdings.shares, owners, strict=True)
             self.shares = [own for own, owner in by_stage if owner == stage]
-            pairs = zip(self.shares, shardings, strict=True)
-            shardings = [s for own, s in pairs for each in own if each.replica == replicas.rank]
+            pairs = enumerate(self.shares)
+            self._sources = [i for i, own in pairs for each in own if each.replica == replicas.rank]
+            shardings = [shardings[i] for i in self._sources]
+            self._stages = [each // replicas.size for each in holdings.holders]
             holder = stage * replicas.size + replicas.rank
         self._bind = functools.partial(
             RankUpdate, holder=holder, placement=placement, shardings=shardings
@@ -88,6 +105,20 @@ class SplitOptimizer:
         """Create `state`, already sharded, from this stage's leaves."""
         self._usual.require_same_plan(exchange)
         self.state = self._usual.init(params, exchange)
+
+    def follow(
+        self,
+        params: Callable[[], Sequence[jax.Array]],
+        changed: Collection[int],
+        kept: Collection[str],
+        exchange: Exchange,
+    ) -> None:
+        """Take anew what `init` takes from the values of the `changed` leaves, as a master copy.
+
+        `changed` counts this stage's whole leaves. The arrays of `state` in `kept` stay.
+        """
+        flags = [source in changed for source in self._sources]
+        self.state.update(self._usual.init_from_changed(params, flags, kept, exchange))
 
     def drop_state(self, exchange: Exchange) -> None:
         """In place of `init`: keep only the shapes of `state`, which a restore will fill."""
@@ -144,6 +175,12 @@ class SplitOptimizer:
         return programs.prepare(
             params, self.state, accumulators, divisor, scalars, exchange, compare_plans=compare
         )
+
+    def examine(self, pending: PendingUpdate, exchange: Exchange) -> NonFinite:
+        """For an update that is not `finite`. It is handled if weights and state stay finite."""
+        culprits, harmless = pending.programs.examine(pending.arrays, exchange)
+        stage, index = min((self._stages[index], index) for index in culprits)
+        return NonFinite(stage, self._leaf_names[index], harmless)
 
     def apply(self, pending: PendingUpdate) -> tuple[list[jax.Array], list[jax.Array]]:
         """New parameters and zeroed accumulators, in the old ones' memory. Updates `state`.

@@ -67,8 +67,18 @@ class TracedOptimizer:
             ) from error
         return other
 
+    @property
+    def decides_on_non_finite(self) -> bool:
+        """Whether it has `optax.apply_if_finite`, whose user has said when to give up."""
+
+        def is_guard(node: Any) -> bool:
+            return isinstance(node, optax.ApplyIfFiniteState)
+
+        state = self.layout.treedef.unflatten(self.layout.names)
+        return any(map(is_guard, jax.tree.leaves(state, is_leaf=is_guard)))
+
     def _find_initial_layout(self, params: list[jax.Array]) -> None:
-        self._initial = StateLayout.of(self._optimizer.init(self._treedef.unflatten(params)))
+        self.initial_layout = StateLayout.of(self._optimizer.init(self._treedef.unflatten(params)))
 
     def _init(self, *params: jax.Array) -> list[jax.Array]:
         return self.layout.store(self._optimizer.init(self._treedef.unflatten(params)))
@@ -102,7 +112,7 @@ class TracedOptimizer:
                 found.append(self._trace_with_what_it_needs(guess))
             except Exception as error:
                 errors.append(error)
-            if found and found[-1][1].keeps_integers_of(self._initial):
+            if found and found[-1][1].keeps_integers_of(self.initial_layout):
                 return found[-1]
         if found:
             return found[0]
@@ -112,7 +122,7 @@ class TracedOptimizer:
         raise errors[0]
 
     def _trace_until_settled(self, kinds: Kinds) -> _Trace:
-        layout = self._initial
+        layout = self.initial_layout
         for _ in range(MAX_TYPE_CHANGES):
             graph, after = self._trace(layout, kinds)
             if after.slots == layout.slots:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from pipeactor.compute.optimizer import arguments, ownership
+from pipeactor.compute.optimizer import arguments, gradient, ownership
 from pipeactor.compute.optimizer.assignment import UpdateAssignment
-from pipeactor.compute.optimizer.gradient import NO_NORMS, partial_norm, whole_norm
 from pipeactor.compute.optimizer.parts import UpdatePart
 from pipeactor.compute.optimizer.programs import BoundProgram, Exchange, StagePrograms
 from pipeactor.compute.placement import Placement
@@ -48,7 +47,7 @@ class RankUpdate:
     ) -> None:
         traced, holdings, init_plan, plan = assignment
         init, update, count = traced.init, traced.update, len(traced.params)
-        homes = ownership.update_input_homes(traced, holdings.state_homes)
+        self._homes = homes = ownership.update_input_homes(traced, holdings.state_homes)
         self._fingerprint = np.array([init_plan.fingerprint(), plan.fingerprint()], np.uint32)
         self._part = {value: plan.parts[home] for value, home in homes.items()}
         self._zeroes = holdings.shares is None  # a share's total is not used again
@@ -81,17 +80,47 @@ class RankUpdate:
         self._update = StagePrograms(plan, holder, placement, self._shapes)
         init_shapes = {init.inputs[homes[value]]: self._shapes[value] for value in self._params}
         self._init = StagePrograms(init_plan, holder, placement, init_shapes)
+        self._init_graph, self._init_round = init, functools.cache(self._init.compile_round)
+        self._initializers: dict[tuple[Any, ...], BoundProgram] = {}
+        self._checks: list[tuple[BoundProgram, list[int]]] | None = None
 
     def init(self, params: Sequence[jax.Array], exchange: Exchange) -> State:
+        return self._initialize(list(self._names), params, exchange)
+
+    def init_from_changed(
+        self,
+        params: Callable[[], Sequence[jax.Array]],
+        changed: Sequence[bool],
+        kept: Collection[str],
+        exchange: Exchange,
+    ) -> State:
+        """The leaves, but for those `kept`, that `init` takes from any holder's `changed` ones."""
+        graph = self._init_graph
+        if graph.dependents(graph.inputs).isdisjoint(graph.outputs):
+            return {}
+        ours = [self._homes[v] for v, is_new in zip(self._params, changed, strict=True) if is_new]
+        gathered = exchange([np.array(ours, np.int32)])
+        stale = graph.dependents(graph.inputs[i] for (own,) in gathered for i in own)
+        if stale.isdisjoint(graph.outputs):
+            return {}
+        values = [v for v, n in self._names.items() if self._initial[v] in stale and n not in kept]
+        return self._initialize(values, params(), exchange)
+
+    def _initialize(
+        self, wanted: Sequence[int], params: Sequence[jax.Array], exchange: Exchange
+    ) -> State:
         programs, arrays = self._init, list(params)
         for number in range(programs.rounds):
-            programs.run_round(number, programs.compile_round(number), arrays, exchange)
+            programs.run_round(number, self._init_round(number), arrays, exchange)
         results: dict[int, jax.Array] = {}
-        for part, values in self._group(programs, list(self._names), self._initial).items():
-            outputs = [self._initial[value] for value in values]
-            program = programs.compile_results(outputs, self._shardings(values), effects_of=part)
-            results.update(zip(values, program.finish(arrays), strict=True))
-        return self._state(results)
+        for part, values in self._group(programs, wanted, self._initial).items():
+            if (key := (part, *values)) not in self._initializers:
+                outputs, shardings = [self._initial[v] for v in values], self._shardings(values)
+                self._initializers[key] = programs.compile_results(
+                    outputs, shardings, effects_of=part
+                )
+            results.update(zip(values, self._initializers[key].finish(arrays), strict=True))
+        return {self._names[value]: results[value] for value in wanted}
 
     def state_shapes(self) -> State:
         return self._state(self._shapes)
@@ -150,13 +179,49 @@ class RankUpdate:
             sent += vectors
             norms.append(norm)
         sent += [self._fingerprint] * compare_plans
-        gathered = exchange([*sent, np.array(norms) if norms else NO_NORMS])
+        gathered = exchange([*sent, np.array(norms) if norms else gradient.NO_NORMS])
         if compare_plans:
             _require_equal([vectors[-2] for vectors in gathered])
         programs.receive(0, gathered, arrays)
         for number, senders in self._later_rounds.items():
             programs.run_round(number, senders, arrays, exchange)
-        return PendingUpdate(*whole_norm([vectors[-1] for vectors in gathered]), arrays, self)
+        grad_norm, finite = gradient.whole_norm([vectors[-1] for vectors in gathered])
+        return PendingUpdate(grad_norm, finite, arrays, self)
+
+    def examine(self, arrays: Sequence[Any], exchange: Exchange) -> tuple[list[int], bool]:
+        """The parameters whose gradient is not finite, and whether the update stays finite even so.
+
+        Both are for all holders. `arrays` are those of a `PendingUpdate`, and do not change.
+        """
+        programs = self._update
+        if self._checks is None:
+            groups = self._group(programs, [*self._params, *self._names], self._updated)
+            self._checks = [self._compile_check(values) for values in groups.values() if values]
+        culprits, harmless = [], True
+        for program, params in self._checks:
+            (flags,) = programs.fetch(program, arrays)
+            culprits += [self._homes[v] for v, ok in zip(params, flags, strict=False) if not ok]
+            harmless &= bool(flags[len(params) :].all())
+        gathered = exchange([np.array(culprits, np.int32), np.array([harmless])])
+        return [int(i) for own, _ in gathered for i in own], all(ok[0] for _, ok in gathered)
+
+    def _compile_check(self, values: Sequence[int]) -> tuple[BoundProgram, list[int]]:
+        """It gives a flag for the gradient of each parameter in `values`, then for each update."""
+        totals = dict(zip(self._params, self._accumulators, strict=True))
+        params = [value for value in values if value in totals]
+
+        def check(arrays: dict[int, jax.Array]) -> list[jax.Array]:
+            divisor = arrays[self._divisor]
+            flags = [
+                gradient.is_finite(arrays[totals[v]], divisor, arrays[v].dtype) for v in params
+            ]
+            return flags + [
+                gradient.stays_finite(arrays[v], arrays[self._updated[v]]) for v in values
+            ]
+
+        read = [self._divisor, *values, *map(totals.__getitem__, params)]
+        read += map(self._updated.__getitem__, values)
+        return self._update.compile_checks(read, check), params
 
     def apply(self, arrays: list[Any]) -> tuple[list[jax.Array], State, list[jax.Array]]:
         """New parameters, new state and any zeroed accumulators, in the old ones' memory."""
@@ -182,7 +247,7 @@ class RankUpdate:
         """The part's first round, which carries its share of the gradient's norm."""
         accumulators = [value for value in self._accumulators if self._part[value] == part]
         dtypes = [self._shapes[value].dtype for value in self._params if self._part[value] == part]
-        norm = functools.partial(partial_norm, dtypes)
+        norm = functools.partial(gradient.partial_norm, dtypes)
         return self._update.compile_sender(0, part, norm, [self._divisor, *accumulators])
 
     def _group(

@@ -26,7 +26,7 @@ _JOBS = {
     m.Measure: "measuring its layers on the example",
     m.WarmUp: "rehearsing the example",
     m.Params: "gathering its parameters",
-    m.SetParams: "taking new parameters",
+    m.SetParams: "taking new parameters or optimizer state",
     m.FetchOptimizer: "gathering the optimizer's state",
     m.Save: "saving a checkpoint",
     m.Restore: "reading a checkpoint",
