@@ -52,6 +52,8 @@ def reason_to_skip(contender: Contender, gpus: list[str]) -> str | None:
         return f"{contender.needs} is not installed"
     if 0 < len(gpus) < contender.devices:
         return f"it needs {contender.devices} GPUs"
+    if contender.exempt and os.geteuid():
+        return "it needs root"
     if contender.isolated and (problem := isolation_problem()):
         return f"it may probe outside addresses, and cannot be confined to loopback here: {problem}"
     return None
@@ -78,7 +80,7 @@ def launch(
         settings = workload | contender.options
         settings |= {"scratch": str(scratch), "launched": time.monotonic()}
         start = subprocess.Popen
-        if contender.isolated:
+        if contender.isolated or contender.exempt:
             start = functools.partial(privileged, start)
         processes, sockets = [], []
         for rank in range(contender.ranks):

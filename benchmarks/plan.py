@@ -16,6 +16,7 @@ class Contender:
     one_core: bool = False
     env: dict[str, str] = field(default_factory=dict)
     isolated: bool = False  # run with loopback as its only network
+    exempt: bool = False  # keep root's exemption from the memlock limit
     extra: bool = False  # a further setting, which runs only when asked for
     source: Path | None = None  # a folder with another revision of pipeactor
     serial: str | None = None  # for a pipeline: the contender that does its work on one core

@@ -131,6 +131,11 @@ ALL_REDUCE = [
     Contender("bare-pulls-only", "all_reduce_bare", {"add": False}, ranks=STAGES, env=CPU_DEFAULTS),
     Contender("torch-distributed", "all_reduce_torch", needs="torch", ranks=STAGES, devices=STAGES),
 ]
+PULL = [
+    Contender("pipeactor", "pull_pipeactor", {"memlock": None}),
+    Contender("pipeactor-64-KiB", "pull_pipeactor", {"memlock": 64 * KIB}),
+    Contender("pipeactor-root", "pull_pipeactor", {"memlock": None}, exempt=True),
+]
 MEMORY = [
     Contender("jax-all-cores", "memory_jax"),
     Contender("pipeactor", "memory_pipeactor", {"stages": 4}),
@@ -180,6 +185,7 @@ def comparisons(
     transformer |= {"tokens": 8, "vocabulary": 64} if tiny else {"tokens": 128, "vocabulary": 8192}
     calls = sizes({KIB: 1000, MIB: 80, 16 * MIB: 16})
     reductions = sizes({4: 300, MIB: 100, 64 * MIB: 8})
+    pulls = sizes({MIB: 60, 4 * MIB: 30, 16 * MIB: 10, 64 * MIB: 4})
     replies = {"count": max(2, count(64)), "turns": turns}
     steps = [Metric("step", "ms", ideal=True), Metric("fastest step", "ms", best=True, ideal=True)]
     return [
@@ -221,6 +227,14 @@ def comparisons(
             OVERHEAD,
             [Metric("step", "ms")],
             ratio="share",
+        ),
+        Comparison(
+            "pull",
+            "An array's way between two ranks, at memlock limits of 8 MiB and 64 KiB, and as root",
+            {"sizes": pulls},
+            PULL,
+            [Metric(size_label(size), "MiB/s") for size, _ in pulls],
+            cpu_only=True,
         ),
         Comparison(
             "all-reduce",

@@ -14,7 +14,7 @@ from jax import tree_util
 
 import pipeactor as pa
 from pipeactor.core import compat
-from pipeactor.transport import bulk
+from pipeactor.transport.pulls import bulk
 from tests.support import ROOT, assert_close, finished, python
 
 pytestmark = pytest.mark.quick

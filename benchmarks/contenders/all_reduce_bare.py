@@ -8,21 +8,19 @@ import itertools
 import jax
 import numpy as np
 import zmq
-from jax.experimental.transfer import start_transfer_server
 
 from benchmarks.contenders.chain_bare import sockets
 from benchmarks.measure import Laps, Result, Settings, main
 from benchmarks.workloads import fingerprint, payload, size_label
+from pipeactor.transport.pulls import window
 
 PIECE = 1 << 20  # elements
 
 
 def run(settings: Settings) -> Result:
-    device, address = jax.devices("cpu")[0], "127.0.0.1:0"
+    device = jax.devices("cpu")[0]
     here = jax.sharding.SingleDeviceSharding(device)
-    server = start_transfer_server(
-        device.client, address, [address], 4, 1 << 20, use_raw_buffers=True
-    )
+    server = window.choose(window.memlock_limit(), 0, True).start_server(device.client, "127.0.0.1")
     inbox, outbox = sockets(settings.scratch, f"rank{settings.rank}", f"rank{1 - settings.rank}")
     outbox.send_string(server.address())
     connection, uuids = server.connect(inbox.recv_string()), itertools.count()

@@ -29,12 +29,12 @@ def stage(rank: int, scratch: str, inline_bytes: int) -> None:
     pin(core_share(rank, STAGES))
     os.environ.update(gpu_share(rank))
     import jax  # only now, because XLA sizes its thread pools by the cores that it may use
-    from jax.experimental.transfer import start_transfer_server
+
+    from pipeactor.transport.pulls import window
 
     device = jax.devices()[0]
-    server = start_transfer_server(
-        device.client, "127.0.0.1:0", ["127.0.0.1:0"], transfer_size=1 << 20
-    )
+    sizes = window.choose(window.memlock_limit(), 0, device.platform == "cpu")
+    server = sizes.start_server(device.client, "127.0.0.1")
     increment = jax.jit(lambda x: x + 1)
     if rank == 0:
         inbox, outbox = sockets(scratch, "first", "second")

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import importlib
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -80,4 +81,24 @@ def _check_two_stages(platform: str | None, timeout: float) -> int:
     )
     speed = (size := ping_pong.BULK_MIB) / first["bulk"]
     report.line("ok", "bandwidth", f"{speed:.0f} MiB/s, for {size} MiB by the transfer server")
+    _report_memlock(on_cpu=first["platform"] == "cpu")
     return 0
+
+
+def _report_memlock(*, on_cpu: bool) -> None:
+    from pipeactor.transport.pulls import window
+
+    limit = window.memlock_limit()
+    ours, unlimited = (window.choose(each, 0, on_cpu) for each in (limit, math.inf))
+    stated = "no limit" if limit == math.inf else f"ulimit -l is {limit // 1024:.0f} KiB"
+    if ours == unlimited:
+        cost = "pulls run at full speed"
+    elif ours is None:
+        cost = "no pull fits, so large arrays go in messages, which is slower"
+    else:
+        share = ours.chunks * ours.chunk_bytes
+        slower = "a little slower" if share >= 1 << 20 else "up to four times slower"
+        cost = f"a pull is copied and sent {share // 1024} KiB at a time, which is {slower}"
+    report.line("ok", "memlock", f"{stated}; {cost}")
+    if ours != unlimited:
+        report.line("", "hint", "raise `ulimit -l`; for Docker, pass --ulimit memlock=-1")

@@ -16,7 +16,7 @@ from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineError, StageTimeout
 from pipeactor.launch.base import Fleet, Launcher
 from pipeactor.protocol import messages as m
-from pipeactor.transport import bulk
+from pipeactor.transport.pulls import bulk
 from pipeactor.transport.sockets import addresses, descriptors
 from pipeactor.worker.process import output
 

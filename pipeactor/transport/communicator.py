@@ -8,12 +8,12 @@ from typing import Any
 from pipeactor.core import trees
 from pipeactor.core.failure import Failure
 from pipeactor.core.topology import Topology
-from pipeactor.transport import bulk
 from pipeactor.transport.channel import Channel
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Message
 from pipeactor.transport.mailbox import Key, Mailbox
+from pipeactor.transport.pulls import bulk
 from pipeactor.transport.records import Data
 from pipeactor.transport.segments import TeamSegments
 

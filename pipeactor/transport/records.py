@@ -23,6 +23,36 @@ class Ack(NamedTuple):
     uuid: int
 
 
+class Stalled(NamedTuple):
+    """A pull from this server is slow, so the receiver wants a `Canary`."""
+
+    server: int
+
+
+class Canary(NamedTuple):
+    """The offer of one byte. Pulling it shows whether the connection is broken."""
+
+    offer: Any
+
+
+class Broken(NamedTuple):
+    """A send of this server has failed, so nothing more can be pulled from it."""
+
+    server: int
+
+
+class Resend(NamedTuple):
+    """The bulk of a message could not be pulled."""
+
+    uuid: int
+
+
+class Resent(NamedTuple):
+    """The answer to `Resend`, whose payload has the arrays."""
+
+    uuid: int
+
+
 class Credit(NamedTuple):
     """The receiver has taken this many bytes, so its sender may send more."""
 
@@ -37,4 +67,4 @@ class Probe(NamedTuple):
     serial: int
 
 
-RECORDS = (Data, Invite, Ack, Credit, Probe)
+RECORDS = (Data, Invite, Ack, Stalled, Canary, Broken, Resend, Resent, Credit, Probe)

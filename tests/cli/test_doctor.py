@@ -1,4 +1,5 @@
 import re
+import resource
 from importlib import metadata
 
 import pytest
@@ -9,9 +10,11 @@ from pipeactor.cli import main
 def test_a_healthy_machine_passes_with_its_figures(capsys):
     assert main(["doctor", "--platform", "cpu"]) == 0
     out = capsys.readouterr().out
-    assert [line.split()[:2] for line in out.splitlines()] == [
-        ["ok", subject] for subject in ("versions", "devices", "latency", "bandwidth")
+    assert [line.split()[:2] for line in out.splitlines()[:5]] == [
+        ["ok", subject] for subject in ("versions", "devices", "latency", "bandwidth", "memlock")
     ]
+    assert f"ulimit -l is {resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] // 1024} KiB" in out
+    assert "slower" in out and "raise `ulimit -l`" in out
     assert f"jaxlib {metadata.version('jaxlib')}" in out
     assert "rank 1 has 1 x cpu" in out
     assert float(re.search(r"([\d.]+) ms", out)[1]) > 0

@@ -12,7 +12,7 @@ import pytest
 
 import pipeactor as pa
 from pipeactor.compute import buckets
-from pipeactor.transport.transfer_server import PeerTransfers
+from pipeactor.transport.pulls.receiver import Receiver
 from pipeactor.worker import reducer
 from tests import oracle
 from tests.scale import network
@@ -130,17 +130,17 @@ async def test_running_out_of_memory_suggests_remedies_and_changes_nothing(monke
         return w * (x + too_large(jax.lax.stop_gradient(x[0])) if len(x) == 3 else x)
 
     def refuse(self, offer):
-        monkeypatch.setattr(PeerTransfers, "_pull", pull)
+        monkeypatch.setattr(Receiver, "_pull", pull)
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes")
 
-    layers, pull = [pa.Layer(greedy, np.float32(1))] * 2, PeerTransfers._pull
+    layers, pull = [pa.Layer(greedy, np.float32(1))] * 2, Receiver._pull
     options = {"stages": 2, "microbatches": 1, "launcher": HERE}
     async with pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(0.5), **options) as trainer:
         large, small = np.ones(3, np.float32), np.ones(2, np.float32)
         for run in (lambda x: trainer.step(x, None), trainer):
             with pytest.raises(pa.StageError, match=r"(?s)stage 0.*ran out of memory.*checkpoint"):
                 await run(large)
-            monkeypatch.setattr(PeerTransfers, "_pull", refuse)
+            monkeypatch.setattr(Receiver, "_pull", refuse)
             with pytest.raises(pa.StageError, match=r"(?s)stage 1.*ran out of memory"):
                 await run(small)
         assert (await trainer.step(small, None)).step == 1

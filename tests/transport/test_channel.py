@@ -1,6 +1,7 @@
 """Two real channels in one process, over CurveZMQ and transfer servers on loopback."""
 
 import contextlib
+import math
 import socket
 
 import jax
@@ -10,43 +11,15 @@ import pytest
 import zmq
 
 from pipeactor.transport.codec import payload, wire
+from pipeactor.transport.pulls import window
+from pipeactor.transport.pulls.receiver import Receiver
 from pipeactor.transport.records import Data
 from pipeactor.transport.sockets.auth import SocketAuth
 from pipeactor.transport.sockets.channel import SocketChannel
-from pipeactor.transport.transfer_server import PeerTransfers
 from tests.support import eventually, reserved_port
+from tests.transport.ends import AUTH
 
 pytestmark = pytest.mark.quick
-
-AUTH = SocketAuth("a secret")
-
-
-class End:
-    def __init__(self, rank):
-        self.messages, self.losses = [], []
-        self.channel = SocketChannel(
-            AUTH, (), rank, self.messages.append, lambda *x: self.losses.append(x)
-        )
-        self.channel.bulk.device = jax.devices()[0]
-        self.channel.heartbeat_timeout = self.channel.bulk.patience = 1.0
-
-    def send(self, to, tree):
-        self.channel.send(to, Data(0, 0), payload.pack_tree(tree, self.channel.bulk.device))
-
-    def trees(self):
-        return [payload.unpack_tree(m.payload, self.channel.bulk.device) for m in self.messages]
-
-
-@pytest.fixture
-async def ends():
-    ends = End(0), End(1)
-    for end in ends:
-        end.channel.add_peers({rank: other.channel.address for rank, other in enumerate(ends)})
-    yield ends
-    for end in ends:
-        end.channel.close()
-        end.channel.bulk.join(10)
-
 
 def send_raw(end, to, frames):
     end.channel.watch(to).send(frames)
@@ -105,6 +78,7 @@ async def test_a_pull_that_stalls_while_the_peer_lives_is_reported(ends, listeni
         if listening:
             mute.listen()
         offer = wire.Offer(f"127.0.0.1:{mute.getsockname()[1]}", 7, [((1000,), "float32")])
+        offer = offer._replace(window=window.choose(math.inf, 0, on_cpu=True))
         message = wire.Message(0, 0, Data(0, 0), payload.pack_tree(None), offer)
         send_raw(a, 1, a.channel.codec.encode(message))
         await eventually(lambda: b.losses, 20)
@@ -192,14 +166,14 @@ async def test_an_oversized_frame_costs_only_its_senders_link(ends):
 
 async def test_a_pull_without_room_fails_its_message_and_is_discarded_later(ends, monkeypatch):
     a, b = ends
-    huge = wire.Offer("127.0.0.1:1", 7, [((1 << 24, 1 << 24), "float32")])
-    pull, attempts = PeerTransfers._pull, []
+    huge = {"uuid": 7, "arrays": [((1 << 24, 1 << 24), "float32")]}
+    pull, attempts = Receiver._pull, []
 
     def first_too_large(self, offer):
         attempts.append(offer)
-        return pull(self, huge._replace(address=offer.address) if len(attempts) == 1 else offer)
+        return pull(self, offer._replace(**huge) if len(attempts) == 1 else offer)
 
-    monkeypatch.setattr(PeerTransfers, "_pull", first_too_large)
+    monkeypatch.setattr(Receiver, "_pull", first_too_large)
     for value in range(2):
         a.send(1, jnp.full(1 << 17, value))
     await eventually(lambda: len(b.messages) == 2 and not a.channel.bulk.pinned_bytes)

@@ -19,13 +19,17 @@ _KEPT_BUFFER_BYTES = 1 << 20
 class Offer(NamedTuple):
     """Where to pull a message's bulk, and each array's (shape, dtype).
 
-    `devices` gives each array's place among the rank's devices, if it has several.
+    `devices` gives each array's place among the rank's devices, if it has several. `window` has the
+    server's sizes, which the receiver's must match. Without one, the arrays must be asked for.
+    `server` is larger for each new server of the sender's, whose port may have been used before.
     """
 
     address: str
     uuid: int
     arrays: list[tuple[tuple[int, ...], str]]
     devices: Sequence[int] = ()
+    window: tuple[int, int, int, bool] | None = None
+    server: int = 0
 
 
 class Message(NamedTuple):

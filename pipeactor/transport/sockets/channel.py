@@ -16,12 +16,12 @@ import zmq
 
 from pipeactor.core.compat import UnsupportedJaxError
 from pipeactor.core.topology import CALLER
-from pipeactor.transport.bulk import BulkTransport
 from pipeactor.transport.channel import OnLost, OnMessage, Peer
 from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Codec, MalformedError, Message
 from pipeactor.transport.mailbox import AbandonedError
+from pipeactor.transport.pulls import bulk
 from pipeactor.transport.records import Ack, Invite
 from pipeactor.transport.sockets.auth import SocketAuth
 from pipeactor.transport.sockets.datagrams import DatagramInbox, DatagramLink
@@ -57,7 +57,7 @@ class SocketChannel:
         self.on_one_host = auth.folder is not None
         self.direct_inbox: DirectInbox | DatagramInbox | None = None
         self.codec = Codec(records, auth.auth_tag)
-        self.bulk = BulkTransport(auth, self._on_pulled, on_lost)
+        self.bulk = bulk.BulkTransport(auth, self._on_pulled, on_lost, self.send)
         self._on_message, self._on_lost = on_message, on_lost
         self._loop = asyncio.get_running_loop()
         self._peers: dict[int, Peer] = {}
@@ -146,7 +146,7 @@ class SocketChannel:
         with self._lock:
             if to not in self._peers or (generation is not None and generation != self.generation):
                 return
-            offer = self.bulk.to(to).offer(payload.bulk) if payload and payload.bulk else None
+            offer = self.bulk.sender(to).offer(payload.bulk) if payload and payload.bulk else None
             message = Message(self.rank, self.generation, record, payload, offer)
             frames = self.codec.encode(message)
             if (on_send := self.on_send) is not None:
@@ -219,22 +219,22 @@ class SocketChannel:
             logger.warning("ignored a message at %s: %s", self.address.inbox, error)
             return
         source, generation, record, payload, offer = message
-        current, transfers = generation == self.generation, self.bulk.peers.get(source)
+        current, receiver = generation == self.generation, self.bulk.receivers.get(source)
         if payload is not None and source != CALLER:
             self.inline_bytes += payload.inline_bytes
-        if type(record) is Ack:
-            if transfers is not None:
-                transfers.release(record.uuid)
+        if type(record) in bulk.RECORDS:
+            with self._lock:
+                self.bulk.handle(source, record, payload)
         elif type(record) is Invite:
             with self._lock:
                 if current and source in self._peers and source not in self._direct_links:
                     self._accept(source, record)
-        elif offer is None and (frames is None or transfers is None or not transfers.busy):
+        elif offer is None and (frames is None or receiver is None or not receiver.busy):
             self._on_message(message)
         elif current or offer is None:  # a past generation's server is gone
             with self._lock:
-                transfers = self.bulk.to(source)
-            transfers.receive(message)
+                receiver = self.bulk.receiver(source)
+            receiver.receive(message)
 
     def _on_pulled(self, message: Message) -> None:
         if message.offer is not None:

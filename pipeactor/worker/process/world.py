@@ -16,8 +16,8 @@ from pipeactor.compute.placement import Placement
 from pipeactor.core import compat, settings
 from pipeactor.core.topology import Topology
 from pipeactor.protocol.messages import Setup
-from pipeactor.transport.bulk import BulkTransport
 from pipeactor.transport.codec.mesh import StageMesh
+from pipeactor.transport.pulls.bulk import BulkTransport
 from pipeactor.transport.sockets import addresses
 
 logger = logging.getLogger("pipeactor")

@@ -1,0 +1,1 @@
+"""Moving large arrays between ranks with JAX's transfer server."""
