@@ -12,5 +12,3 @@ async def ends():
     for end in ends:
         end.channel.close()
         end.channel.bulk.join(10)
-
-

@@ -24,5 +24,3 @@ class End:
 
     def trees(self):
         return [payload.unpack_tree(m.payload, self.channel.bulk.device) for m in self.messages]
-
-

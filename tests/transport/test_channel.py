@@ -15,11 +15,11 @@ from pipeactor.transport.pulls import window
 from pipeactor.transport.pulls.receiver import Receiver
 from pipeactor.transport.records import Data
 from pipeactor.transport.sockets.auth import SocketAuth
-from pipeactor.transport.sockets.channel import SocketChannel
 from tests.support import eventually, reserved_port
 from tests.transport.ends import AUTH
 
 pytestmark = pytest.mark.quick
+
 
 def send_raw(end, to, frames):
     end.channel.watch(to).send(frames)
