@@ -30,7 +30,7 @@ async def chain():
 async def train():
     x = np.linspace(0, 1, 4 << 21, dtype=np.float32).reshape(4, -1)
     layers = [pa.Layer(lambda p, x: x * p, np.float32(1))] * 4
-    options = {"stages": 4, "microbatches": 4, "max_recoveries": 0}
+    options = {"stages": 4, "microbatches": 4}
     async with pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(0.5), **options) as trainer:
         np.testing.assert_allclose((await trainer.step(x, None)).loss, 0.5, rtol=1e-4)
         np.testing.assert_allclose(await trainer.params(), [0.75] * 4, rtol=1e-4)

@@ -244,7 +244,8 @@ class Receiver:
 
     def _poll_canaries(self, through: _Connection) -> bool:
         """Look at a connection's canaries, and say whether any is still on its way."""
-        for canary in [each for each in through.canaries if each.is_ready()]:
+        ready = [each for each in through.canaries if each.is_ready()]  # type: ignore[attr-defined]
+        for canary in ready:
             try:
                 canary.block_until_ready()
             except Exception:
