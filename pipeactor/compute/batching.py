@@ -15,15 +15,13 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
 
 from pipeactor.compute.graph import Graph, Op, bind, nested
+from pipeactor.compute.primitives import NEVER_RAISE, SAME_VALUE_UNDER_VMAP, name_of
 from pipeactor.compute.slicing.bodies import bodies, scan_counts
 from pipeactor.core import trees
 
 LARGE_STATE_BYTES = 16 << 10
 """A smaller leaf, such as a position, is cheaper to stack than to handle call by call."""
 
-_FOREIGN = frozenset({"pure_callback", "ffi_call", "rng_uniform"})
-# Under vmap a call would run the others' branches and iterations, or draw with the first one's key.
-_CHANGED_BY_VMAP = frozenset({"cond", "while", "rng_bit_generator", "custom_vmap_call"})
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _CONTRACTIONS = (*_PRODUCTS, "reduce", "argmax", "argmin")
 
@@ -33,7 +31,7 @@ def can_batch(graph: Graph) -> bool:
     if jax.debug_nans.value or jax.debug_infs.value:
         return False
     eqns = nested(op.eqn for op in graph.ops)
-    return not any(eqn.effects or eqn.primitive.name in _FOREIGN for eqn, _ in eqns)
+    return not any(eqn.effects or name_of(eqn) not in NEVER_RAISE for eqn, _ in eqns)
 
 
 class Occupancy(NamedTuple):
@@ -199,9 +197,10 @@ def _is_state(value: Any) -> bool:
 
 
 def _is_changed_by_vmap(eqn: JaxprEqn) -> bool:
+    """A call might run the others' branches and iterations, or draw with the first one's key."""
     avals: Iterable[Any] = (var.aval for var in (*eqn.invars, *eqn.outvars))
     other_generator = any(map(trees.draws_otherwise_under_vmap, avals))
-    return other_generator or eqn.primitive.name in _CHANGED_BY_VMAP
+    return other_generator or name_of(eqn) not in SAME_VALUE_UNDER_VMAP
 
 
 def _typed(array: Any, aval: Any) -> Any:

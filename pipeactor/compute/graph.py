@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 
+from pipeactor.compute.primitives import jaxprs_in, name_of, params_of
 from pipeactor.core import trees
 
 CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
@@ -25,7 +26,8 @@ class Op(NamedTuple):
 
 
 def body_of(eqn: JaxprEqn) -> Any:
-    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+    params = params_of(eqn)
+    return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
 
 
 def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
@@ -41,7 +43,7 @@ def nested(eqns: Iterable[JaxprEqn], times: int = 1) -> Iterator[tuple[JaxprEqn,
     for eqn in eqns:
         yield eqn, times
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        for body in jaxprs_in_params(eqn.params):
+        for body in jaxprs_in(eqn):
             yield from nested(body.eqns, times * repeats)
 
 
@@ -88,7 +90,7 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
-        if eqn.primitive.name in self._inline:
+        if name_of(eqn) in self._inline:
             return self._add_body(body_of(eqn), ins)
         outs = [self._new_value(var.aval) for var in eqn.outvars]
         self.ops.append(Op(eqn, ins, tuple(outs)))

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import gc
 import inspect
+import os
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn, take_current_trace
 
 PRIVATE = {
     "distributed state": "jax._src.distributed:global_state",
@@ -21,6 +23,7 @@ PRIVATE = {
     "settings": "jax._src.config:config_states",
     "backends started": "jax._src.xla_bridge:backends_are_initialized",
 }
+_CUSTOM_CALLS = {"CustomJVPTraced": "custom_jvp_call", "CustomVJPTraced": "custom_vjp_call"}
 
 
 class UnsupportedJaxError(RuntimeError):
@@ -73,6 +76,74 @@ def has_started_backends() -> bool:
         return bool(_private("backends started", "this check")())
     except UnsupportedJaxError:
         return False
+
+
+def classic_form(eqn: JaxprEqn) -> tuple[str, Mapping[str, Any]]:
+    """The name and parameters that the operation has without `jax_remat3` and its like.
+
+    Those settings wrap each operation in one primitive. What is not recognised keeps that name.
+    """
+    if (inner := eqn.params.get("_prim")) is not None:
+        kind, params = type(inner).__name__, getattr(inner, "params", {})
+        if kind == "CheckpointName":
+            return "name", params
+        if kind == "RematTraced" and {"jaxpr", "policy"} <= params.keys():
+            return "remat2", {"prevent_cse": True, **params, "differentiated": False}
+        body = getattr(params.get("traced"), "jaxpr", None)
+        if kind in _CUSTOM_CALLS and body is not None and len(body.in_avals) == len(eqn.invars):
+            return _CUSTOM_CALLS[kind], {"call_jaxpr": body}
+    return eqn.primitive.name, eqn.params
+
+
+def closed_over_operands(eqn: JaxprEqn) -> int:
+    """How many leading operands of a call with a custom derivative come from its closure."""
+    if (inner := eqn.params.get("_prim")) is not None:
+        if "static_argnums" in getattr(inner, "params", {}):  # JAX 0.10 leaves them in the body
+            return 0
+        return len(jax.tree.leaves(getattr(inner, "in_avals", [()])[0]))
+    return eqn.params.get("num_consts", 0)
+
+
+def is_jaxs_rule(eqn: JaxprEqn) -> bool:
+    """Whether the call is known to have one of JAX's own `custom_jvp` rules, as `relu` has."""
+    try:
+        rule = eqn.params["jvp_jaxpr_fun"].debug_info.func_filename
+        name = eqn.params["call_jaxpr"].jaxpr.debug_info.func_name
+    except (KeyError, AttributeError):
+        return False
+    is_jaxs = str(rule).startswith(os.path.dirname(jax.__file__) + os.sep)
+    # `defjvps` wraps anybody's rule in a function of that file.
+    return is_jaxs and (not rule.endswith("custom_derivatives.py") or name in ("relu", "relu6"))
+
+
+def watch_operations(callback: Callable[[JaxprEqn], None]) -> None:
+    """Within `jax.make_jaxpr`: call back with each further operation, as soon as it is made.
+
+    The callback may differentiate the operation.
+    """
+    feature = "checking what a Model's custom derivatives close over"
+
+    class Watched(list[Any]):
+        def append(self, entry: Any) -> None:
+            super().append(entry)
+            callback(eqn := entry() if callable(entry) else entry)  # it may be a weak reference
+            # The call is not over, and JAX will insist that its rule has not run.
+            for param, name in (("jvp_jaxpr_fun", "jvp"), ("fwd_jaxpr_thunk", "fwd")):
+                if param not in eqn.params:
+                    continue
+                try:
+                    thunk = inspect.getclosurevars(eqn.params[param].f).nonlocals["fn"]
+                    for store in inspect.getclosurevars(thunk).nonlocals[name].stores:
+                        if store is not None:
+                            store.reset()
+                except (AttributeError, KeyError, TypeError):
+                    raise UnsupportedJaxError(feature, "WrappedFun.stores") from None
+
+    with take_current_trace() as trace:
+        frame: Any = getattr(trace, "frame", None)
+    if not isinstance(getattr(frame, "tracing_eqns", None), list):
+        raise UnsupportedJaxError(feature, "JaxprStackFrame.tracing_eqns")
+    frame.tracing_eqns = Watched(frame.tracing_eqns)
 
 
 def pytree_functions(cls: type) -> tuple[Callable[..., Any], ...] | None:

@@ -6,7 +6,10 @@ from typing import Any, TypeVar
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
+
+from pipeactor.compute.graph import nested
+from pipeactor.compute.primitives import name_of, params_of
 
 T = TypeVar("T")
 
@@ -30,10 +33,9 @@ def boundary(x: T) -> T:
 
 
 def is_boundary(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "name" and eqn.params["name"] == _NAME
+    return name_of(eqn) == "name" and params_of(eqn)["name"] == _NAME
 
 
 def has_boundary(eqn: JaxprEqn) -> bool:
     """Whether the operation is a boundary, or has one at any depth of its body."""
-    inner = (each for body in jaxprs_in_params(eqn.params) for each in body.eqns)
-    return is_boundary(eqn) or any(map(has_boundary, inner))
+    return any(is_boundary(each) for each, _ in nested([eqn]))

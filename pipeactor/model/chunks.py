@@ -14,7 +14,7 @@ import numpy as np
 from pipeactor.compute.keys import Keys
 from pipeactor.core import trees
 from pipeactor.core.layer import ModelLayer, Shared
-from pipeactor.model import outline, program
+from pipeactor.model import numpy_work, outline, program
 from pipeactor.model.assignment import ChunkAssignment
 from pipeactor.model.cut import Cut
 from pipeactor.model.initialization import make_parts
@@ -93,6 +93,7 @@ class _Tracer:
         state = self.cut.state
         state_types = None if state is None or types is None else state.read_types(types)
         trace = ModelTrace(self.cut.function, header.x, train, key, state_types)
+        numpy_work.require_no_rounding(trace)
         return ChunkAssignment(self.cut, trace, header.deliveries)
 
 

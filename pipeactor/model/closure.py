@@ -35,11 +35,12 @@ class Closure(NamedTuple):
 
 
 def separate(
-    fn: Callable[..., Any], check: Callable[[Closure, list[Any]], object]
+    fn: Callable[..., Any], check: Callable[[Closure, list[Any]], Collection[int]]
 ) -> tuple[Closure, list[Any]]:
     """Take out of `fn` the weights that it closes over, as far as `check` does not raise.
 
-    An array whose value the function needs while it is traced has to stay in.
+    An array whose value the function needs while it is traced has to stay in. So do those whose
+    positions `check` gives.
     """
     whole = Closure(None, [fn])
     try:
@@ -53,14 +54,16 @@ def separate(
         weights = best[1] + group
         closure = _without(fn, weights)
         try:
-            check(closure, weights)
+            staying = {id(weights[position]) for position in check(closure, weights)}
         except Exception:
             if trial == 0:
                 check(whole, [])  # the fault may be the function's own
             half = len(group) // 2
             groups += [group[half:], group[:half]] if half else []
         else:
-            best = closure, weights
+            best = (whole, []) if staying else (closure, weights)
+            if staying and (rest := [weight for weight in weights if id(weight) not in staying]):
+                groups.append(rest)
     return best
 
 

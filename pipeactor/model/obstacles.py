@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 from jax.extend import source_info_util
 
+from pipeactor.compute.primitives import name_of
 from pipeactor.model import work
 from pipeactor.model.places import Candidates
 from pipeactor.model.tracing import Role
@@ -63,7 +64,7 @@ def _reasons(candidates: Candidates, parts: int) -> list[str]:
     if whole := [node for node in whole if node.range is None]:
         node = max(whole, key=lambda node: node.flops)
         assert node.eqn is not None
-        name, line = node.eqn.primitive.name, source_info_util.summarize(node.eqn.source_info)
+        name, line = name_of(node.eqn), source_info_util.summarize(node.eqn.source_info)
         advice = ", unlike a scan or a Python loop" if name == "while" else ""
         reasons.append(f"the {_NAMES.get(name, name)} at {line} cannot be cut{advice}")
     if candidates.pinned:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from pipeactor.compute.placement import MODEL_AXIS
 from pipeactor.compute.signature import Signature, is_inexact
 from pipeactor.core import trees
 from pipeactor.core.layer import declares
-from pipeactor.model import chunks, closure, cutting, obstacles, outline
+from pipeactor.model import chunks, closure, cutting, derivatives, numpy_work, obstacles, outline
 from pipeactor.model.closure import Closure
 from pipeactor.model.model import Model
 from pipeactor.model.routing import Router, Signatures
@@ -76,19 +77,28 @@ class CutModel:
         x, _ = self._signatures.split(example, train)
         traces = {}
 
-        def check_closure(fn: Closure, weights: list[Any]) -> None:
+        def check_closure(fn: Closure, weights: list[Any]) -> set[int]:
+            def run(arrays: list[Any]) -> None:
+                ModelTrace(self._function(Closure(None, [fn.fill(arrays)]), []), x, train)
+
             trace = ModelTrace(self._function(fn, weights), x, train)
+            if staying := numpy_work.needing_numpy(trace, weights, run):
+                return staying
             if train and weights:
                 _differentiate(trace)
             traces[len(weights)] = trace
+            return set()
 
         _, self._closed = closure.separate(self.model.layer.fn, check_closure)
-        return traces.get(len(self._closed)) or ModelTrace(whole, x, train)
+        trace = traces.get(len(self._closed)) or ModelTrace(whole, x, train)
+        if train:
+            derivatives.require_fixed_rules(trace, functools.partial(ModelTrace, whole, x, train))
+        return trace
 
     def _function(self, fn: Closure, weights: list[Any]) -> Function:
         layouts = self._layouts | {Role.CLOSED: outline.of_arrays(*jax.tree.flatten(weights))}
-        layer = self.model.layer
-        return Function(fn, layouts, declares(layer, "key"), declares(layer, "train"))
+        wants_key, wants_train = (declares(self.model.layer, name) for name in ("key", "train"))
+        return Function(fn, layouts, wants_key, wants_train, numpy_work.rounded(weights))
 
     @contextlib.contextmanager
     def _mesh(self) -> Iterator[None]:

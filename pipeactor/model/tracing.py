@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.compute.graph import REMAT, Graph
 from pipeactor.compute.loaded_layer import LoadedLayer
+from pipeactor.compute.primitives import name_of, params_of
 from pipeactor.compute.signature import Signature, split_traced
-from pipeactor.core import trees
+from pipeactor.core import compat, trees
 from pipeactor.core.layer import Layer
 from pipeactor.model import outline
 from pipeactor.model.closure import Closure
@@ -49,6 +50,8 @@ class Function:
     """Of the parameters, the closed-over arrays and, if there is one, the state."""
     wants_key: bool
     wants_train: bool
+    rounded: frozenset[int] = frozenset()
+    """The positions of the closed-over arrays that had 64 bits, and have 32 on the stages."""
 
 
 class Remat(NamedTuple):
@@ -62,7 +65,8 @@ class Remat(NamedTuple):
 class ModelTrace(Graph):
     """The model for one signature, with the bodies of `jit` and `checkpoint` inlined.
 
-    Its outputs are the arrays of `result`, and then those of the new state.
+    Its outputs are the arrays of `result`, and then those of the new state. `on_operation` is
+    called with each outermost operation while the model's function is still running.
 
     Attributes:
         sources: What each input of the graph is.
@@ -77,6 +81,7 @@ class ModelTrace(Graph):
         train: bool,
         key: Any = None,
         state_types: Mapping[int, Any] | None = None,
+        on_operation: Callable[[JaxprEqn], None] | None = None,
     ) -> None:
         self.model, self.x, self._train = function, x, train
         shapes: dict[Source, Any] = {
@@ -94,6 +99,8 @@ class ModelTrace(Graph):
         self._open: tuple[Remat, ...] = ()
 
         def model(*arrays: Any) -> list[Any]:
+            if on_operation is not None:
+                compat.watch_operations(on_operation)
             return self._call(dict(zip(shapes, arrays, strict=True)))
 
         super().__init__(model, list(shapes.values()), _INLINED)
@@ -120,11 +127,11 @@ class ModelTrace(Graph):
         return results + (_state_arrays(layouts[Role.STATE], state) if layer.state == () else [])
 
     def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
-        if eqn.primitive.name in REMAT and not eqn.params["differentiated"]:
-            outer, cse = self._open, eqn.params["prevent_cse"]
+        if name_of(eqn) in REMAT and not (params := params_of(eqn))["differentiated"]:
+            outer, cse = self._open, params["prevent_cse"]
             prevent = any(cse) if isinstance(cse, tuple) else cse
-            self._open = (*outer, Remat(len(self.avals), eqn.params["policy"], prevent))
-            outs = self._add_body(eqn.params["jaxpr"], ins)
+            self._open = (*outer, Remat(len(self.avals), params["policy"], prevent))
+            outs = self._add_body(params["jaxpr"], ins)
             self._open = outer
             return outs
         outs = super()._add_eqn(eqn, ins)

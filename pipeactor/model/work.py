@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
+
+from pipeactor.compute.primitives import BUILT_IN, jaxprs_in, name_of
 
 _MOVES = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "rev"}
@@ -14,7 +16,6 @@ _MOVES = frozenset(
 )
 _PRODUCTS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 _CUBIC = frozenset({"cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"})
-_FOREIGN = frozenset({"pure_callback", "ffi_call", "custom_partitioning"})
 _HASH_FLOPS = 20
 
 
@@ -24,14 +25,14 @@ def size(aval: Any) -> int:
 
 def flops(eqn: JaxprEqn) -> float:
     """A `while_loop` counts as one iteration, since its length is data."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = name_of(eqn), eqn.params
     if name in _MOVES:
         return 0
     if name in _PRODUCTS:
         return 2 * size(eqn.outvars[0].aval) * _terms(eqn)
     if (estimate := params.get("cost_estimate")) is not None:
         return estimate.flops
-    if bodies := [sum(map(flops, body.eqns)) for body in jaxprs_in_params(params)]:
+    if bodies := [sum(map(flops, body.eqns)) for body in jaxprs_in(eqn)]:
         if name == "cond":
             return max(bodies)
         if name.startswith("scatter"):
@@ -56,13 +57,10 @@ def is_product(eqn: JaxprEqn) -> bool:
 
 def is_opaque(eqn: JaxprEqn) -> bool:
     """Whether it runs code of its own: a loop, a kernel, a callback or a custom gradient."""
-    name = eqn.primitive.name
-    if name == "custom_jvp_call":  # most are activation functions
-        inner = (each for body in jaxprs_in_params(eqn.params) for each in body.eqns)
+    if name_of(eqn) == "custom_jvp_call":  # most are activation functions
+        inner = (each for body in jaxprs_in(eqn) for each in body.eqns)
         return any(is_product(each) or is_opaque(each) for each in inner)
-    if name.startswith(("scatter", "reduce", "select_and")):  # the body is one addition or so
-        return False
-    return name in _FOREIGN or any(True for _ in jaxprs_in_params(eqn.params))
+    return name_of(eqn) not in BUILT_IN | {"platform_index", "rng_bit_generator"}
 
 
 def _terms(eqn: JaxprEqn) -> int:

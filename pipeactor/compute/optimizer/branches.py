@@ -11,15 +11,14 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from pipeactor.compute.graph import CALLS, REMAT, Graph, bind
-
-COSTLY = frozenset({"while", "scan", "svd", "eig", "eigh", "qr", "cholesky", "lu", "pure_callback"})
-"""What must not run in a branch that is not taken: it is slow, or may fail or never end."""
+from pipeactor.compute.primitives import SIMPLE, name_of
 
 
 class BranchlessGraph(Graph):
     """Computes all branches and selects among their results, which lets no NaN through.
 
-    A costly or side-effecting operation in a branch keeps a small `cond` of its own.
+    An operation in a branch that may be slow, fail, never end or have a side effect keeps a small
+    `cond` of its own.
     """
 
     def __init__(self, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> None:
@@ -28,12 +27,12 @@ class BranchlessGraph(Graph):
         super().__init__(fn, args, inline=CALLS | REMAT)
 
     def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
-        name = eqn.primitive.name
+        name = name_of(eqn)
         if self._verbatim or name in self._inline:
             return super()._add_eqn(eqn, ins)
         if name == "cond":
             return self._add_branches(eqn.params["branches"], ins[0], ins[1:])
-        if self._enclosing and (name in COSTLY or eqn.effects):
+        if self._enclosing and (name not in SIMPLE or eqn.effects):
             indices, numbers = zip(*self._enclosing, strict=True)
             return self._add_verbatim(functools.partial(_guarded, eqn, numbers), indices + ins)
         return super()._add_eqn(eqn, ins)

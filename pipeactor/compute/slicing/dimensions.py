@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from pipeactor.compute.graph import bind
+from pipeactor.compute.primitives import BUILT_IN
 from pipeactor.compute.slicing import random
 from pipeactor.compute.slicing.regions import AxisRange
 
@@ -64,7 +65,7 @@ class Dimension(NamedTuple):
 def dimensions(eqn: JaxprEqn) -> list[Dimension]:
     avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     name = eqn.primitive.name
-    if eqn.effects or not eqn.outvars or any(jaxprs_in_params(eqn.params)):
+    if name not in BUILT_IN or eqn.effects or not eqn.outvars or any(jaxprs_in_params(eqn.params)):
         return []
     if not all(hasattr(aval, "shape") for aval in avals) or random.mixes_keys(name, avals):
         return []

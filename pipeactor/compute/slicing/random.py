@@ -14,13 +14,14 @@ from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry2x32_p
 
 from pipeactor.compute.slicing.regions import AxisRange
+from pipeactor.core import trees
 
 _THREEFRY = "key<fry>"
 
 
 def mixes_keys(name: str, avals: Sequence[Any]) -> bool:
-    """Whether a draw for several keys depends on all of them, as it does with XLA's generator."""
-    return name.startswith("random_") and any("rbg>" in aval.dtype.name for aval in avals)
+    """Whether a draw for several keys may depend on all of them, as with XLA's generator."""
+    return name.startswith("random_") and any(map(trees.draws_otherwise_under_vmap, avals))
 
 
 def is_counted(eqn: JaxprEqn) -> bool:

@@ -10,18 +10,12 @@ from jax.extend.core import JaxprEqn
 from pipeactor.compute import estimate
 from pipeactor.compute.chunk import ForwardTrace
 from pipeactor.compute.graph import nested
+from pipeactor.compute.primitives import SAME_GRADIENT_UNDER_VMAP, name_of
 from pipeactor.compute.programs import CompileContext
 from pipeactor.core import trees
 from pipeactor.model import work
 from pipeactor.plan.stacking import ChunkWork
 
-_CHANGED_BY_VMAP = frozenset(
-    {"cond", "while"}  # every branch would run, and its NaN would reach the gradient
-    | {"custom_vjp_call"}  # its rule may be nonlinear, and would see a sum of gradients
-    | {"rng_bit_generator", "rng_uniform"}
-    | {"pure_callback", "ffi_call", "pallas_call", "custom_vmap_call", "custom_partitioning"}
-    | {"shard_map", "new_ref", "ref", "get", "swap"}
-)
 _LAUNCH_SECONDS, _OPERATION_SECONDS = 6e-5, 1e-6
 _WEIGHT_TRAFFIC = 8  # weights come from main memory, and a product first packs or transposes them
 
@@ -47,7 +41,7 @@ def measure(trace: ForwardTrace, context: CompileContext) -> ChunkWork | None:
 
 
 def _is_obstacle(eqn: JaxprEqn) -> bool:
-    if eqn.effects or eqn.primitive.name in _CHANGED_BY_VMAP:
+    if eqn.effects or name_of(eqn) not in SAME_GRADIENT_UNDER_VMAP:
         return True
     avals = (var.aval for var in (*eqn.invars, *eqn.outvars))
     return any(_is_unfit(aval) for aval in avals if hasattr(aval, "dtype"))
