@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from pipeactor.compute.primitives import jaxprs_in, name_of, params_of
@@ -31,9 +32,9 @@ def body_of(eqn: JaxprEqn) -> Any:
 
 
 def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
-    """Apply the equation's primitive to `args`."""
+    """Apply the equation's primitive to `args`. A new trace keeps the user's line for it."""
     params = eqn.primitive.get_bind_params(eqn.params)
-    with eqn.ctx.manager:
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
         result = eqn.primitive.bind(*args, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
 

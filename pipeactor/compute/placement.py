@@ -158,7 +158,9 @@ class Placement:
         A `frugal` program's operations are ordered so as to need little scratch memory.
         """
         shapes = [self.abstract(arg) for arg in args]
-        options: dict[str, Any] = {"donate_argnums": tuple(donate)}
+        # The search for a NaN's source needs the arguments.
+        debugging = jax.debug_nans.value or jax.debug_infs.value
+        options: dict[str, Any] = {"donate_argnums": () if debugging else tuple(donate)}
         if out_shardings is not None and self.uses_mesh:
             options["out_shardings"] = list(out_shardings)
         wishes = _FRUGAL_ON_CPU if frugal and self.device.platform == "cpu" else {}

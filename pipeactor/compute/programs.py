@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from pipeactor.compute import debug_nans
 from pipeactor.compute.compiler import Compilation, has_failed
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.signature import Abstract, abstract
@@ -111,7 +112,11 @@ class Program:
             args = [placement.put(a) if isinstance(a, np.ndarray) else a for a in args]
             jax.block_until_ready(args)
         placement.before_launch()
-        return compiled(*args)
+        try:
+            return compiled(*args)
+        except Exception as error:
+            debug_nans.raise_at_source(error, placement, self.fn, args)
+            raise
 
     def begin_compiling(self, args: Sequence[Any]) -> Sequence[Any]:
         """Gives the results' layouts. It waits only if XLA is to choose among several."""

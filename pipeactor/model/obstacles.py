@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-import sysconfig
 import traceback
-from pathlib import Path
 
 import jax
 from jax.extend import source_info_util
 
 from pipeactor.compute.primitives import name_of
+from pipeactor.core import user_code
 from pipeactor.model import work
 from pipeactor.model.places import Candidates
 from pipeactor.model.tracing import Role
 
-_OURS = (str(Path(inspect.getfile(jax)).parent), str(Path(__file__).parents[1]), "<")
-_LIBRARIES = (*_OURS, *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")))
 _NAMES = {
     "while": "while_loop",
     "custom_vjp_call": "custom_vjp function",
@@ -29,14 +25,7 @@ _NAMES = {
 
 
 def untraceable(error: Exception, example: str) -> ValueError:
-    """Shows the innermost line that is the user's, or else that of a library other than JAX."""
-    frames = traceback.extract_tb(error.__traceback__)
-
-    def outside(folders: tuple[str, ...]) -> list[traceback.FrameSummary]:
-        inside = tuple(folder if folder == "<" else f"{folder}/" for folder in folders)
-        return [frame for frame in frames if not frame.filename.startswith(inside)]
-
-    line = "".join(traceback.format_list((outside(_LIBRARIES) or outside(_OURS))[-1:]))
+    line = user_code.line(traceback.extract_tb(error.__traceback__))
     cause = "".join(traceback.format_exception_only(error)).strip()
     return ValueError(f"the model cannot be traced on the example ({example}):\n{line}{cause}")
 
