@@ -17,7 +17,7 @@ from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
 from pipeactor.compute.placement import MODEL_AXIS, Placement
 from pipeactor.compute.signature import is_inexact, shape_of
 from pipeactor.core import trees
-from pipeactor.core.layer import Layer, ModelLayer, Shared, refuse_refs
+from pipeactor.core.layer import Layer, ModelLayer, Shared, check_tree
 from pipeactor.core.trees import is_numeric
 
 
@@ -69,7 +69,7 @@ def draft(layer: Layer, key: Callable[[], jax.Array], *, postpone: bool = False)
 
 
 def _draft_of(layer: Layer, params: Any) -> Draft:
-    refuse_refs("params", params)
+    check_tree("params", params)
     leaves, rebuild = flatten_params(layer, params)
     ties = {position: leaf.name for position, leaf in enumerate(leaves) if isinstance(leaf, Shared)}
     leaves = [leaf.array if isinstance(leaf, Shared) else leaf for leaf in leaves]
@@ -101,6 +101,7 @@ def per_leaf(name: str, option: Any, made: Draft) -> list[Any]:
     """Spread a prefix tree, or the one that a function gives, over the leaves."""
     params = made.rebuild(made.leaves)
     prefix = option(params) if is_function(option) else option
+    trees.check_limits(name, prefix)
     treedef: Any
     values, treedef = jax.tree.flatten(
         prefix, is_leaf=lambda node: node is None or isinstance(node, PartitionSpec)

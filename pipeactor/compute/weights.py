@@ -62,7 +62,7 @@ class Weights:
             made = loading.draft(layer, key, postpone=postpone)
             if layer.state is not None:
                 state = layer.state() if loading.is_function(layer.state) else layer.state
-                layer_module.refuse_refs("state", state)
+                layer_module.check_tree("state", state)
                 self.states[index] = self.place_state(trees.flatten(state), layer.jit)
         with blame(where, index, argument=True):
             infos = loading.describe(index, layer, made)

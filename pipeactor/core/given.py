@@ -31,6 +31,7 @@ class GivenTree:
         getter: str = "params",
     ) -> None:
         self.name, self._partial, self._getter = name, partial, getter
+        trees.check_limits(name, tree)
         self._leaves: dict[str, list[Any]] = {}  # a class may give several children one key
         for path, leaf in _leaves_with_paths(tree, jit):
             leaf = leaf.array if isinstance(leaf, Shared) else leaf

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from pipeactor.core import checks
+from pipeactor.core import checks, trees
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +75,8 @@ class Layer:
                 raise ValueError("give a layer either params or init, not both")
         if self.name is not None and not isinstance(self.name, str):
             raise TypeError(f"name must be a str, not {type(self.name).__name__}")
-        refuse_refs("params", self.params)
-        refuse_refs("state", self.state)
+        for name in ("params", "state", "trainable", "specs"):
+            check_tree(name, getattr(self, name))
         if self.specs is not None and not self.jit:
             raise ValueError("specs needs a jitted layer, but this one has jit=False")
 
@@ -93,8 +93,9 @@ def key_index(index: int, layer: Layer) -> int:
     return 0 if isinstance(layer, ModelLayer) else index
 
 
-def refuse_refs(name: str, tree: Any) -> None:
-    """A mutable array would change without a step's knowing, and so could not be rolled back."""
+def check_tree(name: str, tree: Any) -> None:
+    """Refuse a tree beyond the limits, or with a mutable array, which no step could roll back."""
+    trees.check_limits(name, tree)
     with contextlib.suppress(ValueError):  # JAX cannot sort a dict's mixed keys
         for path, leaf in jax.tree.leaves_with_path(tree):
             if isinstance(leaf, jax.Ref):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections import UserDict
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from jax.extend.core import primitives
 from pipeactor.core import pickling
 
 MAX_DEPTH = 128
+MAX_LEAVES = 250_000
 NUMBERS = (bool, int, float, complex)
 ARRAYS = (np.ndarray, np.generic, jax.Array)
 
@@ -30,6 +31,10 @@ _LEAF, _NONE, _TUPLE, _LIST, _DICT, _NAMED_TUPLE, _REGISTERED, _MAPPING = range(
 _ONE_LEAF = msgpack.packb(_LEAF)
 _LONGEST_CACHED_SKELETON = 1 << 18
 _TOO_DEEP = f"the tree is nested more than {MAX_DEPTH} levels deep, or contains itself"
+_TOO_MANY = (
+    f"the tree has too many leaves; the limit is {MAX_LEAVES}. Each number in a list is a leaf, "
+    "so pass an array instead"
+)
 
 
 class Flat(NamedTuple):
@@ -42,6 +47,24 @@ def flatten(tree: Any) -> Flat:
         return Flat(_ONE_LEAF, [tree])
     leaves: list[Any] = []
     return Flat(msgpack.packb(_outline(tree, leaves, 0), unicode_errors="surrogatepass"), leaves)
+
+
+def check_limits(name: str, tree: Any, leaf_types: tuple[type, ...] = ()) -> None:
+    """Raise what `flatten` would. JAX's own flattening leaves Python broken if it goes too deep."""
+
+    def count(node: Any, depth: int) -> int:
+        if isinstance(node, leaf_types) or not tree_util.is_tree_node(type(node)):
+            return 1
+        if depth >= MAX_DEPTH and node is not None:
+            raise ValueError(f"{name}: {_TOO_DEEP}")
+        total = 0
+        is_dict = type(node) in (dict, defaultdict)  # JAX cannot sort mixed keys
+        for child in node.values() if is_dict else tree_util.flatten_one_level(node)[0]:
+            if (total := total + count(child, depth + 1)) > MAX_LEAVES:
+                raise ValueError(f"{name}: {_TOO_MANY}")
+        return total
+
+    count(tree, 0)
 
 
 def unflatten(flat: Flat) -> Any:
@@ -174,6 +197,8 @@ def _outline(node: Any, leaves: list[Any], depth: int) -> Any:
         raise ValueError(_TOO_DEEP)
     for child in children:
         head.append(_outline(child, leaves, depth + 1))
+        if len(leaves) > MAX_LEAVES:
+            raise ValueError(_TOO_MANY)
     return head
 
 

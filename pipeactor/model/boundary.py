@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.compute.graph import nested
 from pipeactor.compute.primitives import name_of, params_of
+from pipeactor.core import trees
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ def boundary(x: T) -> T:
     def is_traced(leaf: Any) -> bool:
         return isinstance(leaf, jax.core.Tracer)
 
+    trees.check_limits("x", x)
     if not any(map(is_traced, jax.tree.leaves(x))):
         return x
     # JAX's own named identity already has a rule for every transformation.

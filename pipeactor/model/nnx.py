@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pipeactor.core import trees
 from pipeactor.core.layer import Layer, declares, misplaced_keywords
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
@@ -185,6 +186,7 @@ def _outline_from(init: Callable[[jax.Array], Any], trainable: Any) -> _Outline 
 def _modules(tree: Any) -> list[Any]:
     """The outermost modules in a tree."""
     module = _nnx().Module
+    trees.check_limits("params", tree, (module,))
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, module))
     return [leaf for leaf in leaves if isinstance(leaf, module)]
 
@@ -197,6 +199,7 @@ def _is_function(option: Any) -> bool:
 def _mask(trainable: Any, params: Any) -> Any:
     """`trainable` as a `Layer` takes it. A filter, or bools by attribute, is asked about each."""
     nnx = _nnx()
+    trees.check_limits("trainable", trainable)
     if isinstance(trainable, (bool, nnx.State)) or _takes_one_argument(trainable):
         return trainable
     if all(isinstance(leaf, bool) for leaf in jax.tree.leaves(trainable)):

@@ -77,6 +77,7 @@ def _make_state(make: Callable[..., Any], keyed: bool, key: Any) -> Any:
 
 def with_arrays(state: Any) -> Any:
     """A Python number in a state is traced."""
+    trees.check_limits("state", state)
     return jax.tree.map(lambda x: jnp.asarray(x) if type(x) in trees.NUMBERS else x, state)
 
 
@@ -86,7 +87,8 @@ def _shapes(make: Callable[[Any], Any]) -> tuple[list[Any], Any]:
 
     def note(key: Any, context: Callable[[], Any] = contextlib.nullcontext) -> None:
         with context():
-            leaves, treedef = jax.tree.flatten(make(key))
+            trees.check_limits("params", tree := make(key))
+            leaves, treedef = jax.tree.flatten(tree)
         found.append((list(map(_shape, leaves)), treedef))
 
     key = jax.eval_shape(jax.random.key, 0)

@@ -132,7 +132,7 @@ def test_the_limits_on_depth_leaves_and_header():
         with pytest.raises(ValueError, match="128 levels"):
             round_trip(tree)
     with pytest.raises(ValueError, match="leaves; the limit"):
-        round_trip([0] * (payload.MAX_LEAVES + 1))
+        round_trip([0] * (trees.MAX_LEAVES + 1))
     with pytest.raises(ValueError, match="header"):
         round_trip({"k" * payload.MAX_STRUCTURE_BYTES: 0})
     assert (

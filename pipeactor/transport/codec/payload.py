@@ -31,7 +31,6 @@ BULK_BYTES = 256 << 10
 EMBEDDED_LEAF_BYTES = 32 << 10
 """Up to here a leaf travels inside the header."""
 MAX_FRAME_BYTES = 32 << 20
-MAX_LEAVES = 250_000
 MAX_STRUCTURE_BYTES = 16 << 20
 _LARGEST_SPEC_BYTES = 1 << 10  # apart from what is embedded
 _ALIGNMENT = 64
@@ -77,8 +76,6 @@ def pack(
     `borrow` promises that no leaf changes or is donated before the receiver has it. Of an array on
     `mesh`, only this rank's parts are packed.
     """
-    if len(flat.leaves) > MAX_LEAVES:
-        raise ValueError(f"the tree has {len(flat.leaves)} leaves; the limit is {MAX_LEAVES}")
     packer = _Packer(Payload(flat.skeleton, [], block=block), device, borrow, mesh)
     for index, leaf in enumerate(flat.leaves):
         try:
