@@ -77,7 +77,7 @@ def explain(
 
 
 def _of_model(model: Model, example: Any, stages: int, train: bool) -> list[Stage]:
-    prepared = CutModel(model, example, stages, train=train)
+    prepared = CutModel(model.snapshot(), example, stages, train=train)
     cut, assignment = prepared.cut, prepared.example
     efforts = [sum(assignment.flow.effort(n, train) for n in nodes) for nodes in assignment.nodes]
     sent = [0] * stages

@@ -89,6 +89,7 @@ class Pipeline:
         start_timeout: float = 600.0,
         restarts: int = 0,
     ) -> None:
+        layers = layers.snapshot() if isinstance(layers, Model) else layers
         checked = options.checked_layers([layers.layer] if isinstance(layers, Model) else layers)
         cautions.about_keywords(checked)
         self._launcher = options.checked_launcher(launcher)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,8 @@ class Model:
     ...     logits = await pipe(ids)
 
     It computes what `[Layer(fn, params, ...)]` computes on one stage, and its arguments mean what
-    those of `Layer` mean. `Model(module)` and `Model(fn, module)` take a Flax NNX module.
+    those of `Layer` mean. `Model(module)` and `Model(fn, module)` take a Flax NNX module, whose
+    values and modes are read when a `Pipeline` or a `Trainer` is made.
 
     Args:
         fn: It also receives `key` and `train` if it declares them as keyword-only.
@@ -44,7 +46,20 @@ class Model:
     ) -> None:
         if init is not None and params is not None:
             raise ValueError("give a model either params or init, not both")
-        self.adapted = adapted = nnx.adapt(fn, params, init, state, trainable)
+        self._arguments = fn, params, init, state, trainable, remat, specs
+        self._read(warn=True)
+
+    def snapshot(self) -> Model:
+        """This model, with the values and modes that its NNX module has now, if it has one."""
+        if self.adapted is None or self.layer.init is not None:
+            return self
+        model = copy.copy(self)
+        model._read(warn=False)
+        return model
+
+    def _read(self, *, warn: bool) -> None:
+        fn, params, init, state, trainable, remat, specs = self._arguments
+        self.adapted = adapted = nnx.adapt(fn, params, init, state, trainable, warn=warn)
         if adapted is not None:
             fn, params, init = adapted.fn, adapted.params, adapted.init
             state, trainable = adapted.state, adapted.trainable

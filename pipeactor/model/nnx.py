@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import logging
 import sys
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pipeactor.compute import forwarding
 from pipeactor.core import trees
 from pipeactor.core.layer import Layer, declares, misplaced_keywords
 
@@ -40,11 +42,16 @@ class Adapted:
 
     @staticmethod
     def variables(params: Any, state: Any) -> Any:
-        """One `nnx.State` for `nnx.update`, with the batch statistics beside the Params."""
-        return params if state is None else _nnx().merge_state(params, state[0])
+        """One `nnx.State` for `nnx.update`, with the batch statistics beside the Params.
+
+        Those become JAX arrays, since Flax changes a NumPy array in place, under its other readers.
+        """
+        return _nnx().merge_state(params, jax.tree.map(_as_jax_array, state[0]))
 
 
-def adapt(fn: Any, params: Any, init: Any, state: Any, trainable: Any) -> Adapted | None:
+def adapt(
+    fn: Any, params: Any, init: Any, state: Any, trainable: Any, *, warn: bool = True
+) -> Adapted | None:
     """Translate the arguments of a `Model`, or give None if they involve no NNX module."""
     if "flax.nnx" not in sys.modules:
         return None
@@ -61,7 +68,7 @@ def adapt(fn: Any, params: Any, init: Any, state: Any, trainable: Any) -> Adapte
     outline = _outline_of(params, trainable) if init is None else _outline_from(init, trainable)
     if outline is None:
         return None
-    if names := ", ".join(misplaced_keywords(Layer(fn))):
+    if warn and (names := ", ".join(misplaced_keywords(Layer(fn)))):
         logging.getLogger("pipeactor").warning(
             "the model is never given %s; to pass it, write Model(lambda module, x, *, %s: ..., "
             "module)",
@@ -97,7 +104,9 @@ class _Outline:
         named = trainable if isinstance(trainable, (list, tuple)) else [trainable]
         self.weight_types = (nnx.Param, *[kind for kind in named if isinstance(kind, type)])
         self.graph, random, params, variables = self._split(module)
-        self.state_paths = [path for path, _ in nnx.to_flat_state(variables)]
+        self.weight_paths, self.state_paths = (
+            [path for path, _ in nnx.to_flat_state(each)] for each in (params, variables)
+        )
         leaves, self._random_structure = jax.tree.flatten(random)
         self._random_types = [(leaf.shape, leaf.dtype) for leaf in leaves]
         self.mask = _mask(trainable, params)
@@ -124,14 +133,15 @@ class _Outline:
         streams = jax.tree.unflatten(self._random_structure, random)
         return _nnx().merge(self.graph, streams, params, variables, copy=True)
 
-    def state_of(self, module: Any) -> Any:
-        """The variables that the module began with. What a call adds lasts for that call only."""
+    def after_call(self, module: Any) -> tuple[dict[Any, Any], Any]:
+        """The weights by path, and the state. What a call adds lasts for that call only."""
         nnx = _nnx()
         found = dict(nnx.to_flat_state(nnx.state(module)))
         for path in self.state_paths:
             if path not in found:
                 raise ValueError(f"the call removed the module's variable {_dotted(path)}")
-        return nnx.from_flat_state({path: found[path] for path in self.state_paths})
+        weights = {path: found[path] for path in self.weight_paths if path in found}
+        return weights, nnx.from_flat_state({path: found[path] for path in self.state_paths})
 
 
 class _Call:
@@ -142,12 +152,18 @@ class _Call:
         self.keywords = [name for name in ("key", "train") if declares(Layer(fn), name)]
 
     def __call__(self, params: Any, x: Any, *, key: Any, train: bool, state: Any = None) -> Any:
+        inputs = trees.flatten((x, key, train, state))  # the call may change their containers
+        result, weights = self._call(params, x, key, train, state)
+        _refuse_writes(params, weights, lambda new: self._call(new, *trees.unflatten(inputs))[1])
+        return result
+
+    def _call(self, params: Any, x: Any, key: Any, train: bool, state: Any) -> tuple[Any, Any]:
         variables, own_state = ({}, None) if state is None else state
         module_key, own_key = jax.random.split(key)
         module = self.outline.merge(params, variables, module_key)
         for part in _modules(module):
-            # By way of the class, since a module may keep a flag of its own called `train`.
-            (type(part).train if train else type(part).eval)(part)
+            # By way of the class, since a module may keep a flag of its own called `eval`.
+            (_train_where_unset if train else type(part).eval)(part)
         options = {name: {"key": own_key, "train": train}[name] for name in self.keywords}
         if self.has_own_state:
             result = self.fn(module, x, state=own_state, **options)
@@ -156,7 +172,49 @@ class _Call:
             y, own_state = result
         else:
             y = self.fn(module, x, **options)
-        return y if state is None else (y, (self.outline.state_of(module), own_state))
+        weights, variables = self.outline.after_call(module)
+        return y if state is None else (y, (variables, own_state)), weights
+
+
+def _train_where_unset(module: Any) -> None:
+    """A layer whose mode is None, as attention's is at first, would refuse to run."""
+    for _, node in _nnx().iter_graph(module):
+        for flag in ("deterministic", "use_running_average"):
+            if isinstance(node, _nnx().Module) and getattr(node, flag, False) is None:
+                setattr(node, flag, False)
+
+
+def _refuse_writes(params: Any, after: dict[Any, Any], call: Callable[[Any], Any]) -> None:
+    """Raise if `after`, which `call(params)` gives, has other values than `params`."""
+    before = dict(_nnx().to_flat_state(params))
+    pairs = {path: (jax.tree.leaves(before[path]), jax.tree.leaves(after[path])) for path in after}
+    suspects = [path for path, (a, b) in pairs.items() if list(map(id, a)) != list(map(id, b))]
+    if not suspects:
+        return
+
+    # A transformation such as `nnx.scan` writes back every variable, so only a trace can tell.
+    def changed(arrays: list[Any]) -> list[Any]:
+        new = dict(zip(map(id, old), arrays, strict=True))
+        weights = call(jax.tree.map(lambda leaf: new.get(id(leaf), leaf), params))
+        return [leaf for path in suspects for leaf in arrays_of(weights[path])]
+
+    def arrays_of(variable: Any) -> list[Any]:
+        return [leaf for leaf in jax.tree.leaves(variable) if trees.is_numeric(leaf)]
+
+    owners = [path for path in suspects for _ in arrays_of(before[path])]
+    old = [leaf for path in suspects for leaf in arrays_of(before[path])]
+    origins = forwarding.forwarded(jax.make_jaxpr(changed)(old))
+    for path, leaf, origin in itertools.zip_longest(owners, old, origins):
+        if origin is None or old[origin] is not leaf:
+            raise ValueError(
+                f"the call writes to the parameter {_dotted(path or suspects[0])}, which only the "
+                "optimizer can change. To keep such a value, as for a moving average, make it an "
+                "nnx.Variable or an nnx.BatchStat. To change it for one call, call nnx.clone first"
+            )
+
+
+def _as_jax_array(leaf: Any) -> Any:
+    return jnp.asarray(leaf) if trees.is_numeric(leaf) else leaf
 
 
 def _outline_of(tree: Any, trainable: Any) -> _Outline | None:

@@ -1,5 +1,7 @@
 """Flax NNX modules as models, against the same modules trained by Flax in one process."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,15 +26,15 @@ def trainer_of(model, stages=2, optimizer=OPTIMIZER, **options):
     return pa.Trainer(model, loss, optimizer, stages=stages, **options)
 
 
-def train_in_one_process(module, wrt=nnx.Param):
-    """Three steps, each of which passes the two halves of the batch through the module in turn."""
-    module.train()
+def train_in_one_process(module, wrt=nnx.Param, parts=2):
+    """Three steps, each of which passes the parts of the batch through the module in turn."""
     optimizer = nnx.Optimizer(module, OPTIMIZER, wrt=wrt)
 
     @nnx.jit
     def step(module, optimizer):
         def total(module):
-            return (loss(module(X[:4]), TARGETS[:4]) + loss(module(X[4:]), TARGETS[4:])) / 2
+            pairs = zip(np.split(X, parts), np.split(TARGETS, parts), strict=True)
+            return sum(loss(module(x), targets) for x, targets in pairs) / parts
 
         value, grads = nnx.value_and_grad(total, argnums=nnx.DiffState(0, wrt))(module)
         optimizer.update(module, grads)
@@ -175,6 +177,120 @@ async def test_a_function_of_modules_keeps_its_keywords_its_state_and_what_it_so
             first, second = await seq(one), await seq(one)
     assert (first[:3], second[:3]) == ((4, 2, False), (5, 2, False))
     assert first[3] != second[3]
+
+
+def frozen_norm(rngs):
+    norm = nnx.BatchNorm(4, use_running_average=True, rngs=rngs)
+    norm.mean[...] = jnp.full(4, 3.0)
+    return nnx.Sequential(Block(rngs), norm, nnx.Linear(4, 4, rngs=rngs))
+
+
+class Distilling(nnx.Module):
+    def __init__(self, rngs):
+        self.student = Block(rngs)
+        self.teacher = nnx.Sequential(Block(rngs), nnx.Dropout(0.5, rngs=rngs))
+        self.teacher.eval()
+
+    def __call__(self, x):
+        return self.student(x) - jax.lax.stop_gradient(self.teacher(x))
+
+
+@pytest.mark.parametrize("make", [frozen_norm, Distilling])
+async def test_a_step_keeps_the_modes_and_a_second_trainer_goes_on_from_the_first(make):
+    module, expected = make(nnx.Rngs(0)), make(nnx.Rngs(0))
+    model = pa.Model(module)
+    async with trainer_of(model, microbatches=1) as trainer:
+        losses = [(await trainer.step(X, TARGETS)).loss for _ in range(3)]
+        nnx.update(module, await trainer.params())
+    assert_close(losses, train_in_one_process(expected, parts=1), rtol=1e-4)
+    kept = nnx.Not(nnx.RngState)
+    assert_close(nnx.state(module, kept), nnx.state(expected, kept), rtol=1e-3, atol=1e-5)
+
+    second = trainer_of(model)
+    nnx.update(module, nnx.state(make(nnx.Rngs(1))))  # too late to matter
+    async with second:
+        assert_close(await second(X), expected(X), rtol=1e-3, atol=1e-5)
+
+
+async def test_eager_decoding_with_the_cache_that_params_gave():
+    def make():
+        options = {"dropout_rate": 0.1, "decode": False, "rngs": nnx.Rngs(0)}
+        attention = nnx.MultiHeadAttention(2, 4, **options)  # its `deterministic` is None
+        attention.init_cache((2, 4, 4))
+        return attention
+
+    def decoded(module):
+        module.eval()
+        return np.concatenate([module(x[:, i : i + 1], decode=True) for i in range(4)], 1)
+
+    module, x = make(), X.reshape(2, 4, 4)
+    async with trainer_of(pa.Model(module), 1, example=x, example_targets=x) as trainer:
+        await trainer.step(x, x)
+        nnx.update(module, await trainer.params())
+    mask = nnx.make_causal_mask(x[..., 0])
+    assert_close(decoded(module), module(x, mask=mask), rtol=1e-4, atol=1e-5)
+
+
+class Averaging(nnx.Module):
+    def __init__(self, kind, rngs):
+        self.weight = nnx.Param(rngs.normal((4, 4)))
+        self.average = kind(jnp.zeros((4, 4)))
+
+    def __call__(self, x):
+        self.average[...] = 0.5 * (self.average[...] + self.weight[...])
+        return jnp.tanh(x @ self.weight[...])
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_write_to_a_param_is_refused_by_name(scan):
+    def explain(kind):
+        make = functools.partial(Averaging, kind)
+        module = Scanned(make, 2, nnx.Rngs(0)) if scan else make(nnx.Rngs(0))
+        return pa.explain(pa.Model(module, trainable=nnx.PathContains("weight")), X, 1, train=True)
+
+    with pytest.raises(ValueError, match=r"writes to the parameter (blocks\.)?average, "):
+        explain(nnx.Param)
+    assert len(explain(nnx.BatchStat).stages[0].leaves) == 1
+
+
+def in_a_loop(block, x):
+    return nnx.fori_loop(0, 2, lambda _, pair: (pair[0], pair[0](pair[1])), (block, x))[1]
+
+
+def while_small(block, x):
+    def body(pair):
+        return pair[0], 2 * pair[1] + pair[0](pair[1])
+
+    return nnx.while_loop(lambda pair: pair[1].std() < 9, body, (block, x))[1]
+
+
+def over_columns(block, x):
+    def scale(x, bias):
+        return x * bias[...].sum()
+
+    return nnx.scan(scale, in_axes=(nnx.Carry, 1), out_axes=nnx.Carry)(x, block.kernel)
+
+
+def in_bfloat16(block, x):
+    nnx.update(block, jax.tree.map(lambda a: a.astype(jnp.bfloat16), nnx.state(block)))
+    return block(x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        nnx.jit(nnx.remat(lambda block, x: block(x))),
+        nnx.vmap(lambda block, x: block(x), in_axes=(None, 0)),
+        lambda block, x: nnx.cond(x.sum() > 0, type(block).__call__, lambda _, x: x, block, x),
+        in_a_loop,
+        while_small,
+        over_columns,
+        in_bfloat16,
+    ],
+)
+def test_a_transformation_that_writes_a_param_back_unchanged_is_no_write(fn):
+    model = pa.Model(lambda block, x: fn(block, x.pop("x")), nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+    assert len(pa.explain(model, {"x": X}, 1).stages[0].leaves) == 2
 
 
 class Adapter(nnx.Variable):
