@@ -242,6 +242,30 @@ async def test_max_batch_of_one_runs_every_call_alone():
             pa.Pipeline(ATTENTION, **{name: 0})
 
 
+async def test_a_batch_that_fails_after_taking_its_state_gives_the_real_cause(monkeypatch):
+    def fail_once(results):
+        monkeypatch.undo()
+        raise MemoryError("the device is full")
+
+    async def talk(xs):
+        async with pipe.sequence() as seq:
+            try:
+                assert_close([await seq(x) for x in xs], alone(xs), atol=1e-5)
+            except pa.StageError as error:
+                errors.append(error)
+                with pytest.raises(pa.PipelineError, match="start a new sequence"):
+                    await seq(xs[0])
+
+    monkeypatch.setattr(batch_programs, "awaited", fail_once)
+    errors = []
+    async with in_process(ATTENTION, stages=1) as pipe, asyncio.timeout(20):
+        while not errors:
+            await asyncio.gather(*(talk(XS[i : i + 4]) for i in range(8)))
+        assert_close(await converse(pipe, XS[:3]), alone(XS[:3]), atol=1e-5)
+    assert len(errors) > 1
+    assert {repr(error.__cause__) for error in errors} == {"MemoryError('the device is full')"}
+
+
 async def test_calls_go_on_while_a_size_compiles_and_after_it_has_failed(monkeypatch, caplog):
     compiling, release, compile = (
         threading.Event(),

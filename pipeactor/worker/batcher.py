@@ -16,6 +16,7 @@ import jax
 from pipeactor.compute import batching
 from pipeactor.compute.batch_programs import BatchPrograms, CallKind, may_gain
 from pipeactor.compute.segments import JittedSegment, Segment, TracedSegment
+from pipeactor.core.failure import Blame
 from pipeactor.core.recent import Recent
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
@@ -41,6 +42,8 @@ class _Waiting:
     next: SegmentCall = field(init=False)
     traced: TracedSegment | None = None
     arrays: list[Any] = field(default_factory=list)
+    lost_to: Exception | None = None
+    """The error of a batch's program, which had already taken this call's state."""
 
 
 class Batcher:
@@ -106,12 +109,15 @@ class Batcher:
     def _run_together(
         self, kind: CallKind, size: int, batch: Sequence[_Waiting]
     ) -> list[Flat] | None:
-        """None if the program has failed. Each call then runs alone, and meets its own fate."""
+        """None if the program has failed. Each call that still has its state then runs alone."""
         start = time.perf_counter()
         try:
             results = self.programs.run(kind, size, [each.arrays for each in batch])
         except Exception as error:
             self.programs.give_up(kind, size, error)
+            for each in batch:
+                if any(isinstance(a, jax.Array) and a.is_deleted() for a in each.arrays):
+                    each.lost_to = error
             return None
         self.programs.record(kind, size, start)
         return [
@@ -123,6 +129,8 @@ class Batcher:
         segment, x, call = waiting.next
         if not isinstance(segment, JittedSegment) or waiting.traced is None:
             return segment(x, call)
+        if waiting.lost_to is not None:
+            raise Blame(segment.group.where, segment.group.layer) from waiting.lost_to
         start = time.perf_counter()
         y = segment.launch(waiting.traced, waiting.arrays, call)
         if isinstance(kind, CallKind):
