@@ -1,5 +1,7 @@
 """Finding a fault in one's own layer."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,3 +68,18 @@ async def test_a_nan_of_the_backward_pass_names_the_line_of_the_forward_pass(deb
     async with pa.Trainer(layers, squared_error, optax.sgd(0.1), **OPTIONS) as trainer:
         with pytest.raises(pa.StageError, match=r"(?s)backward pass.*in mul\n.*return jnp.sqrt"):
             await trainer.step(X, TARGETS)
+
+
+async def test_a_debugger_in_another_process_says_where_it_would_work():
+    def stop(_, how):
+        {"breakpoint": breakpoint, "pdb": importlib.import_module("pdb").set_trace, "none": int}[
+            how
+        ]()
+        return how
+
+    launcher = pa.Local(env={"PYTHONBREAKPOINT": ""})
+    async with pa.Pipeline([pa.Layer(stop, jit=False)], launcher=launcher) as pipe:
+        for how in ("breakpoint", "pdb"):
+            with pytest.raises(pa.StageError, match=r"layer 0 \(stop\).*use launcher=pa.InProcess"):
+                await pipe(how)
+        assert await pipe("none") == "none"

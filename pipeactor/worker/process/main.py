@@ -6,6 +6,7 @@ import argparse
 import asyncio
 import faulthandler
 import gc
+import io
 import json
 import logging
 import os
@@ -125,12 +126,29 @@ def take_own_gpus() -> None:
             jax.config.update(name, ids)
 
 
+class NoTerminal(io.TextIOBase):
+    """Stands in for an empty `sys.stdin`, on which a debugger would quit without saying why."""
+
+    def read(self, size: int | None = -1, /) -> NoReturn:
+        raise RuntimeError(
+            "a stage in a process of its own has no terminal, which breakpoint() and input() "
+            "need; to debug a layer, use launcher=pa.InProcess()"
+        )
+
+    readline = read
+
+    def fileno(self) -> int:
+        return 0
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     gc.freeze()  # what imports made stays, and need not be searched for garbage again and again
     gc.enable()
     args = parse(argv)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(all_threads=False)
+    if not os.isatty(0):
+        sys.stdin = NoTerminal()
     descriptors.raise_limit()
     take_own_gpus()
     asyncio.run(serve(args))
