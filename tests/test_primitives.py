@@ -13,7 +13,7 @@ import pipeactor as pa
 from pipeactor.compute.batching import can_batch
 from pipeactor.compute.graph import Graph
 from tests.model.composition import Composed, check
-from tests.model.test_closures import in_a_loop, scaled_residual, scaled_tangent
+from tests.model.test_closures import RULES, in_a_loop
 from tests.oracle import dense, squared_error, value_and_grad
 from tests.support import assert_close
 from tests.test_stacking import BATCH, PARAMS, by_microbatch, clipped, traced, trainer_of
@@ -54,7 +54,7 @@ def test_a_boundary_is_seen_inside_a_checkpoint(newer_forms):
     assert composed.cut.params.paths([0]) == ["[0]['b']", "[0]['w']"]
 
 
-@pytest.mark.parametrize("make", [scaled_tangent, scaled_residual])
+@pytest.mark.parametrize("make", RULES)
 def test_a_rule_that_reads_a_loops_variable_is_refused(make, newer_forms):
     with pytest.raises(ValueError, match="reads a Python variable"):
         Composed(pa.Model(functools.partial(in_a_loop, make, False), PARAMS[:2]), BATCH[0], 2)

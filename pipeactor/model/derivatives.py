@@ -1,14 +1,15 @@
-"""Refusing a custom derivative that changes between its call and the end of the model's function.
+"""Refusing a custom derivative whose closure a cut model cannot honour.
 
 `jax.grad(fn)` runs a rule when it is called. A cut model is traced first and differentiated later,
-when a variable that the rule closes over, such as a loop's, may have another value.
+when a variable that the rule closes over may have another value, or be a tracer that has ended.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,25 +20,60 @@ from jax.extend.core import JaxprEqn
 from pipeactor.compute.graph import bind, nested
 from pipeactor.compute.primitives import name_of
 from pipeactor.compute.signature import is_inexact
-from pipeactor.core import compat, trees
-from pipeactor.model.tracing import ModelTrace
+from pipeactor.core import compat, settings, trees
+from pipeactor.model.tracing import ModelTrace, Role
 
 logger = logging.getLogger("pipeactor")
+
+
+class LeakError(ValueError):
+    def __init__(self) -> None:
+        super().__init__(
+            "a custom derivative closes over a traced value. A Model runs the rule after its "
+            "function has returned, so pass the value as an argument or a residual"
+        )
+
+
+def require_no_leak(trace: ModelTrace) -> None:
+    """Differentiate the trace, which raises if a rule closes over one of its values."""
+    leaves = trace.model.layouts[Role.PARAM].leaves
+    trained = [
+        i
+        for i, (role, part) in enumerate(trace.sources.values())
+        if role is Role.PARAM and leaves[part.leaf].trainable
+    ]
+    avals = [trace.avals[value] for value in trace.inputs]
+    traced = _gradient(trace.function(trace.inputs, trace.outputs), avals, trained)
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise LeakError
 
 
 def require_fixed_rules(trace: ModelTrace, again: Callable[..., ModelTrace]) -> None:
     """`again(on_operation=None)` makes a new trace of the same model."""
     if not any(_with_rules(op.eqn for op in trace.ops)):
         return
-    at_once: list[Any] = []
     try:
-        again(on_operation=lambda eqn: at_once.extend(map(_derivative, _with_rules([eqn]))))
-    except compat.UnsupportedJaxError as error:
-        logger.warning("%s", error)
+        require_no_leak(trace)
+    except (LeakError, jax.errors.UnexpectedTracerError):
+        raise
+    except Exception:  # the loss may not need that gradient; if it does, the stage will say so
+        logger.debug("the model's outputs cannot all be differentiated", exc_info=True)
+    at_once: list[Any] = []
+    outside = settings.current()
+
+    def look(eqn: JaxprEqn) -> None:
+        for call in _with_rules([eqn]):
+            with settings.applied_to_thread(outside):  # not those of a block around the call
+                at_once.append(_derivative(call))
+
+    try:
+        again(on_operation=look)
+    except Exception as error:  # the model itself has been traced, so looking is the cause
+        logger.warning("the model's custom derivatives could not be checked: %s", error)
         return
     # JAX remembers a rule's trace, so the late look needs calls of its own.
     for early, eqn in zip(at_once, _with_rules(op.eqn for op in again().ops), strict=False):
-        if early != _derivative(eqn):
+        if early is not None and early != _derivative(eqn):
             raise ValueError(
                 f"the custom derivative that is called at "
                 f"{source_info_util.summarize(eqn.source_info)} reads a Python variable that "
@@ -58,20 +94,22 @@ def _derivative(eqn: JaxprEqn) -> tuple[str, list[bytes]] | None:
     avals: list[Any] = [var.aval for var in eqn.invars]
     closed = compat.closed_over_operands(eqn)
     varied = [i for i, aval in enumerate(avals) if i >= closed and is_inexact(aval)]
-
-    def differentiate(*args: Any) -> Any:
-        def call(changed: dict[int, Any]) -> list[Any]:
-            return bind(eqn, *(changed.get(i, arg) for i, arg in enumerate(args)))
-
-        primals = {i: args[i] for i in varied}
-        # Neither runs a backward rule, which runs late under `jax.grad` too.
-        if "custom_vjp_call" == name_of(eqn) != eqn.primitive.name:  # this form has no `jvp`
-            return jax.tree.leaves(jax.vjp(call, primals))
-        return jax.jvp(call, (primals,), (primals,))
-
-    try:
-        traced = jax.make_jaxpr(differentiate)(*avals)
+    with contextlib.suppress(Exception):
+        traced = _gradient(lambda *args: bind(eqn, *args), avals, varied)
         constants = [jax.random.key_data(c) if trees.is_key(c) else c for c in traced.consts]
         return re.sub(r"0x[0-9a-f]+", "", str(traced)), [np.asarray(c).tobytes() for c in constants]
-    except Exception:  # if training needs the rule, the stage will say what is wrong with it
-        return None
+    return None
+
+
+def _gradient(fn: Callable[..., Any], avals: Sequence[Any], varied: Sequence[int]) -> Any:
+    """The jaxpr of both passes of `fn`, with respect to the arguments at `varied`."""
+
+    def both(*args: Any) -> Any:
+        def floats(changed: dict[int, Any]) -> list[Any]:
+            results = fn(*(changed.get(i, arg) for i, arg in enumerate(args)))
+            return [y for y in results if isinstance(y, jax.Array) and is_inexact(y)]
+
+        results, pullback = jax.vjp(floats, {i: args[i] for i in varied})
+        return results, pullback(results)
+
+    return jax.make_jaxpr(both)(*avals)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from pipeactor.compute.placement import MODEL_AXIS
-from pipeactor.compute.signature import Signature, is_inexact
+from pipeactor.compute.signature import Signature
 from pipeactor.core import trees
 from pipeactor.core.layer import declares
 from pipeactor.model import chunks, closure, cutting, derivatives, numpy_work, obstacles, outline
@@ -85,7 +85,7 @@ class CutModel:
             if staying := numpy_work.needing_numpy(trace, weights, run):
                 return staying
             if train and weights:
-                _differentiate(trace)
+                derivatives.require_no_leak(trace)
             traces[len(weights)] = trace
             return set()
 
@@ -110,26 +110,3 @@ class CutModel:
         mesh = jax.sharding.AbstractMesh((self._devices,), (MODEL_AXIS,), axis_types=auto)
         with jax.sharding.use_abstract_mesh(mesh):
             yield
-
-
-def _differentiate(trace: ModelTrace) -> None:
-    """A custom gradient is traced late, and raises then if it closes over a traced weight."""
-    run = trace.function(trace.inputs, trace.outputs)
-    leaves = trace.model.layouts[Role.PARAM].leaves
-    trained = [
-        i
-        for i, (role, part) in enumerate(trace.sources.values())
-        if role is Role.PARAM and leaves[part.leaf].trainable
-    ]
-
-    def gradient(*args: Any) -> Any:
-        def floats(changed: dict[int, Any]) -> list[Any]:
-            results = run(*(changed.get(i, arg) for i, arg in enumerate(args)))
-            return [y for y in results if isinstance(y, jax.Array) and is_inexact(y)]
-
-        results, pullback = jax.vjp(floats, {i: args[i] for i in trained})
-        return pullback(results)
-
-    traced = jax.make_jaxpr(gradient)(*(trace.avals[value] for value in trace.inputs))
-    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
-        raise ValueError("a custom gradient closes over a weight")

@@ -86,6 +86,13 @@ def scaled_cotangent(scale):
     return f
 
 
+def scaled_gradient(scale):
+    return jax.custom_gradient(lambda h: (h, lambda g: g * scale()))
+
+
+RULES = [scaled_tangent, scaled_residual, scaled_cotangent, scaled_gradient]
+
+
 def in_a_loop(make, bound, params, x):
     for scale, p in zip((2.0, 3.0), params, strict=True):
         read = functools.partial(float, scale) if bound else lambda: scale  # noqa: B023
@@ -93,12 +100,29 @@ def in_a_loop(make, bound, params, x):
     return x
 
 
-@pytest.mark.parametrize("make", [scaled_tangent, scaled_residual])
+@pytest.mark.parametrize("make", RULES)
 def test_a_rule_that_reads_a_loops_variable_is_refused_until_it_is_bound(make):
     with pytest.raises(ValueError, match=r"test_closures.py:\d+.* reads a Python variable"):
         Composed(pa.Model(functools.partial(in_a_loop, make, False), PARAMS), X, 2)
     check(functools.partial(in_a_loop, make, True), PARAMS, X, 2)
 
 
-def test_a_backward_rule_reads_the_last_value_as_under_grad():
-    check(functools.partial(in_a_loop, scaled_cotangent, False), PARAMS, X, 2)
+def test_a_setting_around_a_call_is_not_taken_for_a_changed_variable():
+    product = jax.custom_vjp(jnp.matmul)
+    product.defvjp(lambda h, w: (h @ w, (h, w)), lambda a, g: (g @ a[1].T, a[0].T @ g))
+
+    def fn(params, x):
+        with jax.default_matmul_precision("highest"):
+            return dense(params[1], product(x, params[0]["w"]))
+
+    check(fn, PARAMS, X, 2)
+
+
+@pytest.mark.parametrize("make", RULES)
+def test_a_rule_that_closes_over_a_traced_value_is_refused(make):
+    def fn(params, x):
+        size = x.sum()
+        return dense(params[1], make(lambda: size)(dense(params[0], x)))
+
+    with pytest.raises(ValueError, match=r"closes over (a traced|this) value"):
+        Composed(pa.Model(fn, PARAMS), X, 2)
