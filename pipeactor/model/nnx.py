@@ -104,9 +104,8 @@ class _Outline:
         named = trainable if isinstance(trainable, (list, tuple)) else [trainable]
         self.weight_types = (nnx.Param, *[kind for kind in named if isinstance(kind, type)])
         self.graph, random, params, variables = self._split(module)
-        self.weight_paths, self.state_paths = (
-            [path for path, _ in nnx.to_flat_state(each)] for each in (params, variables)
-        )
+        self.state_paths = [path for path, _ in nnx.to_flat_state(variables)]
+        self._weight_paths = [path for path, _ in nnx.to_flat_state(params)]
         leaves, self._random_structure = jax.tree.flatten(random)
         self._random_types = [(leaf.shape, leaf.dtype) for leaf in leaves]
         self.mask = _mask(trainable, params)
@@ -134,13 +133,15 @@ class _Outline:
         return _nnx().merge(self.graph, streams, params, variables, copy=True)
 
     def after_call(self, module: Any) -> tuple[dict[Any, Any], Any]:
-        """The weights by path, and the state. What a call adds lasts for that call only."""
+        """The weights that must not have changed, by path, and the state that it began with."""
         nnx = _nnx()
         found = dict(nnx.to_flat_state(nnx.state(module)))
         for path in self.state_paths:
             if path not in found:
                 raise ValueError(f"the call removed the module's variable {_dotted(path)}")
-        weights = {path: found[path] for path in self.weight_paths if path in found}
+        exempt = _reparametrized(module)
+        present = (path for path in self._weight_paths if path in found)
+        weights = {path: found[path] for path in present if id(found[path]) not in exempt}
         return weights, nnx.from_flat_state({path: found[path] for path in self.state_paths})
 
 
@@ -182,6 +183,14 @@ def _train_where_unset(module: Any) -> None:
         for flag in ("deterministic", "use_running_average"):
             if isinstance(node, _nnx().Module) and getattr(node, flag, False) is None:
                 setattr(node, flag, False)
+
+
+def _reparametrized(module: Any) -> set[int]:
+    """The ids of variables that a Flax layer overwrites with their normalized form in each call."""
+    nnx = _nnx()
+    kinds = tuple(filter(None, (getattr(nnx, n, None) for n in ("WeightNorm", "SpectralNorm"))))
+    wrappers = (node for _, node in nnx.iter_graph(module) if isinstance(node, kinds))
+    return {id(node) for each in wrappers for _, node in nnx.iter_graph(each.layer_instance)}
 
 
 def _refuse_writes(params: Any, after: dict[Any, Any], call: Callable[[Any], Any]) -> None:

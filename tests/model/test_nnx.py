@@ -253,6 +253,15 @@ def test_a_write_to_a_param_is_refused_by_name(scan):
     assert len(explain(nnx.BatchStat).stages[0].leaves) == 1
 
 
+@pytest.mark.parametrize("name", ["WeightNorm", "SpectralNorm"])
+async def test_flaxs_normalized_weights_are_made_anew_in_each_call(name):
+    module = getattr(nnx, name)(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+    async with trainer_of(pa.Model(module), 1, microbatches=1) as trainer:
+        found = await trainer.value_and_grad(X, TARGETS)
+    expected = nnx.jit(nnx.value_and_grad(lambda module: loss(module(X), TARGETS)))(module)
+    assert_close(found, expected, rtol=1e-4)
+
+
 def in_a_loop(block, x):
     return nnx.fori_loop(0, 2, lambda _, pair: (pair[0], pair[0](pair[1])), (block, x))[1]
 
