@@ -14,7 +14,7 @@ import pytest
 
 import pipeactor as pa
 from pipeactor.transport.sockets import token
-from tests.support import eventually, finished, python, reserved_port
+from tests.support import assert_close, eventually, finished, python, reserved_port
 
 LAYERS = [pa.Layer(lambda p, x: x + 1), pa.Layer(lambda p, x: print("seen") or x * 2, jit=False)]
 
@@ -42,6 +42,24 @@ def connections(pid):
 
 def listening(pid):
     return [c.laddr.ip for c in connections(pid) if c.status == psutil.CONN_LISTEN]
+
+
+@pytest.mark.parametrize("external", [False, True])
+async def test_all_stages_trace_a_loop_over_a_set_alike(external, address, stage, monkeypatch):
+    def fn(params, x):
+        branches = {name: x * params[name] for name in set(params) - {"last"}}
+        x = pa.boundary(branches["a"])
+        for name in "abcdef":
+            x = x * params["last"] + branches[name]
+        return x
+
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    params, x = dict(zip([*"abcdef", "last"], np.arange(7, dtype="f4"), strict=True)), np.ones(2)
+    for rank in range(2 * external):
+        stage(rank)
+    launcher = pa.External(address) if external else pa.Local()
+    async with pa.Pipeline(pa.Model(fn, params), stages=2, example=x, launcher=launcher) as pipe:
+        assert_close(await pipe(x), fn(params, x))
 
 
 async def test_stages_start_in_any_order_and_intruders_are_told_why_not(address, stage, capfd):
