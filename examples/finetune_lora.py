@@ -9,18 +9,15 @@ there, and ends with the same bits as a run that was never stopped.
 """
 
 import argparse
-import contextlib
 import hashlib
-import math
-import signal
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-import lora_data
 import optax
+import resumable
+import text_data
 from gpt2_model import DEFAULT_MODEL, Checkpoint
 from lora_model import export, lora_layers
 from tensorboardX import SummaryWriter
@@ -34,13 +31,8 @@ SETTINGS = ["rank", "length", "batch_size", "learning_rate", "evaluate_every", "
 
 
 def make_parser() -> argparse.ArgumentParser:
-    def count(text: str) -> int:
-        if (number := int(text)) < 1:
-            raise argparse.ArgumentTypeError("must be at least 1")
-        return number
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add = parser.add_argument
+    add, count = parser.add_argument, resumable.count
     add("folder", type=Path, help="for checkpoints, TensorBoard's files and the finished model")
     add("--text", type=Path, help="a UTF-8 file; by default, the documentation in Python's help()")
     add("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder")
@@ -49,11 +41,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rank", type=count, default=8, help="of the adapters")
     add("--length", type=count, default=128, help="tokens in a row")
     add("--batch-size", type=count, default=8, help="rows in a step")
-    add("--learning-rate", type=float, default=1e-3)
+    add("--learning-rate", type=resumable.rate, default=1e-3)
     add("--evaluate-every", type=count, default=20, metavar="STEPS")
     add("--save-every", type=count, default=20, metavar="STEPS")
     add("--keep", type=count, default=3, help="how many checkpoints to keep")
-    add("--seed", type=int, default=0)
+    add("--seed", type=resumable.seed, default=0)
     return parser
 
 
@@ -71,26 +63,6 @@ def make_optimizer(args: argparse.Namespace) -> Any:
     )
 
 
-@contextlib.contextmanager
-def noting_stop_signals() -> Iterator[list[int]]:
-    """Put the first SIGTERM or Ctrl-C in the list. A second one acts as usual."""
-    received: list[int] = []
-
-    def note(number: int, _frame: Any) -> None:
-        received.append(number)
-        restore()
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    usual = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        restore()
-
-
 class Run:
     """The loop around a trainer. All that it needs to go on is in a checkpoint's `extra`."""
 
@@ -101,14 +73,14 @@ class Run:
             raise ValueError(f"--length is {args.length}, but the model takes {model.max_length}")
         if model.folder.resolve() == (args.folder / "model").resolve():
             raise ValueError(f"the run would overwrite {model.folder}; give it another folder")
-        tokens = model.tokenizer.encode(lora_data.read_text(args.text)).ids
-        rows, held_out = lora_data.split_rows(tokens, args.length)
-        self.batches = lora_data.loader(rows, args.batch_size, args.seed)
-        self.held_out = lora_data.inputs_and_targets(held_out)
+        tokens = model.tokenizer.encode(text_data.read_text(args.text)).ids
+        rows, held_out = text_data.split_rows(tokens, args.length)
+        self.batches = text_data.loader(rows, args.batch_size, args.seed)
+        self.held_out = text_data.inputs_and_targets(held_out)
         self.settings = {name: getattr(args, name) for name in SETTINGS}
         self.settings["text"] = hashlib.sha256(rows.tobytes()).hexdigest()[:12]
-        with open(model.folder / "model.safetensors", "rb") as weights:  # no checkpoint has them
-            self.settings["model"] = hashlib.file_digest(weights, "sha256").hexdigest()[:12]
+        # No checkpoint has the pretrained weights.
+        self.settings["model"] = resumable.digest_of_files([model.folder / "model.safetensors"])
         self.trainer = pa.blocking.Trainer(
             lora_layers(model, args.rank),
             token_loss,
@@ -124,12 +96,7 @@ class Run:
     def resume(self) -> None:
         if (extra := self.trainer.restore(self.checkpoints, missing_ok=True)) is None:
             return
-        for name, value in self.settings.items():
-            if (before := extra["settings"][name]) != value:
-                raise ValueError(
-                    f"{self.args.folder} holds a run with another --{name.replace('_', '-')} "
-                    f"({before}, not {value}); use that, or give a new folder"
-                )
+        resumable.require_same_settings(self.args.folder, extra["settings"], self.settings)
         self.batches.set_state(extra["loader"])
         self.held_out_loss = extra["held_out_loss"]
         print(f"resumed at step {self.trainer.step_count}", flush=True)
@@ -192,14 +159,10 @@ def main(argv: list[str] | None = None, launcher: Any = None) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
     args.folder = args.folder.expanduser()
-    if not 0 <= args.seed < 2**32:
-        parser.error("--seed must be from 0 to 2**32 - 1")
-    if not 0 < args.learning_rate < math.inf:
-        parser.error("--learning-rate must be a positive number")
     try:
         run = Run(args, launcher)
         args.folder.mkdir(parents=True, exist_ok=True)
-        with noting_stop_signals() as stop, run.trainer as trainer:
+        with resumable.noting_stop_signals() as stop, run.trainer as trainer:
             run.resume()
             run.train(stop)
             if trainer.step_count < args.steps:

@@ -135,7 +135,7 @@ def test_the_script_resumes_after_a_signal_from_outside(real, tmp_path, request)
 
 
 def test_a_text_reads_the_same_however_it_was_saved(examples_folder, tmp_path):
-    data, path = importlib.import_module("lora_data"), tmp_path / "text.txt"
+    data, path = importlib.import_module("text_data"), tmp_path / "text.txt"
     path.write_bytes(b"\xef\xbb\xbfcafe\xcc\x81\r\nau lait\r")
     assert data.read_text(path) == "café\nau lait\n"
     assert 'The "assert" statement' in data.read_text(None)

@@ -1,4 +1,4 @@
-"""A text as rows of tokens: a Grain loader for training, and one batch that is held out."""
+"""A text as rows of tokens: Grain batches for training, and one batch that is held out."""
 
 import unicodedata
 from pathlib import Path
@@ -9,6 +9,8 @@ import numpy as np
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT_ROWS = 32
+FEWEST_TOKENS = 20
+PADDING = -1
 
 
 def read_text(path: Path | None) -> str:
@@ -56,3 +58,26 @@ def loader(rows: np.ndarray, batch_size: int, seed: int) -> Any:
     endless = grain.MapDataset.source(rows).shuffle(seed).repeat()
     in_this_thread = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     return iter(endless.to_iter_dataset(in_this_thread).batch(batch_size).map(inputs_and_targets))
+
+
+def masked_batches(tokens: np.ndarray, length: int, batch_size: int, seed: int) -> tuple[Any, Any]:
+    """Endless batches by their number, and a batch of the text's end, which they leave out.
+
+    No token is dropped: the last row of each part is padded, and the targets come with a mask.
+    """
+    if len(tokens) < FEWEST_TOKENS:
+        raise ValueError(f"the text has {len(tokens)} tokens, and needs at least {FEWEST_TOKENS}")
+    end = len(tokens) - min(int(len(tokens) * HELD_OUT_SHARE), batch_size * length)
+    endless = grain.MapDataset.source(padded_rows(tokens[:end], length)).shuffle(seed).repeat()
+    return endless.batch(batch_size).map(masked), masked(padded_rows(tokens[end - 1 :], length))
+
+
+def padded_rows(tokens: np.ndarray, length: int) -> np.ndarray:
+    """Rows of `length + 1` tokens, each of which begins with the last of the row before it."""
+    padded = np.pad(tokens, (0, (1 - len(tokens)) % length), constant_values=PADDING)
+    return np.lib.stride_tricks.sliding_window_view(padded, length + 1)[::length]
+
+
+def masked(rows: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    inputs, targets = inputs_and_targets(np.maximum(rows, 0))
+    return inputs, {"tokens": targets, "mask": rows[:, 1:] != PADDING}

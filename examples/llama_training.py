@@ -1,0 +1,91 @@
+"""A Llama-family model and its loss, for training all its weights. Nothing here names a stage."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from llama_checkpoint import FILES, Checkpoint, read_json
+from llama_model import Params, load_params, rms_norm, rotary_table, rotate
+from safetensors.numpy import save_file
+
+import pipeactor as pa
+
+
+def make_model(model: Checkpoint) -> pa.Model:
+    return pa.Model(partial(predict, model), init=partial(init, model))
+
+
+def init(model: Checkpoint, key: Any = None) -> Params:
+    """The pretrained weights. A tied head is left out, so that the embedding learns for both."""
+    params = load_params(model, key)
+    if model.tied:
+        del params["head"]
+    return params
+
+
+def predict(model: Checkpoint, params: Params, tokens: jax.Array) -> jax.Array:
+    """From (rows, length) tokens to the logits of each one's successor."""
+    x = params["embedding"][tokens]
+    for weights in params["blocks"]:
+        x = block(model, weights, x)
+    return rms_norm(model, params["norm"], x) @ params.get("head", params["embedding"]).T
+
+
+def block(model: Checkpoint, params: Params, x: jax.Array) -> jax.Array:
+    """`llama_model.block` for whole rows, which need no cache. `x` is (rows, length, width)."""
+    rows, length, _ = x.shape
+    qkv = rms_norm(model, params["attention_norm"], x) @ params["qkv"].T
+    qkv = qkv.reshape(rows, length, -1, model.head_size)
+    queries, keys, values = jnp.split(qkv, [model.heads, model.heads + model.kv_heads], axis=2)
+    cos, sin = rotary_table(model.head_size, model.rope_theta, length)[:, :, None]
+    queries, keys = rotate(queries, cos, sin), rotate(keys, cos, sin)
+    attended = jax.nn.dot_product_attention(queries, keys, values, is_causal=True)
+    x += attended.reshape(rows, length, -1) @ params["out"].T
+
+    gate, up = jnp.split(rms_norm(model, params["mlp_norm"], x) @ params["gate_up"].T, 2, axis=-1)
+    return x + (jax.nn.silu(gate) * up) @ params["down"].T
+
+
+def loss(logits: jax.Array, targets: dict[str, jax.Array]) -> jax.Array:
+    """The mean cross-entropy of the tokens that are not padding."""
+    nll = optax.softmax_cross_entropy_with_integer_labels(logits, targets["tokens"])
+    mask = targets["mask"]
+    return (nll * mask).sum() / mask.sum()
+
+
+def export(model: Checkpoint, params: Params, folder: Path) -> None:
+    """Write the model in the Hugging Face layout, in float32."""
+    tensors = {"model.embed_tokens": params["embedding"], "model.norm": params["norm"]}
+    if not model.tied:
+        tensors["lm_head"] = params["head"]
+    ends = np.cumsum([model.heads, model.kv_heads]) * model.head_size
+    for index, weights in enumerate(params["blocks"]):
+        queries, keys, values = np.split(weights["qkv"], ends)
+        gate, up = np.split(weights["gate_up"], 2)
+        parts = {
+            "input_layernorm": weights["attention_norm"],
+            "self_attn.q_proj": queries,
+            "self_attn.k_proj": keys,
+            "self_attn.v_proj": values,
+            "self_attn.o_proj": weights["out"],
+            "post_attention_layernorm": weights["mlp_norm"],
+            "mlp.gate_proj": gate,
+            "mlp.up_proj": up,
+            "mlp.down_proj": weights["down"],
+        }
+        tensors |= {f"model.layers.{index}.{name}": array for name, array in parts.items()}
+    folder.mkdir(exist_ok=True)
+    for path in (path for pattern in FILES for path in model.folder.glob(pattern)):
+        if path.suffix != ".safetensors":
+            shutil.copyfile(path, folder / path.name)
+    # transformers would round the weights to the dtype that the original had.
+    config = read_json(folder / "config.json") | {"dtype": "float32", "torch_dtype": "float32"}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    named = {f"{name}.weight": np.ascontiguousarray(array) for name, array in tensors.items()}
+    save_file(named, folder / "model.safetensors", metadata={"format": "pt"})
