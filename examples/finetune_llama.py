@@ -61,7 +61,7 @@ class Run:
 
     def __init__(self, args: argparse.Namespace, launcher: Any) -> None:
         self.args, self.checkpoints = args, args.folder / "checkpoints"
-        text = text_data.read_text(args.text)
+        text = text_data.tidied(text_data.read_text(args.text))
         self.model = model = Checkpoint.find(args.model)
         if args.length > model.max_length:
             raise ValueError(f"--length is {args.length}, but the model takes {model.max_length}")

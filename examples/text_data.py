@@ -34,6 +34,12 @@ def read_text(path: Path | None) -> str:
     return unicodedata.normalize("NFC", text)  # an accent may have been saved apart from its letter
 
 
+def tidied(text: str) -> str:
+    """The text without what editors change unseen: no-break spaces, and blanks at the ends."""
+    lines = text.replace("\N{NO-BREAK SPACE}", " ").rstrip().split("\n")
+    return "".join(f"{line.rstrip()}\n" for line in lines) if text.strip() else ""
+
+
 def split_rows(tokens: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
     """Rows of `length + 1` tokens: some to train on, and the last ones to evaluate on."""
     count = (len(tokens) - 1) // length

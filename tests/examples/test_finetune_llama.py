@@ -19,9 +19,8 @@ from tests.support import ROOT, assert_close, assert_same_bits, download_model_o
 
 pytest.importorskip("grain")
 
-TEXT = (
-    "a stage sends, a stage waits. " * 2
-)  # 60 tokens: three full rows, one padded, and 6 held out
+TEXT = "a stage sends and waits\n" * 3  # 72 tokens: four rows, and 7 held out in a padded one
+END = len(TEXT) - len(TEXT) // 10
 SMALL = ["--length", 16, "--batch-size", 4, "--learning-rate", 0.01, "--save-every", 2]
 
 
@@ -75,7 +74,7 @@ def test_stopped_and_resumed_it_trains_as_one_process_does(
     assert "stopped at step 3" in printed and "resumed at step 3" in printed
 
     tokens = np.array(list(TEXT.encode()))
-    rows = [tokens[start : min(start + 17, 54)] for start in range(0, 53, 16)]
+    rows = [tokens[:END][start : start + 17] for start in range(0, END - 1, 16)]
     weights, optimizer = tied_weights(), example.make_optimizer(0.01)
     state, losses = optimizer.init(weights), []
 
@@ -90,7 +89,7 @@ def test_stopped_and_resumed_it_trains_as_one_process_does(
         losses.append(loss)
     assert_close(list(map(float, re.findall(r": loss (.*)", printed))), losses, atol=2e-4)
     assert losses[-1] < losses[0]
-    held_out = jax.jit(lambda weights: plain_loss(weights, [tokens[53:]]))
+    held_out = jax.jit(lambda weights: plain_loss(weights, [tokens[END - 1 :]]))
     shown = list(map(float, re.findall(r"held-out loss (.*)", printed)))
     assert_close(shown, [held_out(tied_weights()), held_out(weights)], atol=2e-4)
     exported = example.Checkpoint.find(str(tmp_path / "run" / "model"))
@@ -117,6 +116,16 @@ def test_each_token_is_a_target_once_in_an_epoch_or_held_out(examples_folder, co
         assert np.array_equal((inputs + 1)[targets["mask"]], targets["tokens"][targets["mask"]])
         seen += list(targets["tokens"][targets["mask"]])
     assert sorted(seen) == list(range(1, count))
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["\ufeffcafe\u0301 noir\r\n\r\n  fin", "café\xa0noir \n \t\n  fin\n\n\n", "café noir\r\r  fin\r"],
+)
+def test_a_text_reads_the_same_however_it_was_saved(examples_folder, text, content):
+    data = importlib.import_module("text_data")
+    text.write_bytes(content.encode())
+    assert data.tidied(data.read_text(text)) == "café noir\n\n  fin\n"
 
 
 @pytest.mark.full
@@ -188,7 +197,7 @@ def test_the_loss_of_smollm2_falls(tmp_path):
         ([], TEXT.encode("utf-16"), "is not UTF-8 text"),
         ([], b"", "the text has 0 tokens, and needs at least 20"),
         (["--length", 8001], None, "--length is 8001, but the model takes 8000"),
-        (["--stages", 400], None, "400 stages"),
+        (["--stages", 400], None, "stages, not 400"),
         (["--batch-size", 0], None, "--batch-size: must be at least 1"),
         (["--learning-rate", "inf"], None, "--learning-rate: must be a positive number"),
     ],
