@@ -234,7 +234,7 @@ class Pipeline:
         if self._driver is None or self._loop is not asyncio.get_running_loop():
             return
         async with contextlib.AsyncExitStack() as cleanup:
-            cleanup.callback(self._snapshots.delete)
+            cleanup.push_async_callback(self._snapshots.delete)
             cleanup.callback(self._deployment.close)
             cleanup.push_async_callback(self._driver.close)
             if was_running:

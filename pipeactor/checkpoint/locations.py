@@ -1,6 +1,6 @@
 """Folders on a file system and in an object store, behind the few operations that both have.
 
-A URL becomes an `etils.epath.Path`, as in Orbax. Every failure is an `OSError`, and only a
+A URL becomes a `StorePath`. Every failure is an `OSError`, and only a
 `FileNotFoundError` means that something is absent: a store that does not answer is not empty.
 """
 
@@ -15,22 +15,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
+from pipeactor.checkpoint.stores import StorePath
+
 URL = re.compile(r"(\w+)://")
 _CLUTTER = re.compile(r"\.DS_Store|\._.*|\.directory|\.nfs\w+|Thumbs\.db|desktop\.ini", re.I)
 _PARALLEL_REQUESTS = 8
 
 
 def locate(folder: str) -> Path:
-    """`pathlib` would make `gs:/` of `gs://`, and `epath` a bucket of the local folder `/gs`."""
-    if not URL.match(folder):
-        return Path(folder).resolve()
-    from etils import epath  # only a program that uses an object store need wait for it
-
-    return cast(Path, epath.Path(folder))
+    if url := URL.match(folder):
+        return cast(Path, StorePath(url[1], folder[url.end() :].rstrip("/")))
+    return Path(folder).resolve()
 
 
 def is_remote(path: Any) -> bool:
-    return not isinstance(path, Path)
+    return isinstance(path, StorePath)
 
 
 def is_link(path: Path) -> bool:
@@ -44,15 +43,12 @@ def reason(error: OSError) -> str:
 @contextlib.contextmanager
 def accessing(path: Path) -> Iterator[None]:
     """Makes a store's client forget its listings, and gives its errors the usual classes."""
-    if not is_remote(path):
+    if not isinstance(path, StorePath):
         yield
         return
-    from etils.epath import backend
-
     try:
         # fsspec keeps listings for ever, although other ranks change the folder.
-        with contextlib.suppress(ImportError):  # then epath uses TensorFlow, or says so itself
-            backend.fsspec_backend.fs(path).invalidate_cache()
+        path.client.invalidate_cache()
         yield
     except FileNotFoundError:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path)) from None
@@ -74,7 +70,19 @@ def names(folder: Path) -> list[str]:
 def within(folder: Path) -> list[str]:
     """The relative paths of all files below a folder, again without such clutter."""
     with accessing(folder):
-        return sorted("/".join(path.parts[len(folder.parts) :]) for path in _files(folder))
+        if isinstance(folder, StorePath):
+            paths = folder.below("file")
+            return sorted(p for p in paths if not any(map(_CLUTTER.fullmatch, p.split("/"))))
+        return sorted(path.relative_to(folder).as_posix() for path in _files(folder))
+
+
+def is_hollow(path: Path) -> bool:
+    """Whether it is only the folders that a store has kept after their files were deleted."""
+    if not is_remote(path):
+        return False
+    with contextlib.suppress(FileNotFoundError), accessing(path):
+        return path.is_dir() and not any(_files(path))
+    return True
 
 
 def exists(file: Path) -> bool:
@@ -104,8 +112,13 @@ def remove(file: Path) -> bool:
 def remove_tree(folder: Path) -> None:
     """All that `within` lists, and the folders that are then empty."""
     paths = [folder / name for name in within(folder)]
-    if is_remote(folder):
+    if isinstance(folder, StorePath):
         in_parallel(remove, paths)
+        with accessing(folder):
+            left = folder.below("directory")  # none, unless the namespace is hierarchical
+        for depth in sorted({name.count("/") for name in left}, reverse=True):
+            in_parallel(remove_if_empty, [folder / n for n in left if n.count("/") == depth])
+        remove_if_empty(folder)
         return
     for path in paths:
         remove(path)
@@ -114,8 +127,8 @@ def remove_tree(folder: Path) -> None:
 
 
 def remove_if_empty(folder: Path) -> None:
-    if not is_remote(folder):  # there, a folder ends with its last file
-        with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), accessing(folder):
+        if not is_remote(folder) or (folder.is_dir() and not _children(folder)):
             folder.rmdir()
 
 
@@ -126,8 +139,7 @@ def in_parallel(request: Callable[[Any], Any], items: Iterable[Any]) -> None:
 
 
 def _children(folder: Path) -> list[Path]:
-    # A store lists a folder in itself, if someone has made an empty object of its name.
-    return sorted(p for p in folder.iterdir() if p != folder and not _CLUTTER.fullmatch(p.name))
+    return sorted(path for path in folder.iterdir() if not _CLUTTER.fullmatch(path.name))
 
 
 def _files(folder: Path) -> Iterator[Path]:

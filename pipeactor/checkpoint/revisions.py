@@ -139,7 +139,7 @@ def _foreign(folder: Path) -> list[str]:
     ours = {name + suffix for name in listed(folder) for suffix in ("", _TICKET, _DRAFT)}
     ours.add(manifest.NAME)
     beside = [n for n in locations.names(folder) if n not in ours or locations.is_link(folder / n)]
-    return beside + in_the_way(folder)
+    return [name for name in beside if not locations.is_hollow(folder / name)] + in_the_way(folder)
 
 
 def _current(folder: Path) -> str | None:

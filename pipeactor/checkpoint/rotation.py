@@ -109,3 +109,5 @@ def _sweep(path: Path) -> None:
         if not locations.is_link(path) and (found := revisions.listed(path)):
             revisions.discard(path, found)
             locations.remove_if_empty(path)
+        elif not names and locations.is_remote(path):  # a folder that the store has kept
+            locations.remove_if_empty(path)

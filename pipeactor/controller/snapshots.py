@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
 import os
@@ -170,8 +171,16 @@ class Snapshots:
         if (folder := self._folder) and self._positions and not (lost or os.path.isdir(folder)):
             await self._driver.poll(lambda id, _: m.Remove(id, folder), _REMOVE_SECONDS, [0])
 
-    def delete(self) -> None:
+    async def delete(self) -> None:
+        """A store or a large snapshot takes long, so the files go on another thread."""
         self._log.clear()
+        if self._folder is not None:
+            try:
+                await asyncio.to_thread(self._delete_files)
+            except RuntimeError:  # the interpreter is exiting, and starts no thread
+                self._delete_files()
+
+    def _delete_files(self) -> None:
         if self._keep and self._folder is not None:
             logger.warning("kept the snapshot of step %d in %s", self._step, self._folder)
         elif self._folder is not None:
