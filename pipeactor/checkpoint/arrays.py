@@ -117,7 +117,11 @@ def _numpy_handler() -> Any:
 
     class Handler(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined,misc]
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-            await asyncio.gather(*map(self.store, values, infos, args or [None] * len(values)))
+            # A write that outlived the first error would go on filling the disk, and would then
+            # report to Orbax's loop after that has closed.
+            writes = map(self.store, values, infos, args or [None] * len(values))
+            for error in filter(None, await asyncio.gather(*writes, return_exceptions=True)):
+                raise error
             return []
 
         async def store(self, value: np.ndarray, info: Any, arg: Any) -> None:

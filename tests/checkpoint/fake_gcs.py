@@ -17,7 +17,8 @@ from tests.checkpoint import toy, toy_model
 from tests.checkpoint.test_all_or_nothing import ONE, assert_at_step, tiny
 from tests.support import assert_same_bits
 
-OBJECTS, UPLOADS = {"toy/notes.txt": b"mine", "toy/": b""}, {}
+FILES_OF_THE_USER = {"toy/notes.txt": b"mine", "toy/": b""}
+OBJECTS, UPLOADS = dict(FILES_OF_THE_USER), {}
 
 
 def describe(name, data):
@@ -103,9 +104,14 @@ def serve():
 
 async def run():
     serve()
+    await use("gs://b", lambda: list(OBJECTS))
+
+
+async def use(bucket, keys):
+    """`keys()` lists the bucket, which holds FILES_OF_THE_USER."""
     for module in (toy, toy_model):
         name = module.__name__.rpartition(".")[2]
-        url = f"gs://b/{name}"
+        url = f"{bucket}/{name}"
         async with module.trainer(launcher=pa.Local()) as trainer:
             assert await trainer.restore(url, missing_ok=True) is None
             for number, step in enumerate([1, 2, 3, 3]):
@@ -117,17 +123,17 @@ async def run():
         async with module.trainer(stages=1) as trainer:
             assert await trainer.restore(url) == 3
             assert_same_bits(await trainer.params(), expected)
-        found = {tuple(key.split("/")[1:3]) for key in OBJECTS if key.startswith(f"{name}/step")}
+        found = {tuple(key.split("/")[1:3]) for key in keys() if key.startswith(f"{name}/step")}
         assert sorted(step for step, _ in found) == ["step-00000002"] * 2 + ["step-00000003"] * 2
-    assert OBJECTS["toy/notes.txt"] == b"mine"
+    assert "toy/notes.txt" in keys()
 
     # Files that take several requests, and a recovery from a snapshot in the store.
-    options = {"restarts": 1, "snapshot_dir": "gs://b/snapshots", "snapshot_every": 1}
+    options = {"restarts": 1, "snapshot_dir": f"{bucket}/snapshots", "snapshot_every": 1}
     async with tiny(pa.Local(), size=3_000_000, **options) as trainer:
         for _ in range(3):
             await trainer.step(*ONE)
-        assert any(key.startswith("snapshots/") for key in OBJECTS)
+        assert any(key.startswith("snapshots/") for key in keys())
         os.kill(trainer.workers[1].pid, signal.SIGKILL)
         await trainer.step(*ONE)
         await assert_at_step(trainer, 4)
-    assert not any(key.startswith("snapshots/") for key in OBJECTS)
+    assert not any(key.startswith("snapshots/") for key in keys())

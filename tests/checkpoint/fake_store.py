@@ -1,11 +1,13 @@
-"""An object store in memory, which `epath` reaches as az://. No cloud client is involved.
+"""An object store in memory, which fsspec reaches as az://. No cloud client is involved.
 
 Like the real ones it has no folders and no rename, an object appears whole when it is closed, and
-its client remembers listings until it is told to forget them.
+its client remembers listings until it is told to forget them. With a hierarchical namespace,
+it keeps the folders of an object after that is deleted.
 """
 
 import contextlib
 import io
+from pathlib import PurePosixPath
 
 import fsspec
 
@@ -16,6 +18,9 @@ class Store(fsspec.AbstractFileSystem):
     before_change = None
     """Called with the name of each object that is about to be written or deleted."""
     unreachable = False
+    folders: set[str] | None = None
+    """None unless the namespace is hierarchical."""
+    deletes_folders = True
 
     def ls(self, path, detail=True, **_):
         path = self._strip_protocol(path)
@@ -28,8 +33,11 @@ class Store(fsspec.AbstractFileSystem):
                     child = "/".join(name.split("/")[: path.count("/") + 2])
                     kind = "file" if child == name else "directory"
                     found[child] = {"name": child, "type": kind, "size": len(data)}
+            for name in list(Store.folders or ()):
+                if name.rpartition("/")[0] == path:
+                    found[name] = {"name": name, "type": "directory", "size": 0}
             entries = self.dircache[path] = list(found.values())
-        if not entries:
+        if not entries and path not in (Store.folders or ()):
             raise FileNotFoundError(path)
         return entries if detail else [entry["name"] for entry in entries]
 
@@ -46,7 +54,13 @@ class Store(fsspec.AbstractFileSystem):
         _change(self._strip_protocol(target), self._strip_protocol(source))
 
     def _rm(self, path):
-        _change(self._strip_protocol(path), None)
+        if (path := self._strip_protocol(path)) not in (Store.folders or ()):
+            _change(path, None)
+        elif not Store.deletes_folders:
+            raise PermissionError(path)
+        else:
+            assert not any(name.startswith(f"{path}/") for name in [*Store.objects, *Store.folders])
+            Store.folders.remove(path)
 
 
 class _Upload(io.BytesIO):
@@ -69,6 +83,8 @@ def _change(name, new):
             Store.objects[name] = Store.objects[new] if isinstance(new, str) else new
     except KeyError:
         raise FileNotFoundError(name) from None
+    if Store.folders is not None:
+        Store.folders.update(map(str, PurePosixPath(name).parents[:-1]))
 
 
 @contextlib.contextmanager
@@ -79,3 +95,4 @@ def empty():
         yield Store
     finally:
         Store.before_change, Store.unreachable = None, False
+        Store.folders, Store.deletes_folders = None, True

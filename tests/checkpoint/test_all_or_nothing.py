@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint import manifest, revisions
+from pipeactor.checkpoint import arrays, manifest, revisions
 from tests.checkpoint import toy
 from tests.scale import isolation
 from tests.support import assert_same_bits, eventually, python, script
@@ -304,3 +305,21 @@ async def fill_the_disk(folder):
 @pytest.mark.privileged
 def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
     isolation.run(fill_the_disk, tmp_path)
+
+
+async def write_many_leaves_to_a_nearly_full_disk(folder):
+    isolation.shell(f"mount -t tmpfs -o size=3m none {folder}")
+    disk, leaves = Path(folder), {f"w{i}": np.full(50_000, i, "f4") for i in range(12)}
+    for room in (0, 4_096, 8_192, 16_384, 300_000, 1_000_000, 2_000_000):
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - room))
+        with pytest.raises(pa.CheckpointError, match="No space left"):
+            await asyncio.to_thread(arrays.write, disk / "part", leaves)
+        (disk / "filler").unlink()
+        for path in disk.iterdir():
+            shutil.rmtree(path)
+    gc.collect()  # a future that nobody awaited is reported as it goes
+
+
+@pytest.mark.privileged
+def test_a_full_disk_gives_its_error_and_prints_nothing(tmp_path):
+    assert isolation.run(write_many_leaves_to_a_nearly_full_disk, tmp_path) == ""
