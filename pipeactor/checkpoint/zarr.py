@@ -85,7 +85,8 @@ def read(folder: Path, leaf: Record, sealed: Mapping[str, Any], part: LeafRange 
             with files.staging(folder) as local:
                 fetch(local, [_METADATA])
                 store = _open(local / leaf["folder"], {"open": True})
-                blocks = list(_blocks(box, store.chunk_layout.read_chunk.shape or ()))
+                # A file is a write chunk. TensorStore divides a large one into read chunks.
+                blocks = list(_blocks(box, store.chunk_layout.write_chunk.shape or ()))
                 fetch(local, [file for file, _, _ in blocks])
                 for _, there, here in blocks:
                     data[here] = store[there].read().result()

@@ -74,3 +74,12 @@ def test_a_reader_touches_only_its_own_files_and_checks_them(tmp_path):
     with pytest.raises(pa.CheckpointError, match=r"cannot read .*c\.0\.1\.0"):
         zarr.read(tmp_path, leaf, sealed, theirs)
     np.testing.assert_array_equal(zarr.read(tmp_path, leaf, sealed, ours), VALUES[:, :5])
+
+
+def test_a_leaf_of_a_real_models_size_is_read_whole_and_in_part(tmp_path):
+    array = np.arange(3072 * 576, dtype=np.float32).reshape(3072, 576)
+    written = zarr.write(tmp_path, "w", array, None)
+    leaf, files = written["leaves"]["w"], written["files"]
+    assert np.array_equal(zarr.read(tmp_path, leaf, files, None), array)
+    part = zarr.LeafRange(0, 2000, 3072, [0, 2000, 3072])
+    assert np.array_equal(zarr.read(tmp_path, leaf, files, part), array[2000:])
