@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from pipeactor.compute import kernels
 from pipeactor.compute.graph import CALLS, REMAT, Graph
 from pipeactor.compute.signature import shape_of
 
@@ -32,22 +33,28 @@ def nominal_speed(platform: str) -> Speed:
 def seconds(fn: Callable[..., Sequence[Any]], shapes: Sequence[Any], platform: str) -> float:
     """The time of `fn(*arrays)` on a nominal device. It serves to compare, not to predict.
 
-    XLA counts a loop's body once, so loops are cut out and counted by themselves.
+    XLA counts a loop's body once and a fused kernel not at all, so those are counted by themselves.
     """
     graph = Graph(fn, shapes, CALLS | REMAT)
     ops = graph.ops_for(graph.outputs, effects=True)
-    control = [op for op in ops if op.eqn.primitive.name in _CONTROL_FLOW]
-    inputs = [*graph.inputs, *(value for op in control for value in op.outs)]
-    outputs = [*graph.outputs, *(value for op in control for value in op.ins)]
+    apart = [op for op in ops if _is_miscounted(op.eqn)]
+    inputs = [*graph.inputs, *(value for op in apart for value in op.outs)]
+    outputs = [*graph.outputs, *(value for op in apart for value in op.ins)]
     avals = [graph.avals[value] for value in inputs]
     straight = _straight(graph.function(inputs, outputs), _shapes(avals), platform)
-    return straight + sum(_control_flow(op.eqn, platform) for op in control)
+    return straight + sum(_by_itself(op.eqn, platform) for op in apart)
 
 
-def _control_flow(eqn: JaxprEqn, platform: str) -> float:
+def _is_miscounted(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _CONTROL_FLOW or kernels.flops(eqn) > 0
+
+
+def _by_itself(eqn: JaxprEqn, platform: str) -> float:
     def once(body: Any) -> float:
         return seconds(jaxpr_as_fun(body), _shapes(body.in_avals), platform)
 
+    if flops := kernels.flops(eqn):
+        return flops / nominal_speed(platform).flops
     if eqn.primitive.name == "scan":
         return eqn.params["length"] * once(eqn.params["jaxpr"])
     if eqn.primitive.name == "cond":

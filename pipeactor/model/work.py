@@ -9,6 +9,8 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.compute.primitives import BUILT_IN, jaxprs_in, name_of
 
+from pipeactor.compute import kernels
+
 _MOVES = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "rev"}
     | {"concatenate", "stack", "pad", "dynamic_slice", "convert_element_type", "copy", "iota"}
@@ -30,6 +32,8 @@ def flops(eqn: JaxprEqn) -> float:
         return 0
     if name in _PRODUCTS:
         return 2 * size(eqn.outvars[0].aval) * _terms(eqn)
+    if fused := kernels.flops(eqn):
+        return fused
     if (estimate := params.get("cost_estimate")) is not None:
         return estimate.flops
     if bodies := [sum(map(flops, body.eqns)) for body in jaxprs_in(eqn)]:
@@ -52,7 +56,9 @@ def flops(eqn: JaxprEqn) -> float:
 def is_product(eqn: JaxprEqn) -> bool:
     """Whether it is a matrix product, a convolution or the like. An outer product is not."""
     name = eqn.primitive.name
-    return name in _CUBIC or name == "fft" or (name in _PRODUCTS and _terms(eqn) > 1)
+    if name in _PRODUCTS:
+        return _terms(eqn) > 1
+    return name in _CUBIC or name == "fft" or kernels.flops(eqn) > 0
 
 
 def is_opaque(eqn: JaxprEqn) -> bool:
