@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
+from pipeactor.compute import fingerprints
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
 from pipeactor.compute.placement import MODEL_AXIS, Placement
@@ -142,12 +142,9 @@ def _check_spec(spec: Any, info: LeafInfo, devices: int) -> None:
             )
 
 
-def checksum(made: Draft) -> int:
+def fingerprint(made: Draft, placement: Placement) -> fingerprints.Fingerprint:
     """Shows whether two processes made the same parameters."""
     constants = made.recipe.constants.values() if made.recipe else ()
-    total = 0
-    for array in (*made.arrays().values(), *constants):
-        if not isinstance(array, jax.ShapeDtypeStruct):
-            data = jax.random.key_data(array) if trees.is_key(array) else array
-            total = zlib.crc32(trees.raw_bytes(data).data, total)
-    return total
+    arrays = (*made.arrays().values(), *constants)
+    concrete = (array for array in arrays if not isinstance(array, jax.ShapeDtypeStruct))
+    return fingerprints.of(concrete, placement.device.platform)

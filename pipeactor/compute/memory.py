@@ -23,7 +23,7 @@ def spare_bytes(device: Any, ranks: int, weight_bytes: int) -> int:
 
 
 def device_bytes(device: Any, ranks: int) -> int:
-    """The size of an accelerator's memory, or a rank's share of the host's."""
+    """The size of an accelerator's memory, or a share of the host's among its own `ranks`."""
     return (device.memory_stats() or {}).get("bytes_limit") or _host_bytes() // ranks
 
 

@@ -20,15 +20,21 @@ MODEL_AXIS = "model"
 
 # By default XLA's CPU backend starts all independent operations before it finishes any.
 _FRUGAL_ON_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# A GPU picks its kernels by timing them, and some add in no fixed order.
+_REPRODUCIBLE_ON_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_exclude_nondeterministic_ops": True}
 
 
 class Placement:
     """The devices and the mesh on which a rank places arrays and compiles programs.
 
     `devices` are those of a whole stage replica, in the same order in each of its processes.
+    `ranks_on_host` counts the ranks that share this one's host memory, itself included.
     """
 
-    def __init__(self, devices: Sequence[Any], *, use_mesh: bool = False) -> None:
+    def __init__(
+        self, devices: Sequence[Any], *, use_mesh: bool = False, ranks_on_host: int = 1
+    ) -> None:
+        self.ranks_on_host = ranks_on_host
         self.mesh = Mesh(np.array(devices), (MODEL_AXIS,), axis_types=(AxisType.Auto,))
         self.size = len(devices)
         self.device = next(d for d in devices if d.process_index == jax.process_index())
@@ -151,11 +157,13 @@ class Placement:
         out_shardings: Sequence[Sharding | None] | None = None,
         donate: Sequence[int] = (),
         frugal: bool = False,
+        reproducible: bool = False,
     ) -> Compilation:
         """Compile `fn(*arrays) -> list of arrays` for `args`: arrays, or shapes with shardings.
 
         Arguments without a sharding are replicated. XLA lays out outputs whose sharding is None.
         A `frugal` program's operations are ordered so as to need little scratch memory.
+        A `reproducible` one gives the same bits in every process that has the same kind of device.
         """
         shapes = [self.abstract(arg) for arg in args]
         # The search for a NaN's source needs the arguments.
@@ -163,7 +171,11 @@ class Placement:
         options: dict[str, Any] = {"donate_argnums": () if debugging else tuple(donate)}
         if out_shardings is not None and self.uses_mesh:
             options["out_shardings"] = list(out_shardings)
-        wishes = _FRUGAL_ON_CPU if frugal and self.device.platform == "cpu" else {}
+        wishes: dict[str, Any] = {}
+        if frugal and self.device.platform == "cpu":
+            wishes = _FRUGAL_ON_CPU
+        elif reproducible and self.device.platform == "gpu":
+            wishes = _REPRODUCIBLE_ON_GPU
 
         def run(*arrays: Any) -> list[Any]:
             return list(fn(*arrays))

@@ -30,7 +30,7 @@ class Weights:
     Attributes:
         arrays, infos, shardings: By slot. A plain layer's arrays stay as given, with no sharding.
         states: The state of the layers that have one, by layer.
-        checksums: Of what each layer's `init` made, if several processes must agree on it.
+        fingerprints: Of what each layer's `init` made, if several processes must agree on it.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Weights:
         self.infos: list[LeafInfo] = []
         self.shardings: list[Sharding | None] = []
         self.states: dict[int, Flat] = {}
-        self.checksums: dict[int, int] = {}
+        self.fingerprints: dict[int, tuple[Any, ...]] = {}
         self.tie_slots: dict[str, int] = {}
         self._keys, self._compare, self._shapes_only = keys, compare, shapes_only
         for index, layer in sorted(owned.items()):
@@ -68,7 +68,7 @@ class Weights:
             infos = loading.describe(index, layer, made)
             shardings = loading.shardings(layer, made, infos, placement)
             if self._compare and layer.init is not None:
-                self.checksums[index] = loading.checksum(made)
+                self.fingerprints[index] = tuple(loading.fingerprint(made, placement))
             arrays = self._make(key, made, infos, shardings) if layer.jit else None
         slots = {}
         for i, info in enumerate(infos):
@@ -103,7 +103,7 @@ class Weights:
             key = self.placement.put(make_key())
             run = recipe.function(recipe.inputs, recipe.outputs)
             layouts = [shardings[i] for i in pending]
-            program = self.placement.compile(run, [key], out_shardings=layouts)
+            program = self.placement.compile(run, [key], out_shardings=layouts, reproducible=True)
             self.placement.before_launch()
             computed = dict(zip(pending, program(key), strict=True))
         return [

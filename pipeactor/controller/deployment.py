@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pipeactor.compute.catalog import Catalog, Entry
 from pipeactor.controller import batches, stacking, startup
 from pipeactor.controller.driver import Driver
+from pipeactor.controller.inits import InitComparison
 from pipeactor.core import layer as layer_module
 from pipeactor.core.layer import Layer
 from pipeactor.model.prepared import CutModel
@@ -81,7 +82,7 @@ class Deployment:
         self.layers, self.partition, self.model = layers, partition, model
         self.route: Route = to_first_chunk if model is None else model.route
         self._entries: dict[int, Entry] = {}
-        self._checksums: dict[int, int] = {}
+        self._inits = InitComparison()
         self.ranks_with = functools.cache(self._ranks_with)
         self.stacks = stacking.StackSizes(self)
         self._may_stack = (
@@ -118,25 +119,20 @@ class Deployment:
             lambda rank: shipment(topology.coords(rank)[0]),
         )
         shipment.cache_clear()
-        for entries, checksums in answers.values():
+        for entries, fingerprints in answers.values():
             self._entries.update(entries)
-            self._compare(checksums)
+            self._inits.add(fingerprints, self.layers)
         entries = self.by_layer([self._entries])
         self.catalog = Catalog(entries, self.partition.layer_stages)
         if self.train_config is not None:
             self.catalog.check_differentiable()
         payload = pack_tree(entries)
-        await driver.ask(lambda id, _: m.Finalize(id, recovering), payload=lambda _: payload)
+        rounded = sorted(self._inits.rounded)
+        await driver.ask(
+            lambda id, _: m.Finalize(id, recovering, rounded), payload=lambda _: payload
+        )
         await self._share_memory(ranks)
         self.workers = [self._worker(driver.controller.roster.members[r]) for r in driver.ranks]
-
-    def _compare(self, checksums: Mapping[int, int]) -> None:
-        for index, checksum in checksums.items():
-            if self._checksums.setdefault(index, checksum) != checksum:
-                raise ValueError(
-                    f"the init of {layer_module.describe(index, self.layers[index])} gave "
-                    "different parameters in different processes; it must depend on its key alone"
-                )
 
     async def _share_memory(self, ranks: Sequence[int]) -> None:
         topology = self.driver.topology

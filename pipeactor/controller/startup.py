@@ -6,6 +6,7 @@ import asyncio
 import logging
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,6 +84,7 @@ async def connect(driver: Driver, newcomers: Sequence[int], setup: RankSetup) ->
     leaders = [rank for rank in newcomers if topology.shards > 1 and rank % topology.shards == 0]
     worlds = await driver.ask(lambda id, _: m.Reserve(id), leaders)
     here = (os.path.abspath(sys.path[0]), logging.root.level, output.output_files())
+    hosts = Counter(member.host for member in roster.members.values())
 
     def record(id: int, rank: int) -> m.Setup:
         world = worlds.get(rank - rank % topology.shards)
@@ -95,6 +97,7 @@ async def connect(driver: Driver, newcomers: Sequence[int], setup: RankSetup) ->
             *here,
             setup.cache,
             setup.tracing,
+            hosts[roster.members[rank].host],
         )
 
     await driver.ask(record, newcomers)

@@ -7,9 +7,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from pipeactor.compute.primitives import BUILT_IN, jaxprs_in, name_of
-
 from pipeactor.compute import kernels
+from pipeactor.compute.primitives import BUILT_IN, jaxprs_in, name_of
 
 _MOVES = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "rev"}

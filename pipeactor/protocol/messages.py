@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.core.failure import Failure
 
-PROTOCOL = 3
+PROTOCOL = 4
 """Raise it with any change below. `Hello` and `Shutdown` must keep their places and fields."""
 
 
@@ -73,6 +73,7 @@ class Setup(NamedTuple):
     output_files: list[str]
     cache: dict[str, Any]
     tracing: bool = False
+    ranks_on_host: int = 1
 
 
 class Spawn(NamedTuple):
@@ -103,10 +104,12 @@ class Finalize(NamedTuple):
     """Learn what the other ranks loaded, and set up tied leaves and the optimizer.
 
     While `recovering`, a snapshot will bring the optimizer's state, so none is made or kept.
+    The copies of the layers in `rounded` differ in their last bits, and take the first one's.
     """
 
     id: int
     recovering: bool
+    rounded: Sequence[int] = ()
 
 
 class OpenPool(NamedTuple):

@@ -18,7 +18,7 @@ from pipeactor.protocol.commit import Transaction
 from pipeactor.protocol.events import Outgoing
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
-from pipeactor.worker import assigning
+from pipeactor.worker import assigning, replication
 from pipeactor.worker.batcher import Batcher
 from pipeactor.worker.checkpoints import Checkpoints
 from pipeactor.worker.inference import CallRunner
@@ -109,7 +109,7 @@ class Handlers:
     def _setup(self, session: Session, request: m.Setup, _: Any) -> Outgoing:
         if self._world.placement is None:  # else an interrupted recovery has begun again
             with blame("starting JAX", argument=True), session.recorder.span("load"):
-                self._world.start(request, session.topology)
+                self._world.start(request, session.topology, session.gather_shards)
             self._placement.before_launch = session.barrier.wait
             self._thread_settings.enter_context(settings.applied_to_thread(request.settings))
             self._thread_settings.enter_context(jax.default_device(self._placement.device))
@@ -135,7 +135,7 @@ class Handlers:
         # An interrupted recovery loads a rank twice.
         self._training, self._checkpoints = None, Checkpoints(model)
         held = sum(getattr(array, "nbytes", 0) for array in model.weights.arrays)
-        size = memory.device_bytes(self._placement.device, session.topology.size)
+        size = memory.device_bytes(self._placement.device, self._placement.ranks_on_host)
         self.calls = calls = CallRunner(model, session.stage, size - held // self._placement.size)
         # Shards must launch the same programs, which they would choose at different moments.
         if request.max_batch > 1 and session.topology.shards == 1:
@@ -145,10 +145,11 @@ class Handlers:
             m.Release: calls.release,
             m.OpenPool: calls.open_pool,
         }
-        return done(request, (model.entries(), model.weights.checksums))
+        return done(request, (model.entries(), model.weights.fingerprints))
 
     def _finalize(self, session: Session, request: m.Finalize, payload: Payload) -> Outgoing:
         self._writer.wait()  # a recovery must not read a folder that an earlier save still changes
+        replication.copy_from_first(session, self._model.weights, request.rounded)
         self._model.finalize(session, payloads.unpack_tree(payload))
         if self._config is not None:
             self._training = self._training or Training(session, self._model, self._config)

@@ -1,8 +1,8 @@
-"""What the replicas of a stage do together, once per step."""
+"""What the replicas of a stage do together: at the start, and once per step."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,16 @@ from pipeactor.core import trees
 from pipeactor.core.trees import Flat, is_numeric
 from pipeactor.transport.collectives import agreement, reduction
 from pipeactor.transport.collectives.team import Team, complete
+from pipeactor.worker.session import Session
+
+
+def copy_from_first(session: Session, weights: Weights, layers: Collection[int]) -> None:
+    """Give all ranks of this stage the bits that the first one has for these layers' parameters."""
+    team = session.team("copies")
+    for slot, info in enumerate(weights.infos):
+        if team.size > 1 and info.layer in layers:
+            ours = weights.placement.on_host(weights.arrays[slot])
+            weights.arrays[slot] = weights.place(slot, complete(agreement.broadcast(team, ours, 0)))
 
 
 def reduce_arrays(team: Team, arrays: Sequence[jax.Array], op: str) -> list[jax.Array]:

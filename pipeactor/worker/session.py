@@ -35,10 +35,13 @@ class Session:
         self.rank, self.topology = comm.rank, comm.topology
         self.stage, self.replica, self.shard = comm.topology.coords(comm.rank)
         self.stage_ranks = self.topology.peers(self.rank, "stages")
+        ranks = list(range(self.topology.size))
         self._members = {
-            "all": list(range(self.topology.size)),
+            "all": ranks,
             "stages": self.stage_ranks,
             "replicas": self.topology.peers(self.rank, "replicas"),
+            "shards": self.topology.peers(self.rank, "shards"),
+            "copies": [r for r in ranks if self.topology.coords(r)[0] == self.stage],
             "grid": list(range(self.shard, self.topology.size, self.topology.shards)),
         }
         self.begin(0)
@@ -48,9 +51,10 @@ class Session:
         self._teams: dict[str, Team] = {}
 
     def team(self, name: str) -> Team:
-        """This request's team of "all" ranks, or of this one's "stages" or "replicas".
+        """This request's team of "all" ranks, or of this one's "stages", "replicas" or "shards".
 
-        The "grid" has the ranks with this shard number: each stage's replicas in turn.
+        The "grid" has the ranks with this shard number: each stage's replicas in turn. The "copies"
+        are all ranks of this stage.
         """
         if name not in self._teams:
             self._teams[name] = Team(self.comm, self._members[name], name, self.scope)
@@ -59,6 +63,9 @@ class Session:
     def agree(self, name: str, vote: agreement.Vote) -> list[Any]:
         team = self.team(name)
         return complete(agreement.agree(team, team.new_tag(), vote))
+
+    def gather_shards(self, value: Any) -> list[Any]:
+        return complete(agreement.all_gather(self.team("shards"), value))
 
     def check_aborted(self) -> None:
         if self.scope in self.comm.mailbox.aborted:

@@ -51,7 +51,7 @@ class StageModel:
         self.weights = Weights(layers, self.keys, placement, compare=compare)
         held = sum(getattr(array, "nbytes", 0) for array in self.weights.arrays) // placement.size
         if session.topology.shards == 1:  # shards must compile alike, whatever their hosts
-            ranks = session.topology.size
+            ranks = placement.ranks_on_host
             self.context.spare_bytes = memory.spare_bytes(placement.device, ranks, held)
         self.layers = {
             chunk: [self.weights.layers[index] for index in partition.layers(chunk)]

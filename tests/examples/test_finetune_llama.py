@@ -120,7 +120,11 @@ def test_each_token_is_a_target_once_in_an_epoch_or_held_out(examples_folder, co
 
 @pytest.mark.parametrize(
     "content",
-    ["\ufeffcafe\u0301 noir\r\n\r\n  fin", "café\xa0noir \n \t\n  fin\n\n\n", "café noir\r\r  fin\r"],
+    [
+        "\ufeffcafe\u0301 noir\r\n\r\n  fin",
+        "café\xa0noir \n \t\n  fin\n\n\n",
+        "café noir\r\r  fin\r",
+    ],
 )
 def test_a_text_reads_the_same_however_it_was_saved(examples_folder, text, content):
     data = importlib.import_module("text_data")

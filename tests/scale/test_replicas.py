@@ -1,5 +1,7 @@
 import asyncio
+import itertools
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import optax
 import pytest
 
 import pipeactor as pa
+from pipeactor.compute.placement import Placement
 from tests.scale import network
 from tests.support import assert_close, assert_same_bits, eventually
 
@@ -149,6 +152,41 @@ async def test_a_sequence_stays_on_its_replica():
     async with pa.Pipeline(layers, stages=2, replicas=2, launcher=HERE) as pipe:
         results = await asyncio.gather(*(run(pipe, x) for x in range(5)))
     assert results == [[x, 3 * x, 6 * x] for x in range(5)]
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+async def test_replicas_whose_inits_round_otherwise_start_with_the_same_bits(devices):
+    exact, made = np.random.default_rng(0).standard_normal(20_000, np.float32), []
+
+    def init(key):  # as kernels that were tuned in each process would
+        if np.asarray(jax.random.key_data(key)).size:  # this keeps it from being traced
+            made.append(np.nextafter(exact, 9 if next(order) else -9))
+        return made[-1]
+
+    order = itertools.count()
+    layers = [pa.Layer(network.showing(scale), init=init)]
+    options = {"replicas": 2, "devices": devices, "microbatches": 1, "launcher": HERE}
+    async with pa.Trainer(layers, squared_error, optax.sgd(0.1), **options) as trainer:
+        assert not np.array_equal(*made)
+        first, second = await asyncio.gather(trainer([]), trainer([]))  # one call to each replica
+        assert [rank.calls for rank in await trainer.stats()] == [1, 1]
+        assert_same_bits(first, second)
+        assert_close(first, [exact])
+
+
+def test_a_gpu_compiles_the_update_without_tuning_it(monkeypatch):
+    placement, asked = Placement(jax.devices()[:1]), []
+    begin = placement.compiler.begin
+
+    def begin_on_the_cpu(traced, wishes):
+        asked.append(wishes)
+        traced.lower().compile(wishes)  # XLA knows these options
+        return begin(traced, {})
+
+    monkeypatch.setattr(placement.compiler, "begin", begin_on_the_cpu)
+    monkeypatch.setattr(placement, "device", types.SimpleNamespace(platform="gpu"))
+    placement.compile(lambda x: [x @ x], [np.eye(2, dtype="f4")], reproducible=True)
+    assert asked == [{"xla_gpu_autotune_level": 0, "xla_gpu_exclude_nondeterministic_ops": True}]
 
 
 async def test_an_init_that_differs_between_replicas_is_refused():

@@ -164,8 +164,9 @@ class StagePrograms:
         donated = [index for index, value in enumerate(taken) if value in donate]
         # A program without arguments would otherwise run on the process's first device.
         with jax.default_device(self._placement.device):
+            # Each replica updates for itself, so any difference in rounding would add up.
             compilation = self._placement.begin_compiling(
-                run, args, out_shardings=shardings, donate=donated
+                run, args, out_shardings=shardings, donate=donated, reproducible=True
             )
         return BoundProgram(compilation, positions, self._placement)
 

@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,10 +20,13 @@ from pipeactor.protocol.messages import Setup
 from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.pulls.bulk import BulkTransport
 from pipeactor.transport.sockets import addresses
+from pipeactor.worker.process import shared_cache
 
 logger = logging.getLogger("pipeactor")
 
 _SHUTDOWN_SECONDS = 1.5
+
+Gather = Callable[[Any], list[Any]]
 
 
 class World:
@@ -48,9 +52,9 @@ class World:
         self._reservation.bind((self.host, 0))
         return addresses.join_address(self.host, self._reservation.getsockname()[1])
 
-    def start(self, setup: Setup, topology: Topology) -> None:
+    def start(self, setup: Setup, topology: Topology, gather_shards: Gather) -> None:
         if self._own_process:
-            self._configure_process(setup, topology)
+            self._configure_process(setup, topology, gather_shards)
         local = _local_devices()
         if len(local) < setup.devices:
             raise ValueError(
@@ -64,12 +68,14 @@ class World:
         else:
             processes = _processes_by_shard(topology.coords(self._rank)[2])
             devices = [d for p in processes for d in jax.local_devices(p)[: setup.devices]]
-        self.placement = Placement(devices, use_mesh=setup.use_mesh)
+        self.placement = Placement(
+            devices, use_mesh=setup.use_mesh, ranks_on_host=setup.ranks_on_host
+        )
         self._bulk.device = self.placement.device
         if len(devices) > 1:
             self._bulk.mesh = StageMesh(self.placement.mesh, self.placement.move)
 
-    def _configure_process(self, setup: Setup, topology: Topology) -> None:
+    def _configure_process(self, setup: Setup, topology: Topology, gather_shards: Gather) -> None:
         if os.path.isdir(setup.script_folder) and setup.script_folder not in sys.path:
             sys.path.append(setup.script_folder)
         if setup.log_level < logging.WARNING:
@@ -81,6 +87,8 @@ class World:
         if setup.devices > 1 or setup.world is not None:
             jax.config.update("jax_num_cpu_devices", setup.devices)
         if setup.world is not None:
+            stage, replica, shard = topology.coords(self._rank)
+            shared_cache.use_together(f"stage-{stage}-replica-{replica}", shard == 0, gather_shards)
             self._join(setup.world, topology)
 
     def _join(self, coordinator: str, topology: Topology) -> None:
