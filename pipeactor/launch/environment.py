@@ -21,6 +21,8 @@ CPU_DEFAULTS = {
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 _THREAD_COUNTS = ("NPROC", "OMP_NUM_THREADS")  # XLA's pools, and NumPy's
 _MEGASCALE = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
+# Other names of a rank's chips and bounds, which Ray and GKE set.
+_TPU_ALIASES = ("TPU_VISIBLE_DEVICES", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS")
 # jaxlib refuses to start with both. The second is the older name.
 _MEMORY_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _SHARED_MEMORY = 0.9  # each process's CUDA context lies outside its fraction
@@ -76,6 +78,7 @@ def worker_environment(
     if assignment.gpu_share < 1 and not any(map({**env, **given}.get, _MEMORY_FRACTIONS)):
         env[_MEMORY_FRACTIONS[0]] = f"{_SHARED_MEMORY * assignment.gpu_share:.4g}"
     if assignment.chip_bounds is not None:  # inherited bounds describe the whole host or slice
+        env = {name: value for name, value in env.items() if name not in _TPU_ALIASES}
         env["TPU_CHIPS_PER_PROCESS_BOUNDS"] = assignment.chip_bounds
         env |= {"TPU_PROCESS_BOUNDS": "1,1,1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     env |= given
@@ -108,7 +111,7 @@ def _assigned(assignment: Assignment) -> dict[str, str]:
         env["TPU_VISIBLE_CHIPS"] = ",".join(assignment.chips)
         env["TPU_PROCESS_PORT"] = str(assignment.chip_port)
         env["TPU_PROCESS_ADDRESSES"] = f"localhost:{assignment.chip_port}"
-        env["CLOUD_TPU_TASK_ID"] = "0"
+        env |= {"CLOUD_TPU_TASK_ID": "0", "TPU_WORKER_ID": "0", "TPU_WORKER_HOSTNAMES": "localhost"}
     if assignment.slice is not None:
         env |= zip(_MEGASCALE, map(str, assignment.slice), strict=True)
     return env

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import math
 import socket
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +38,20 @@ class Host(NamedTuple):
         """How many chips a rank takes. They must form a block, so it is a power of two."""
         needed = math.ceil(devices / (2 if self.generation in _TWO_DEVICES_A_CHIP else 1))
         return 1 << (needed - 1).bit_length()
+
+    def own_chips(self, ids: Iterable[str], total: float, per_chip: int = 1) -> tuple[str, ...]:
+        """The chips behind Ray's `ids`, of which this host has `total`, and `per_chip` if set.
+
+        Ray counts device files, and on 7x a chip has two.
+        """
+        per_chip = max(per_chip, int(total // self.chips) if self.chips else 1)
+        shares = Counter(int(each) // per_chip for each in ids)
+        if any(share < per_chip for share in shares.values()):
+            raise ValueError(
+                f"Ray gave this rank part of a TPU chip, which processes cannot share; reserve a "
+                f"multiple of {per_chip} TPU for each rank and for all else on its node"
+            )
+        return tuple(map(str, sorted(shares)))
 
     def bounds(self, count: int) -> str | None:
         """The shape of the block that `count` consecutive chips form, if they form one."""

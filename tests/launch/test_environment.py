@@ -92,10 +92,13 @@ def test_a_rank_with_chips_is_a_slice_of_its_own_whatever_its_host_belongs_to():
         "TPU_PROCESS_PORT": "8500",
         "TPU_PROCESS_ADDRESSES": "localhost:8500",
         "CLOUD_TPU_TASK_ID": "0",
+        "TPU_WORKER_ID": "0",
+        "TPU_WORKER_HOSTNAMES": "localhost",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
     theirs = dict.fromkeys(expected, "theirs")
     assert expected.items() <= environment(theirs, **own).items()
+    assert "TPU_HOST_BOUNDS" not in environment({"TPU_HOST_BOUNDS": "1,1,4"}, **own)
     given = environment(given=theirs, **own)
     assert [name for name in expected if given[name] == "theirs"] == [
         "TPU_CHIPS_PER_PROCESS_BOUNDS",

@@ -16,6 +16,7 @@ import pytest
 
 import pipeactor as pa
 from pipeactor.demo import model
+from pipeactor.launch import tpu
 from pipeactor.launch.ray import bundles
 from tests.scale import isolation
 from tests.support import assert_close, eventually, finished, is_running, python
@@ -102,6 +103,16 @@ async def spawn_two_slices(ray):
     await until_all_is_free(ray, [])
 
 
+async def take_a_whole_host_of_a_slice():
+    env = {"JAX_PLATFORMS": "cpu"}
+    (seen,) = await pa.spawn(
+        lambda _: dict(os.environ), pa.Topology(), pa.Ray({"TPU": 4}, platform="tpu", env=env)
+    )
+    assert (seen["TPU_VISIBLE_CHIPS"], seen["TPU_WORKER_HOSTNAMES"]) == ("0,1,2,3", "localhost")
+    assert (seen["TPU_CHIPS_PER_PROCESS_BOUNDS"], seen["TPU_PROCESS_BOUNDS"]) == ("2,2,1", "1,1,1")
+    assert "TPU_VISIBLE_DEVICES" not in seen
+
+
 async def ask_for_too_much(ray):
     for resources in ({"CPU": 3}, {"GPU": 3}, {"CPU": 1, "licence": 1}):
         with pytest.raises(ValueError, match="can never meet"):
@@ -166,6 +177,7 @@ async def on_two_nodes(folder):
     ray.init(address=cluster.address)
     await ask_for_too_much(ray)
     await spawn_two_slices(ray)
+    await take_a_whole_host_of_a_slice()
     await train_the_demo_and_lose_an_actor(ray, folder)
     await replace_a_node(ray, cluster)
     assert ray.is_initialized()
@@ -292,6 +304,31 @@ async def test_options_that_do_not_suit_the_topology(monkeypatch):
 )
 def test_what_a_rank_of_four_devices_reserves(launcher, demand):
     assert launcher._demand(4) == demand
+
+
+@pytest.mark.parametrize(
+    ("kind", "total", "reserved"),
+    [
+        ("V3", 4, [1, 1, 2, 4]),
+        ("V7X", 4, [1, 1, 2, 4]),
+        ("V7X", 8, [2, 2, 4, 8]),
+        ("V6E", 8, [1, 2, 4, 8]),
+    ],
+)
+def test_a_rank_reserves_the_whole_chips_that_have_its_devices(kind, total, reserved):
+    nodes = [{"CPU": 8}, {"TPU": total, f"accelerator_type:TPU-{kind}": 1}]
+    assert [pa.Ray(platform="tpu")._demand(n, nodes)["TPU"] for n in (1, 2, 4, 8)] == reserved
+    assert pa.Ray({"TPU": reserved[-1]})._demand(8)["TPU"] == reserved[-1]
+    with pytest.raises(ValueError, match=f"only {reserved[2]} TPU of {reserved[3]}"):
+        pa.Ray({"TPU": reserved[2]})._demand(8, nodes)
+
+
+def test_rays_ids_become_whole_chips():
+    assert tpu.Host("v3", 4).own_chips(["3", "2"], 4) == ("2", "3")
+    assert tpu.Host("7x", 4).own_chips(["4", "5", "6", "7"], 8) == ("2", "3")
+    assert tpu.Host("7x", 4).own_chips(["2", "3"], 4, per_chip=2) == ("1",)
+    with pytest.raises(ValueError, match="part of a TPU chip"):
+        tpu.Host("7x", 4).own_chips(["1", "2"], 8)
 
 
 @pytest.mark.parametrize(

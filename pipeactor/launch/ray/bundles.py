@@ -6,10 +6,17 @@ import math
 from collections.abc import Mapping, Sequence
 
 from pipeactor.core.topology import Topology
+from pipeactor.launch.tpu import Host
 
 Resources = Mapping[str, float]
 
 _ROUNDING = 1e-6
+# The generations that have two devices on a chip, by the resource that marks their nodes.
+_TPU_KINDS = {
+    "accelerator_type:TPU-V2": "v3",
+    "accelerator_type:TPU-V3": "v3",
+    "accelerator_type:TPU-V7X": "7x",
+}
 
 
 def room(node: Resources, demand: Resources) -> int:
@@ -33,6 +40,19 @@ def check_possible(nodes: Sequence[Resources], demand: Resources, ranks: int) ->
             f"{_describe(demand)} each, but only {fitting} fit on its {len(nodes)} nodes, which "
             f"have {_describe(totals)} in all. Add nodes, or lower Ray(resources=...)"
         )
+
+
+def tpus_for(nodes: Sequence[Resources], devices: int) -> int:
+    """The whole chips that have `devices` devices, in units of Ray's "TPU"."""
+
+    def on(node: Resources) -> int:
+        kinds = (generation for kind, generation in _TPU_KINDS.items() if kind in node)
+        host = Host(next(kinds, ""))
+        # A 7x host has four chips, and Ray may count each of their devices.
+        per_chip = 2 if host.generation == "7x" and node["TPU"] > 4 else 1
+        return host.chips_for(devices) * per_chip
+
+    return max((on(node) for node in nodes if node.get("TPU")), default=devices)
 
 
 def ranks_per_bundle(nodes: Sequence[Resources], demand: Resources, topology: Topology) -> int:

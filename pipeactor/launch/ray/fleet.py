@@ -102,6 +102,8 @@ class RayFleet(Fleet):
             await asyncio.to_thread(ray.util.remove_placement_group, group)
 
     async def _reserve(self) -> None:
+        totals = [node["Resources"] for node in await asyncio.to_thread(ray.nodes) if node["Alive"]]
+        self._demand = self._launcher._demand(self._devices, totals)
         nodes = await self._possible_nodes()
         count = bundles.ranks_per_bundle(
             [n["Resources"] for n in nodes], self._demand, self._topology

@@ -6,7 +6,7 @@ import importlib.util
 import logging
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from pipeactor.core import checks
 from pipeactor.core.topology import Topology
 from pipeactor.launch import environment
 from pipeactor.launch.base import Fleet, Launcher
+from pipeactor.launch.ray import bundles
 
 _ACCELERATORS = {"gpu": "GPU", "tpu": "TPU"}
 _VISIBLE = {"GPU": "CUDA_VISIBLE_DEVICES", "TPU": "TPU_VISIBLE_CHIPS"}
@@ -73,14 +74,19 @@ class Ray(Launcher):
                 )
         return env
 
-    def _demand(self, devices: int) -> dict[str, float]:
-        """What one rank reserves."""
+    def _demand(
+        self, devices: int, nodes: Sequence[bundles.Resources] | None = None
+    ) -> dict[str, float]:
+        """What one rank reserves. How many devices a TPU chip has shows only from the `nodes`."""
         demand = dict(self.resources or {"CPU": 1.0})
         platform = environment.chosen_platform(self.env or {}, self._platform())
         if key := _ACCELERATORS.get(platform or ""):
-            amount = demand.setdefault(key, devices)
-            if math.ceil(amount) < devices:
-                raise ValueError(f"devices={devices}, but resources has only {amount:g} {key}")
+            needed = bundles.tpus_for(nodes or (), devices) if key == "TPU" else devices
+            amount = demand.setdefault(key, needed)
+            if math.ceil(amount) < needed and (key != "TPU" or nodes is not None):
+                raise ValueError(
+                    f"devices={devices}, but resources has only {amount:g} {key} of {needed}"
+                )
         return demand
 
     async def _open(self, topology: Topology, devices: int) -> Fleet:

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 import ray
 
-from pipeactor.launch import environment, resources, tpu
+from pipeactor.launch import environment, tpu
 from pipeactor.launch.base import ExitInfo
 from pipeactor.launch.process import StageProcess
 from pipeactor.transport.sockets import addresses
@@ -33,8 +33,7 @@ class Supervisor:
 
     async def gpus(self) -> tuple[str, tuple[str, ...]]:
         """This node's id, and the GPUs that Ray has assigned, by the names that CUDA takes."""
-        context = ray.get_runtime_context()
-        return context.get_node_id(), tuple(sorted(context.get_accelerator_ids()["GPU"]))
+        return ray.get_runtime_context().get_node_id(), _accelerators("GPU")
 
     async def start(
         self,
@@ -50,10 +49,8 @@ class Supervisor:
         """Ray has set this process's visible accelerators, and put the job's code on its path."""
         if environment.chosen_platform({**os.environ, **env}, platform) != "cpu":
             assignment = assignment._replace(threads=None)
-        if owns_chips and "TPU_VISIBLE_CHIPS" in os.environ:  # Ray unsets it for a whole host
-            chips, (port,) = tuple(resources.tpu_chips(os.environ)), tpu.free_ports(1)
-            bounds = tpu.find_host().bounds(len(chips))
-            assignment = assignment._replace(chips=chips, chip_bounds=bounds, chip_port=port)
+        if owns_chips:
+            assignment = await asyncio.to_thread(_with_chips, assignment, _accelerators("TPU"))
         path = [*map(os.path.abspath, sys.path), *filter(os.path.exists, callers_path)]
         loop = asyncio.get_running_loop()
 
@@ -83,3 +80,16 @@ class Supervisor:
     async def kill(self) -> None:
         if hasattr(self, "_process"):
             self._process.kill()
+
+
+def _accelerators(kind: str) -> tuple[str, ...]:
+    return tuple(sorted(ray.get_runtime_context().get_accelerator_ids()[kind]))
+
+
+def _with_chips(assignment: environment.Assignment, ids: Sequence[str]) -> environment.Assignment:
+    """Ray sets no variables for a whole host, which would then wait for the rest of its slice."""
+    here, host = ray.get_runtime_context().get_node_id(), tpu.find_host()
+    total = next(node["Resources"]["TPU"] for node in ray.nodes() if node["NodeID"] == here)
+    chips = host.own_chips(ids, total, int(os.environ.get("RAY_TPU_RESOURCE_PER_CHIP", 1)))
+    (port,) = tpu.free_ports(1)
+    return assignment._replace(chips=chips, chip_bounds=host.bounds(len(chips)), chip_port=port)
