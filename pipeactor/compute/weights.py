@@ -31,6 +31,7 @@ class Weights:
         arrays, infos, shardings: By slot. A plain layer's arrays stay as given, with no sharding.
         states: The state of the layers that have one, by layer.
         fingerprints: Of what each layer's `init` made, if several processes must agree on it.
+            With `compare_given`, also of the parameters that a layer came with.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Weights:
         placement: Placement,
         *,
         compare: bool = False,
+        compare_given: bool = False,
         shapes_only: bool = False,
     ) -> None:
         self.placement = placement
@@ -51,6 +53,7 @@ class Weights:
         self.fingerprints: dict[int, tuple[Any, ...]] = {}
         self.tie_slots: dict[str, int] = {}
         self._keys, self._compare, self._shapes_only = keys, compare, shapes_only
+        self._compare_given = compare_given
         for index, layer in sorted(owned.items()):
             self._load(index, layer)
 
@@ -67,7 +70,7 @@ class Weights:
         with blame(where, index, argument=True):
             infos = loading.describe(index, layer, made)
             shardings = loading.shardings(layer, made, infos, placement)
-            if self._compare and layer.init is not None:
+            if self._compare_given if layer.init is None else self._compare:
                 self.fingerprints[index] = tuple(loading.fingerprint(made, placement))
             arrays = self._make(key, made, infos, shardings) if layer.jit else None
         slots = {}

@@ -1,4 +1,4 @@
-"""Comparing what each layer's `init` gave in different processes."""
+"""Comparing what parameters each layer began with in different processes."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ class InitComparison:
             first = self._first.setdefault(index, new := Fingerprint(*fields))
             if new.bits == first.bits:
                 continue
+            if layers[index].init is None:
+                raise ValueError(
+                    f"the parameters of {describe(index, layers[index])} were changed in place "
+                    "after the start; give it copies, and change its weights with set_params"
+                )
             if not first.is_close_to(new):
                 raise ValueError(
                     f"the init of {describe(index, layers[index])} gave different parameters in "

@@ -48,7 +48,9 @@ class StageModel:
         )
         copies = session.topology.replicas * session.topology.shards
         compare = copies > 1 or load.compare_inits
-        self.weights = Weights(layers, self.keys, placement, compare=compare)
+        self.weights = Weights(
+            layers, self.keys, placement, compare=compare, compare_given=load.compare_inits
+        )
         held = sum(getattr(array, "nbytes", 0) for array in self.weights.arrays) // placement.size
         if session.topology.shards == 1:  # shards must compile alike, whatever their hosts
             ranks = placement.ranks_on_host

@@ -231,6 +231,17 @@ async def test_a_recovery_without_its_snapshot_is_a_final_loss(tmp_path):
             await trainer.step(*ONE)
 
 
+async def test_a_replacement_does_not_take_weights_that_were_changed_in_place():
+    layers = [pa.Layer(lambda p, x: x + p, weights := np.ones(3, np.float32))]
+    async with pa.Pipeline(layers, launcher=(ranks := Losable()), restarts=2) as pipe:
+        await ranks.lose()
+        assert list(await pipe(np.float32(0))) == [1, 1, 1]
+        weights[0] = 2
+        await ranks.lose()
+        with pytest.raises(pa.StageLost, match="were changed in place after the start"):
+            await pipe(np.float32(0))
+
+
 async def test_a_replacement_whose_init_gives_other_weights_is_not_used():
     draws = iter(np.arange(9, dtype=np.float32))
     layers = [pa.Layer(lambda p, x: x + p, init=lambda key: next(draws))]
