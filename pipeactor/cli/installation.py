@@ -33,6 +33,7 @@ PACKAGES = {
     "optax": Package("optax", ("jax",)),
     "orbax-checkpoint": Package("orbax.checkpoint", ("jax", "msgpack")),
     "packaging": Package("packaging.requirements"),
+    "psutil": Package("psutil"),
     "pyzmq": Package("zmq"),
     "tensorstore": Package("tensorstore", ("numpy",)),
 }
