@@ -36,6 +36,14 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self.now
 
+    def run_in_executor(self, executor: Any, job: Callable[..., Any], *args: Any) -> Any:
+        """A thread would finish at no fixed virtual time, so the job runs here."""
+
+        async def run() -> Any:
+            return job(*args)
+
+        return self.create_task(run())
+
 
 class World:
     """What all processes share.
