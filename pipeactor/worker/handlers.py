@@ -149,7 +149,8 @@ class Handlers:
 
     def _finalize(self, session: Session, request: m.Finalize, payload: Payload) -> Outgoing:
         self._writer.wait()  # a recovery must not read a folder that an earlier save still changes
-        replication.copy_from_first(session, self._model.weights, request.rounded)
+        if request.rounded:
+            replication.copy_from_first(session, self._model.weights, request.rounded)
         self._model.finalize(session, payloads.unpack_tree(payload))
         if self._config is not None:
             self._training = self._training or Training(session, self._model, self._config)
