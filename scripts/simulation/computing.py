@@ -211,3 +211,6 @@ class Learner:
             self._share_ties(session, "restored tied leaves")
 
         return found, [], apply
+
+    def require_same_base(self, session: Session, request: m.Restore, found: Any) -> None:
+        """No simulated checkpoint leaves out frozen weights, so none has a base to compare."""
