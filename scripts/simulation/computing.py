@@ -144,7 +144,8 @@ class Learner:
         self._gather(session, "replicas", "merging states")
         self._rank.launch("the optimizer's first round")
         self._gather(session, "stages", "the optimizer's exchange")
-        return PendingStep(1.0, self._batch % 7 != 6, self._batch, states)
+        skip_reason = "its gradient is not finite" if self._batch % 7 == 6 else None
+        return PendingStep(1.0, skip_reason, self._batch, states)
 
     def apply_update(self, session: Session, pending: PendingStep) -> None:
         self._rank.launch("the update")
