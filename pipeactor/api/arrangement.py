@@ -84,7 +84,7 @@ class Arranger:
         assert self.example is not None
         return CutModel(
             model,
-            self.example.batch().inputs[0],
+            self.example.first().inputs[0],
             count,
             chunks_per_stage,
             train=self.train,

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from pipeactor.api import options
+from pipeactor.api.explain_rows import any_output, verdict
 from pipeactor.compute import signature
+from pipeactor.compute.objective import Objective
 from pipeactor.compute.placement import Placement
+from pipeactor.controller.batch_axes import checked_axes
+from pipeactor.controller.batches import Splitting
+from pipeactor.controller.deployment import to_first_chunk
+from pipeactor.controller.warmup import Example
 from pipeactor.core import checks, trees
 from pipeactor.core.failure import Blame
 from pipeactor.core.layer import Layer
@@ -20,6 +27,8 @@ from pipeactor.model.prepared import CutModel
 from pipeactor.model.tracing import Role
 from pipeactor.plan.cut import cheapest_cut
 from pipeactor.worker.warmup.cost_estimator import CostEstimator
+
+_NOT_GIVEN: Any = object()
 
 
 @dataclass(frozen=True)
@@ -41,9 +50,16 @@ class Stage:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """How a model is cut. It prints as a table."""
+    """How a model is cut. It prints as a table.
+
+    Attributes:
+        step: For training, how a step runs: in "one pass", in "two phases" or on the "whole batch".
+        reason: Why, with the line in which the rows first mix.
+    """
 
     stages: list[Stage]
+    step: str | None = None
+    reason: str | None = None
 
     def __repr__(self) -> str:
         rows = [["stage", "work", "weights", "sends", "leaves"]]
@@ -51,7 +67,10 @@ class Explanation:
             sizes = map(_in_units, (stage.param_bytes, stage.sent_bytes))
             rows.append([str(number), f"{stage.work:.1%}", *sizes, _abridged(stage.leaves)])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
-        return "\n".join("  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows)
+        lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]
+        return "\n".join(
+            [*lines, f"step: {self.step}, since {self.reason}"] if self.step else lines
+        )
 
 
 def explain(
@@ -60,24 +79,58 @@ def explain(
     stages: int | Sequence[int],
     *,
     train: bool = False,
+    loss: Callable[..., Any] | None = _NOT_GIVEN,
+    example_targets: Any = None,
+    has_aux: bool = False,
+    batch_axes: Any = 0,
+    per_microbatch: bool = False,
 ) -> Explanation:
-    """How a `Pipeline` would cut the model. It starts no process and makes no weights.
+    """How a model would be cut, and trained. It starts no process and makes no weights.
 
     >>> print(explain(model, ids, stages=4))
 
     Args:
-        example: One input. To see a `Trainer`'s cut, give one microbatch's.
+        example: One input or, for training, a whole batch.
         stages: A count or, for a list of layers, a list of layer counts.
         train: Cut a `Model` as a `Trainer` does: with `train=True`, and with its backward pass.
+            Also say how a step would run.
+        loss: As for a `Trainer`, like the arguments after it. To give it implies `train`.
     """
-    checks.flag("train", train)
+    has_loss = loss is not _NOT_GIVEN
+    train = checks.flag("train", train) or has_loss
+    if has_loss and loss is not None:
+        checks.function("loss", loss)
+    objective = Objective(loss if has_loss else any_output, checks.flag("has_aux", has_aux))
+    axes = checked_axes(batch_axes, has_loss and loss is not None)
+    splitting = Splitting(None, axes, checks.flag("per_microbatch", per_microbatch))
+    given = Example(example, example_targets, splitting if train else None)
+    x, route = given.first().inputs[0], to_first_chunk
     if isinstance(model, Model):
-        return Explanation(_of_model(model, example, options.model_stages(stages), train))
-    return Explanation(_of_layers(options.checked_layers(model), example, stages))
+        model = model.snapshot()
+        found = _of_model(model, x, options.model_stages(stages), train)
+    else:
+        layers = options.checked_layers(model)
+        found = _of_layers(layers, x, stages)
+    if (batch := given.whole()) is None:
+        return Explanation(found)
+    if isinstance(model, Model):
+        uncut = CutModel(model, x, 1, train=True)
+        layers, route = tuple(uncut.chunks(0)), uncut.route
+    with _on_the_example():
+        return Explanation(found, *verdict(layers, route, objective, splitting, batch))
+
+
+@contextlib.contextmanager
+def _on_the_example() -> Iterator[None]:
+    try:
+        yield
+    except Blame as error:
+        cause = error.__cause__
+        raise ValueError(f"{error.where} fails on the example: {cause!r}") from cause
 
 
 def _of_model(model: Model, example: Any, stages: int, train: bool) -> list[Stage]:
-    prepared = CutModel(model.snapshot(), example, stages, train=train)
+    prepared = CutModel(model, example, stages, train=train)
     cut, assignment = prepared.cut, prepared.example
     efforts = [sum(assignment.flow.effort(n, train) for n in nodes) for nodes in assignment.nodes]
     sent = [0] * stages
@@ -98,7 +151,7 @@ def _of_model(model: Model, example: Any, stages: int, train: bool) -> list[Stag
 
 def _of_layers(layers: Sequence[Layer], example: Any, stages: Any) -> list[Stage]:
     counts = options.checked_counts(stages, len(layers)) if isinstance(stages, list | tuple) else []
-    try:
+    with _on_the_example():
         estimator = CostEstimator(dict(enumerate(layers)), 0, Placement(jax.devices()[:1]), None)
         x, sizes = trees.flatten(example), []
         for index in range(len(layers)):
@@ -108,9 +161,6 @@ def _of_layers(layers: Sequence[Layer], example: Any, stages: Any) -> list[Stage
             )
             sizes.append(sum(map(trees.nbytes, arrays)))
         costs = [cost for _, cost in sorted(estimator.costs().items())]
-    except Blame as error:
-        cause = error.__cause__
-        raise ValueError(f"{error.where} fails on the example: {cause!r}") from cause
     counts = counts or cheapest_cut(costs, checks.integer("stages", stages))
     ranges = [range(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(counts)])]
     made = []

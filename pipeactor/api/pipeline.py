@@ -23,6 +23,7 @@ from pipeactor.controller.inference import Inference
 from pipeactor.controller.operations import Operations
 from pipeactor.controller.recovery import Recovery, retrying
 from pipeactor.controller.snapshots import Snapshots
+from pipeactor.controller.steps import Steps
 from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
@@ -65,6 +66,7 @@ class Pipeline:
     _inference: Inference
     _operations: Operations
     _checkpoints: Checkpointer
+    _steps: Steps | None = None
     _snapshot_dir: str | None = None
     _snapshot_every = 1
     _min_stages: int | None = None
@@ -217,7 +219,7 @@ class Pipeline:
         await self._balance()
         await deployment.load(deployment.driver.ranks)
         if self._arranger.example is not None:
-            await warmup.warm_up(deployment, self._arranger.example)
+            await warmup.warm_up(deployment, self._arranger.example, self._steps)
 
     def _warmup(self, replicas: int) -> warmup.Example | None:
         return None if self._example is None else warmup.Example(self._example)

@@ -17,9 +17,10 @@ from pipeactor.api.skipping import SkippedSteps
 from pipeactor.checkpoint import arguments
 from pipeactor.compute import keys
 from pipeactor.compute.objective import Objective
-from pipeactor.controller import batches, optimizer_state, replay, transactions, warmup
+from pipeactor.controller import batches, optimizer_state, replay, warmup
 from pipeactor.controller.batch_axes import checked_axes
-from pipeactor.core import checks
+from pipeactor.controller.steps import Request, Steps
+from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
 from pipeactor.errors import PipelineError
 from pipeactor.model.model import Model
@@ -47,12 +48,15 @@ class Trainer(Pipeline):
     ...     result = await trainer.step(x, targets)
 
     Args:
-        loss: `loss(y, targets)`: the mean over the microbatch's rows, or `(total, weight)`. With
-            None, the model itself returns that, and `step` and its kin take no targets.
+        loss: `loss(y, targets)`, a scalar, as one process would compute it on the whole batch.
+            With None, the model itself returns that, and `step` and its kin take no targets.
         optimizer: Any Optax transformation. It sees the tree that `params()` gives, with None at
             frozen leaves and at all but the earliest place of a tied leaf.
         schedule: "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" or "dualpipe-v".
-        microbatches: How many microbatches each replica cuts its part of the batch into.
+        microbatches: How many microbatches each replica cuts its part of the batch into. By
+            default 8, or 1 for a model whose layers mix the rows.
+        per_microbatch: The layers see one microbatch at a time, so a batch norm normalizes each
+            by itself. The loss is still the whole batch's.
         chunks: Chunks of the model per stage under "interleaved"; 2 by default.
         batch_axes: Where the rows are in each argument of `step`, as `in_axes` of `jax.vmap` says
             it. A leaf whose axis is None goes whole to every microbatch.
@@ -76,7 +80,8 @@ class Trainer(Pipeline):
         optimizer: Any,
         *,
         schedule: str = "1f1b",
-        microbatches: int = 8,
+        microbatches: int | None = None,
+        per_microbatch: bool = False,
         chunks: int | None = None,
         batch_axes: Any = 0,
         has_aux: bool = False,
@@ -91,12 +96,15 @@ class Trainer(Pipeline):
     ) -> None:
         options.check_keywords("Trainer", pipeline_options, Trainer, Pipeline)
         self._takes_targets = loss is not None
-        if loss is None:
-            if example_targets is not None:
-                raise ValueError("example_targets is given, but a loss of None takes no targets")
-            loss = _model_output
-        checks.function("loss", loss)
-        self._axes = checked_axes(batch_axes, self._takes_targets)
+        if loss is not None:
+            checks.function("loss", loss)
+        elif example_targets is not None:
+            raise ValueError("example_targets is given, but a loss of None takes no targets")
+        self._splitting = batches.Splitting(
+            None if microbatches is None else checks.integer("microbatches", microbatches),
+            checked_axes(batch_axes, self._takes_targets),
+            checks.flag("per_microbatch", per_microbatch),
+        )
         if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
             raise TypeError(
                 f"optimizer must be an Optax transformation like optax.sgd(0.1), not {optimizer!r}"
@@ -105,7 +113,6 @@ class Trainer(Pipeline):
         stack = None if stack is None else checks.integer("stack", stack)
         shard_optimizer = checks.flag("shard_optimizer", shard_optimizer)
         self._training = TrainConfig(objective, optimizer, schedule, chunks, stack, shard_optimizer)
-        self._microbatches = checks.integer("microbatches", microbatches)
         self._snapshot_every = checks.integer("snapshot_every", snapshot_every)
         if snapshot_dir is not None:
             self._snapshot_dir = arguments.folder("snapshot_dir", snapshot_dir)
@@ -118,9 +125,6 @@ class Trainer(Pipeline):
             self._min_stages = checks.integer("min_stages", min_stages)
             if self._min_stages > (count := self._topology.stages):
                 raise ValueError(f"min_stages={min_stages} is more than the {count} stages")
-        # Shapes can run ahead of the first step's data, unless a plain layer would run twice.
-        cold = self._example is None and self._topology.stages > 1
-        self._compile_ahead = cold and all(layer.jit for layer in self._arranged.layers)
 
     def _place_chunks(self, stages: int) -> tuple[int, ...]:
         return schedules.piece_stages(self._training.schedule, stages, self._training.chunks)
@@ -131,12 +135,15 @@ class Trainer(Pipeline):
     def _warmup(self, replicas: int) -> warmup.Example | None:
         if self._example is None:
             return None
-        count = self._microbatches * replicas
-        return warmup.Example(self._example, self._example_targets, count, self._axes)
+        return warmup.Example(self._example, self._example_targets, self._splitting, replicas)
 
     async def _load(self) -> None:
         if self._snapshots.enabled:
             self._require_snapshots("restarts" if self._restarts else "min_stages")
+        self._steps = Steps(self._deployment, self._splitting, self._takes_targets)
+        # Shapes can run ahead of the first step's data, unless a plain layer would run twice.
+        cold = self._example is None and self._topology.stages > 1
+        self._steps.compile_ahead = cold and all(layer.jit for layer in self._arranged.layers)
         await super()._load()
         cautions.about_parameters(self._deployment.catalog)
         if self._snapshots.enabled:
@@ -298,39 +305,31 @@ class Trainer(Pipeline):
             targets = None
         elif targets is not None and not self._takes_targets:
             raise TypeError("a Trainer whose loss is None takes no targets; pass one batch")
-        batch = batches.cut(x, targets, self._microbatches * self._topology.replicas, self._axes)
-        may_be_cut_anew = self._min_stages or self._resizes or driver.is_recovering
-        if may_be_cut_anew or (snapshots.enabled and mode == "step"):
-            batch = copy.deepcopy(batch)
-        train = mode != "evaluate"
-        packed = None if may_be_cut_anew else deployment.by_rank(batch, train)
+        batch, steps = self._splitting.batch(x, targets), self._steps
+        assert steps is not None
+        may_change = snapshots.enabled or self._resizes or driver.is_recovering
+        packed = None if may_change else steps.pack(batch, mode != "evaluate")
+        if packed is None:
+            batch = batch.copied(copy.deepcopy if snapshots.enabled else _with_own_arrays)
 
         async def attempt() -> list[Any]:
             if mode == "step":  # if it failed after the last step, the log must not grow
                 await snapshots.take_if_due()
             await driver.ready()
-            by_rank = packed or deployment.by_rank(batch, train)
-            stack = await deployment.stacks.choose(by_rank)
-            if self._compile_ahead and train:
-                self._compile_ahead = False
-                if stack == 1:  # else choosing has compiled it
-                    await warmup.compile_step(deployment, by_rank)
-            number = deployment.step_count
+            request = Request(mode, deployment.step_count, optimizer_args, draw)
 
-            def on_commit() -> None:
+            def on_commit(nbytes: int) -> None:
                 deployment.step_count += 1
                 if snapshots.enabled:
-                    size = sum(each.payload.nbytes for each in by_rank[:: self._topology.shards])
-                    snapshots.record(replay.step(deployment, number, batch, optimizer_args, size))
+                    again = functools.partial(steps.run, batch, request)
+                    snapshots.record(replay.step(again, request.number, nbytes))
 
-            request = mode, number, by_rank, stack, optimizer_args
-            results = await transactions.step(driver, *request, on_commit, draw)
+            results = await steps.run(batch, request, packed, on_commit)
             results[0]["step"] = deployment.step_count
             return results
 
         return await self._operations.run("the step", attempt)
 
 
-def _model_output(y: Any, targets: None) -> Any:
-    """The loss of a model that computes its own."""
-    return y
+def _with_own_arrays(tree: Any) -> Any:
+    return trees.map_leaves(lambda a: a.copy() if isinstance(a, trees.ARRAYS) else a, tree)

@@ -87,7 +87,7 @@ class Backward:
         saved = [next(source) for _ in forward.saved]
         gradients = {position: next(source) for position in self._given}
         counts = saved[-1] != 0 if forward.masks else gradients.pop(WEIGHT, None)
-        if forward.objective is not None:
+        if forward.has_loss:
             total = forward.graph.avals[forward.results[0]]
             gradients = {0: jnp.ones(total.shape, total.dtype)}
         of_parameters, of_inputs = forward.pull_back(fixed, saved, gradients)

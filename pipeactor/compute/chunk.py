@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from pipeactor.compute.buckets import Buckets
 from pipeactor.compute.forward import Forward
 from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LoadedLayer
-from pipeactor.compute.objective import Objective
+from pipeactor.compute.objective import Objective, Share
 from pipeactor.compute.primal import Primal
 from pipeactor.compute.programs import CompileContext, Program, SignatureCache
 from pipeactor.compute.segments import Call, LayerGroup, segments
@@ -25,6 +25,8 @@ from pipeactor.core.trees import Flat
 
 Gradients = dict[int, Any]
 """By position among a tree's arrays. An absent one is zero, and is never multiplied."""
+
+Targets = tuple[Flat, Share]
 
 OnReady = Callable[[list[int]], None]
 """Is given the slots to whose accumulators a chunk has added for the last time in a step."""
@@ -54,6 +56,17 @@ class Microbatch:
         return self.variant.forward.active_out
 
 
+class Part(NamedTuple):
+    """What a chunk computes in place of its layers: `primal(group, layouts, train, *options)`.
+
+    It is given the trees `more` after the chunk's own arguments.
+    """
+
+    primal: Callable[..., Primal]
+    options: tuple[Hashable, ...]
+    more: Sequence[Flat]
+
+
 class ForwardTrace(NamedTuple):
     """A forward pass on one microbatch. The graph's first inputs are that many `parameters`."""
 
@@ -64,7 +77,8 @@ class ForwardTrace(NamedTuple):
 class TrainingChunk:
     """The passes of one chunk. They replace entries of the rank's `accumulators`, by slot.
 
-    With `bucket_bytes`, the last backward pass of a step finishes that many bytes at a time.
+    With `bucket_bytes`, the last backward pass of a step finishes that many bytes at a time. The
+    layers before the number `first_jitted` are a prelude, which is not differentiated.
     """
 
     def __init__(
@@ -75,15 +89,17 @@ class TrainingChunk:
         objective: Objective | None,
         accumulators: dict[int, Any],
         bucket_bytes: int | None = None,
+        first_jitted: int = 0,
     ) -> None:
         self._bucket_bytes = bucket_bytes
-        start = max((i + 1 for i, loaded in enumerate(layers) if not loaded.jit), default=0)
+        start = sum(loaded.index < first_jitted for loaded in layers)
         self._prelude = segments(layers[:start], weights, context)
-        self._group = group = LayerGroup(layers[start:], weights, context, objective is None)
+        self.group = group = LayerGroup(layers[start:], weights, context, objective is None)
         self._objective, self._accumulators, self._context = objective, accumulators, context
         self._trained = [i for i, slot in enumerate(group.slots) if weights.infos[slot].trainable]
         self._accumulator_slots = [group.slots[i] for i in self._trained]
         self._variants: SignatureCache[_Variant] = SignatureCache(context, group.where)
+        self._parts: SignatureCache[_Variant] = SignatureCache(context)
         self._hoisted: tuple[Program | None, list[Any]] = None, []
         """Of one variant at a time, so that more shapes take no more memory."""
         self.wants_key = any(loaded.wants_key for loaded in layers)
@@ -96,32 +112,32 @@ class TrainingChunk:
         x: Flat,
         active: tuple[int, ...],
         call: Call,
-        targets: tuple[Flat, float | None] | None = None,
+        targets: Targets | None = None,
         fuse: bool | None = None,
         on_ready: OnReady | None = None,
+        part: Part | None = None,
     ) -> tuple[Flat, Microbatch | None]:
         """With the loss, y is `(total, weight, metrics)`, and `fuse` runs the backward pass too.
 
         `fuse` is then whether to leave the weight gradient for later. `on_ready` is for the
         microbatch whose weight gradient comes last.
         """
-        for segment in self._prelude:
-            x = segment(x, call)
-        if self._prelude:  # they are read or pulled later, and a plain layer may reuse its buffers
-            x = Flat(x.skeleton, [np.array(a) if type(a) is np.ndarray else a for a in x.leaves])
-        group = self._group
-        if not group.layers and targets is None:
+        x, group = self.prelude(x, call) if call.prelude else x, self.group
+        if not group.layers and targets is None and part is None:
             return x, None
         with (culprit := blame(self._where, self._layer)):
-            layouts, arrays = self._inputs(x, call, targets)
-            key = (
-                layouts,
-                active,
-                call.train,
-                call.stack,
-                self._context.placement.split_axes(arrays),
+            layouts, arrays = self._inputs(x, call, targets, part)
+            trained = self._trained if call.train and call.differentiate else ()
+            axes = self._context.placement.split_axes(arrays)
+
+            def trace() -> _Variant:
+                primal = self._primal(layouts, call, part)
+                return _Variant(Forward(primal, call.stack, trained, active, axes))
+
+            key = (layouts, active, call.train, call.differentiate, call.stack, axes)
+            variant = (
+                self._parts.get((key, part[:2]), trace) if part else self._variants.get(key, trace)
             )
-            variant = self._variants.get(key, lambda: self._trace(*key))
             forward = variant.forward
             args = self._fixed(forward, call, culprit) + arrays
             microbatch = Microbatch(variant, call, [], on_ready) if forward.active_out else None
@@ -138,14 +154,21 @@ class TrainingChunk:
                 self._finish(microbatch, backward if fuse else None, rest)
             return group.outputs(forward.primal.out_layouts, iter(results), call), microbatch
 
+    def prelude(self, x: Flat, call: Call) -> Flat:
+        for segment in self._prelude:
+            x = segment(x, call)
+        if self._prelude:  # they are read or pulled later, and a plain layer may reuse its buffers
+            x = Flat(x.skeleton, [np.array(a) if type(a) is np.ndarray else a for a in x.leaves])
+        return x
+
     def probe(
-        self, x: Flat, call: Call, targets: tuple[Flat, float | None] | None = None
+        self, x: Flat, call: Call, targets: Targets | None = None, part: Part | None = None
     ) -> tuple[Flat, ForwardTrace]:
         """Only trace a forward pass. Gives the shapes of y, and the work that makes it."""
-        group, context = self._group, self._context
+        group, context = self.group, self._context
         with blame(self._where, self._layer), context.compiling(), context.placement.tracing():
-            layouts, _ = self._inputs(x, call, targets)
-            primal = Primal(group, self._objective, layouts, call.train)
+            layouts, _ = self._inputs(x, call, targets, part)
+            primal = self._primal(layouts, call, part)
             graph = Graph(primal.single, group.shapes(layouts))
         y = primal.out_layouts[0]
         return y.fill(map(abstract, y.shapes())), ForwardTrace(graph, len(group.slots))
@@ -158,7 +181,7 @@ class TrainingChunk:
         """Add to the accumulators or, if `split`, leave that to `weight_gradient`."""
         if microbatch.of_inputs is not None:
             return microbatch.of_inputs
-        if not of_outputs and self._objective is None:
+        if not of_outputs and not microbatch.variant.forward.has_loss:
             return {}
         with (culprit := blame(f"the backward pass of {self._where}", self._layer)):
             call, forward = microbatch.call, microbatch.variant.forward
@@ -221,24 +244,18 @@ class TrainingChunk:
         )
 
     def _inputs(
-        self, x: Flat, call: Call, targets: tuple[Flat, float | None] | None
+        self, x: Flat, call: Call, targets: Targets | None, part: Part | None
     ) -> tuple[tuple[Signature, ...], list[Any]]:
-        more = (targets[0], trees.flatten(targets[1])) if targets else ()
-        return self._group.inputs(x, call, *more)
+        more = (targets[0], trees.flatten(targets[1])) if targets else part.more if part else ()
+        return self.group.inputs(x, call, *more)
 
-    def _trace(
-        self,
-        layouts: tuple[Signature, ...],
-        active: tuple[int, ...],
-        train: bool,
-        stack: int,
-        split_axes: tuple[int | None, ...],
-    ) -> _Variant:
-        primal = Primal(self._group, self._objective, layouts, train)
-        return _Variant(Forward(primal, stack, self._trained if train else (), active, split_axes))
+    def _primal(self, layouts: Sequence[Signature], call: Call, part: Part | None) -> Primal:
+        if part is None:
+            return Primal(self.group, self._objective, layouts, call.train)
+        return part.primal(self.group, layouts, call.train, *part.options)
 
     def _fixed(self, forward: Forward, call: Call, culprit: blame) -> list[Any]:
-        parameters = self._group.parameters()
+        parameters = self.group.parameters()
         if forward.hoisted is None:
             return parameters
         if self._hoisted[0] is not forward.hoisted:

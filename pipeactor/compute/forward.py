@@ -43,7 +43,7 @@ class Forward:
     ) -> None:
         self.split_axes = dict(enumerate(split_axes))
         self.primal, self._stack, self.trained, self.active = primal, stack, trained, active
-        self.group, self.objective, context = primal.group, primal.objective, primal.group.context
+        self.group, self.has_loss, context = primal.group, primal.has_loss, primal.group.context
         self._entry, self._exit = Gate(), Gate()
         self._pullback: Any = None
         self._inexact: list[int] = []
@@ -78,7 +78,7 @@ class Forward:
         self.saved_places = [places[value] for value in self.saved]
         """Where each saved value is among the program's arguments followed by its results."""
         self.function = graph.function(self.inputs, [*self.results, *fresh], effects=True)
-        leaving = 0 if self.objective else primal.out_layouts[0].array_count
+        leaving = 0 if self.has_loss else primal.out_layouts[0].array_count
         free = context.placement.free_layouts([graph.avals[v] for v in self.results[:leaving]])
         self.result_shardings = free + [context.placement.replicated] * (count - leaving)
         shardings = self.result_shardings + [None] * len(fresh)
@@ -86,9 +86,11 @@ class Forward:
 
     def _may_weigh_nothing(self) -> bool:
         """A mean's weight comes from the microbatch's share of the rows, which is never zero."""
-        inputs = self.graph.inputs
+        inputs, weight = self.graph.inputs, self.results[1:2]
+        if self.primal.objective is None or weight[0] in self.graph.constants:
+            return False
         share = inputs[len(inputs) - self.primal.layouts[-1].array_count :]
-        return self.objective is not None and self.results[1] not in self.graph.dependents(share)
+        return weight[0] not in self.graph.dependents(share)
 
     def _trace(self, *args: Any) -> list[Any]:
         offset = len(self.group.slots)
@@ -99,7 +101,7 @@ class Forward:
             results = self.primal.stacked(
                 self._stack, [changed.get(i, a) for i, a in enumerate(args)]
             )
-            count = 1 if self.objective else self.primal.out_layouts[0].array_count
+            count = 1 if self.has_loss else self.primal.out_layouts[0].array_count
             self._inexact = [i for i in range(count) if signature.is_inexact(results[i])]
             return self._exit([results[i] for i in self._inexact]), results
 

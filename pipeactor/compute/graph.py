@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 """Primitives that only call a body. Once differentiation is over they can be inlined."""
 
 REMAT = frozenset({"remat2", "checkpoint"})
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 class Op(NamedTuple):
@@ -74,7 +77,7 @@ class Graph:
         self.constants[value] = constant
         return value
 
-    def _add_body(self, body: Any, args: Sequence[int]) -> list[int]:
+    def _add_body(self, body: Any, args: Sequence[int], call: JaxprEqn | None = None) -> list[int]:
         jaxpr = getattr(body, "jaxpr", body)
         values = dict(zip(jaxpr.invars, args, strict=True))
         for var, constant in zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True):
@@ -85,17 +88,22 @@ class Graph:
                 return self._new_constant(atom.aval, atom.val)
             return values[atom]
 
-        for eqn in jaxpr.eqns:
+        # The trace of a function like `jnp.mean` does not say who has called it.
+        is_jaxs = call is not None and str(jaxpr.debug_info.func_filename).startswith(_JAX)
+        for own in jaxpr.eqns:
+            eqn = own.replace(source_info=call.source_info) if call and is_jaxs else own
             outs = self._add_eqn(eqn, tuple(map(read, eqn.invars)))
             values.update(zip(eqn.outvars, outs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
         if name_of(eqn) in self._inline:
-            return self._add_body(body_of(eqn), ins)
-        outs = [self._new_value(var.aval) for var in eqn.outvars]
-        self.ops.append(Op(eqn, ins, tuple(outs)))
-        return outs
+            return self._add_body(body_of(eqn), ins, eqn)
+        return list(self._add_op(eqn, ins).outs)
+
+    def _add_op(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> Op:
+        self.ops.append(Op(eqn, ins, tuple(self._new_value(var.aval) for var in eqn.outvars)))
+        return self.ops[-1]
 
     def nbytes(self, values: Iterable[int]) -> int:
         return sum(trees.nbytes(self.avals[value]) for value in values)
@@ -129,7 +137,12 @@ class Graph:
         self, inputs: Sequence[int], outputs: Sequence[int], *, effects: bool = False
     ) -> Callable[..., list[Any]]:
         """A traceable function from the values `inputs` to the values `outputs`."""
-        ops = self.ops_for(outputs, inputs, effects=effects)
+        return self.program(self.ops_for(outputs, inputs, effects=effects), inputs, outputs)
+
+    def program(
+        self, ops: Sequence[Op], inputs: Sequence[int], outputs: Sequence[int]
+    ) -> Callable[..., list[Any]]:
+        """`function`, by exactly these operations."""
 
         def run(*args: Any) -> list[Any]:
             values = self.constants | dict(zip(inputs, args, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,9 +29,8 @@ class Keys:
     def for_microbatch(self, step: int, microbatch: int) -> jax.Array:
         return self._derive(_TRAINING, step, microbatch)
 
-    def for_stack(self, step: int, first: int, size: int) -> jax.Array:
-        """The keys of consecutive microbatches."""
-        words = [self._words(_TRAINING, step, first + i) for i in range(size)]
+    def for_stack(self, step: int, microbatches: Sequence[int]) -> jax.Array:
+        words = [self._words(_TRAINING, step, each) for each in microbatches]
         return _fold_each(np.array(words, np.uint32))
 
     def for_evaluation(self, step: int, draw: int | bytes, microbatch: int) -> jax.Array:

@@ -17,31 +17,51 @@ from pipeactor.core.trees import Flat, is_numeric
 _WITHOUT_METRICS = trees.flatten((0.0, 0.0, None)).skeleton
 _NO_METRICS = trees.flatten(None)
 
+WHOLE_BATCH = "whole"
+Share = float | str | None
+"""A microbatch's part of the batch's rows, if that is known, or `WHOLE_BATCH`."""
+
 
 class Objective(NamedTuple):
-    loss: Callable[..., Any]
+    """Without a `loss`, the model returns its own."""
+
+    loss: Callable[..., Any] | None
     has_aux: bool
 
-    def trace(self, y: Any, targets: Any, share: Any) -> tuple[jax.Array, jax.Array, Any]:
-        """`(total, weight, metrics)`. `share` is the microbatch's part of the batch's rows."""
+    def of_whole_batch(self, y: Any, targets: Any) -> tuple[jax.Array, Any, Any]:
+        """`(loss, weight, metrics)`. The loss has already been divided by the weight."""
+        total, weight, metrics = self._call(y, targets)
+        return (total, 1.0, metrics) if weight is None else (total / weight, weight, metrics)
+
+    def trace(self, y: Any, targets: Any, share: Any) -> tuple[jax.Array, Any, Any]:
+        """`(total, weight, metrics)` of a microbatch that has this `Share`."""
+        if isinstance(share, str):
+            loss, _, metrics = self.of_whole_batch(y, targets)
+            return loss, 1.0, metrics
+        total, weight, metrics = self._call(y, targets)
+        if weight is not None:
+            return total, weight, metrics
+        if share is None:
+            with blame("loss", LOSS, argument=True):
+                raise ValueError(
+                    "loss returned a mean, but a microbatch has no arrays that agree on axis 0, so "
+                    "its number of rows is unknown; return (total, weight) instead"
+                )
+        return total * share, jnp.asarray(share, total.dtype), metrics
+
+    def _call(self, y: Any, targets: Any) -> tuple[jax.Array, jax.Array | None, Any]:
         with blame("loss", LOSS):
-            result = self.loss(y, targets)
+            result = y if self.loss is None else self.loss(y, targets)
         with blame("loss", LOSS, argument=True):
             metrics = None
             if self.has_aux:
                 if not _is_pair(result):
                     raise TypeError("with has_aux=True, loss must return (loss, metrics)")
                 result, metrics = result
-            if _is_pair(result):
-                weight = jax.lax.stop_gradient(_scalar(result[1], "the weight in "))
-                return _scalar(result[0], "the total in "), weight, metrics
-            if share is None:
-                raise ValueError(
-                    "loss returned a mean, but a microbatch has no arrays that agree on axis 0, so "
-                    "its number of rows is unknown; return (total, weight) instead"
-                )
-            mean = _scalar(result, "")
-            return mean * share, jnp.asarray(share, mean.dtype), metrics
+            if not _is_pair(result):
+                return _scalar(result, ""), None, metrics
+            weight = jax.lax.stop_gradient(_scalar(result[1], "the weight in "))
+            return _scalar(result[0], "the total in "), weight, metrics
 
 
 def _is_pair(value: Any) -> bool:
@@ -58,6 +78,13 @@ def _scalar(value: Any, part: str) -> jax.Array:
     dtype = jnp.result_type(value)
     wide = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 4
     return jnp.asarray(value).astype(dtype if wide else jnp.float32)
+
+
+def _weighted(metric: Any, weight: float) -> Any:
+    """The metric of a whole batch has the weight 1, and keeps its dtype."""
+    if trees.is_key(metric):
+        return metric
+    return np.asarray(metric) if weight == 1 else np.asarray(metric, np.float64) * weight
 
 
 @dataclass
@@ -81,7 +108,7 @@ class LossAccumulator:
                 self.weightless += 1
                 continue
             leaves = [
-                np.asarray(a[i] if stacked else a, np.float64) * weight if is_numeric(a) else a
+                _weighted(a[i] if stacked else a, weight) if is_numeric(a) else a
                 for a in metrics.leaves
             ]
             own = Flat(metrics.skeleton, leaves) if leaves else metrics
@@ -111,7 +138,8 @@ class LossAccumulator:
                     f"but are {trees.describe(ours)} and then {trees.describe(theirs)}"
                 )
         pairs = zip(ours.leaves, others, strict=True)
-        self.metrics = Flat(ours.skeleton, [a + b if is_numeric(a) else a for a, b in pairs])
+        sums = [np.add(a, b, dtype=np.float64) if is_numeric(a) else a for a, b in pairs]
+        self.metrics = Flat(ours.skeleton, sums)
 
     @property
     def loss(self) -> float:
@@ -121,7 +149,8 @@ class LossAccumulator:
         def mean(leaf: Any) -> Any:
             if not is_numeric(leaf):
                 return leaf
-            return leaf / self.weight if np.ndim(leaf) else float(leaf) / self.weight
+            value = leaf if self.weight == 1 else leaf / self.weight
+            return value if np.ndim(value) or trees.is_key(value) else value.item()
 
         if self.metrics is None or not self.weight:
             return None

@@ -22,6 +22,8 @@ class Primal:
     Attributes:
         out_layouts: After a trace, those of y and the new states. With an `objective`, y is
             `(total, weight, metrics)`.
+        has_loss: Whether the first array of y is the loss, which a backward pass begins with.
+        shared: How many of the last arguments all microbatches of a stack have in common.
     """
 
     def __init__(
@@ -33,12 +35,16 @@ class Primal:
     ) -> None:
         self.group, self.objective, self.layouts, self._train = group, objective, layouts, train
         self.out_layouts: list[Signature] = []
+        self.has_loss, self.shared = objective is not None, 0
 
     def single(self, *args: Any) -> list[Any]:
         y, states, more = self.group.trace(self.layouts, args, self._train)
         if self.objective is not None:
             y = self.objective.trace(y, *more)
-        parts = [signature.split_traced(tree) for tree in ([y, *states] if self._train else [y])]
+        return self._flat([y, *states] if self._train else [y])
+
+    def _flat(self, results: Sequence[Any]) -> list[Any]:
+        parts = list(map(signature.split_traced, results))
         self.out_layouts = [layout for layout, _ in parts]
         return [array for _, arrays in parts for array in arrays]
 
@@ -46,6 +52,8 @@ class Primal:
         """On `size` microbatches. If they are several, all data but scalars has an axis more."""
         if size == 1:
             return self.single(*args)
-        count = len(self.group.slots)
-        axes = [0 if i >= count and arg.shape else None for i, arg in enumerate(args)]
+        data = range(len(self.group.slots), len(args) - self.shared)
+        axes = [0 if i in data and arg.shape else None for i, arg in enumerate(args)]
+        if 0 not in axes:  # `vmap` needs something to map
+            return jax.vmap(lambda: self.single(*args), axis_size=size)()
         return jax.vmap(self.single, tuple(axes), axis_size=size)(*args)

@@ -156,9 +156,12 @@ def awaited(results: list[jax.Array]) -> list[jax.Array]:
 
 
 class SignatureCache(Generic[T]):
-    """What was traced for recent signatures. It is bounded, since each holds machine code."""
+    """What was traced for recent signatures. It is bounded, since each holds machine code.
 
-    def __init__(self, context: CompileContext, where: str) -> None:
+    With `where`, too many signatures get a warning that names it.
+    """
+
+    def __init__(self, context: CompileContext, where: str | None = None) -> None:
         self._context, self._where = context, where
         self._entries: Recent[Hashable, T] = Recent(_SIGNATURES_KEPT)
         self._misses = 0
@@ -169,5 +172,6 @@ class SignatureCache(Generic[T]):
         with self._context.compiling(), self._context.placement.tracing():
             entry = self._entries[key] = trace()
         self._misses += 1
-        self._context.on_new_signature(self._where, self._misses)
+        if self._where is not None:
+            self._context.on_new_signature(self._where, self._misses)
         return entry

@@ -45,6 +45,10 @@ class Call(NamedTuple):
     """How many microbatches the input holds."""
     in_flight: InFlight | None = None
     """If given, a training chunk's programs are not awaited one by one."""
+    differentiate: bool = True
+    """False for a training pass that no backward pass follows."""
+    prelude: bool = True
+    """False if the input has already been through the plain layers."""
 
     def launch(self, program: Program, args: Sequence[Any]) -> list[Any]:
         return program(args) if self.dry_run is None else self.dry_run.launch(program, args)
@@ -116,7 +120,11 @@ class LayerGroup:
         return [self.context.placement.abstract(shape) for shape in shapes]
 
     def trace(
-        self, layouts: Sequence[Signature], args: Sequence[Any], train: bool
+        self,
+        layouts: Sequence[Signature],
+        args: Sequence[Any],
+        train: bool,
+        only: Sequence[LoadedLayer] | None = None,
     ) -> tuple[Any, list[Any], list[Any]]:
         """Apply the layers to `parameters() + inputs()`. Gives y, the new states, and `more`."""
         source = iter(args)
@@ -124,7 +132,7 @@ class LayerGroup:
         x, *rest = [trees.unflatten(layout.fill(source)) for layout in layouts]
         states = {index: rest.pop(0) for index in self.stateful}
         key = rest.pop(0) if self.wants_key else None
-        for loaded in self.layers:
+        for loaded in self.layers if only is None else only:
             x, state = loaded.trace(arrays, x, states.get(loaded.index), key, train)
             if loaded.has_state:
                 states[loaded.index] = state

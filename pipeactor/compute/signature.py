@@ -56,6 +56,9 @@ class Signature(NamedTuple):
         arrays = (entry for entry in self.entries if type(entry) is tuple)
         return [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in arrays]
 
+    def abstract(self) -> list[Abstract]:
+        return [Abstract(*entry) for entry in self.entries if type(entry) is tuple]
+
     def unstacked(self) -> Signature:
         """That of one microbatch in a stack. A scalar is common to all of them."""
         entries = (e if type(e) is not tuple else (e[0][1:], *e[1:]) for e in self.entries)

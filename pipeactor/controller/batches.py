@@ -1,17 +1,22 @@
-"""Cutting a batch into microbatches."""
+"""A step's batch: checking it, and cutting it into microbatches as it is."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from pipeactor.compute.objective import WHOLE_BATCH, Share
+from pipeactor.compute.signature import Abstract
 from pipeactor.controller import batch_axes, uncut
 from pipeactor.core import trees
 from pipeactor.core.trees import Flat
+from pipeactor.protocol.messages import Split
+
+_USUAL_MICROBATCHES = 8
 
 
 class Microbatches:
@@ -33,32 +38,133 @@ class Microbatches:
 
 
 class Batch(NamedTuple):
-    """A batch that has been cut, by microbatch. A share is a part of all rows, if known."""
+    """Microbatches that the layers see as they are. Microbatch i begins at the row `bounds[i]`."""
 
     inputs: Sequence[Any]
     targets: Sequence[Any]
-    shares: Sequence[float | None]
+    shares: Sequence[Share]
+    bounds: Sequence[int] = ()
 
 
-def cut(x: Any, targets: Any, count: int, axes: tuple[Any, Any] = (0, 0)) -> Batch:
-    """Cut a batch into at most `count` microbatches. `axes` are those of `x` and of `targets`."""
-    if isinstance(x, Microbatches) or isinstance(targets, Microbatches):
-        return _given(x, targets, axes)
-    arguments = _Argument("x", x, axes[0]), _Argument("targets", targets, axes[1])
-    rows = _common_rows(arguments)
-    if not rows:
-        for argument in arguments:
-            argument.check_uncut(None)
-        reason = "have no array with an axis 0 to cut" if rows is None else "have 0 rows"
-        if rows is None and axes != (0, 0):
-            reason = "have no array that batch_axes gives an axis to cut"
-        raise ValueError(f"the batch is empty: x and targets {reason}")
-    spans = [span for span in even_spans(rows, count) if span.stop > span.start]
-    if len(spans) > 1:
-        for argument in arguments:
-            argument.check_uncut(rows)
-    inputs, labels = (argument.split(spans) for argument in arguments)
-    return Batch(inputs, labels, [(span.stop - span.start) / rows for span in spans])
+class Routed(NamedTuple):
+    """Microbatches for the ranks: each one's `inputs` by chunk.
+
+    After a survey, `wholes` has the arrays that go whole, by chunk or `CALLER` for the targets, and
+    `layout` keeps the survey alive.
+    """
+
+    inputs: Sequence[Mapping[int, Any]]
+    targets: Sequence[Any]
+    shares: Sequence[Share]
+    wholes: Mapping[int, list[Any]] = {}
+    split: Split | None = None
+    layout: object = None
+
+
+class Splitting(NamedTuple):
+    """A trainer's options for splitting its batches. `axes` are those of x and of the targets."""
+
+    microbatches: int | None = None
+    axes: tuple[Any, Any] = (0, 0)
+    per_microbatch: bool = False
+
+    def count(self, replicas: int) -> int:
+        return (self.microbatches or _USUAL_MICROBATCHES) * replicas
+
+    def batch(self, x: Any, targets: Any) -> Whole:
+        return Whole(x, targets, self.axes).check()
+
+
+class Whole:
+    """The arguments of a step.
+
+    Attributes:
+        given: The microbatches, if the user has made them.
+        is_sure: Whether `batch_axes` has said where the rows are.
+    """
+
+    def __init__(self, x: Any, targets: Any, axes: tuple[Any, Any] = (0, 0)) -> None:
+        self.x, self.targets, self._axes, self.is_sure = x, targets, axes, axes != (0, 0)
+        self.given: Batch | None = None
+        if isinstance(x, Microbatches) or isinstance(targets, Microbatches):
+            self.given = _given(x, targets, axes)
+            return
+        self._arguments = _Argument("x", x, axes[0]), _Argument("targets", targets, axes[1])
+
+    def check(self) -> Whole:
+        """Raise unless it has rows, and all of them where they can be found."""
+        if self.given is not None:
+            return self
+        lengths = _lengths(*self._arguments)
+        if self.is_sure:
+            _common_rows(self._arguments)
+        for argument, rows in itertools.product(self._arguments, lengths - {0, 1}):
+            argument.refuse_hidden_rows(rows)
+        if not any(lengths):
+            for argument in self._arguments:
+                argument.refuse_hidden_rows(None)
+            reason = "have 0 rows" if lengths else "have no array with an axis 0 to cut"
+            if not lengths and self.is_sure:
+                reason = "have no array that batch_axes gives an axis to cut"
+            raise ValueError(f"the batch is empty: x and targets {reason}")
+        return self
+
+    def copied(self, copy: Callable[[Any], Any]) -> Whole:
+        def each(value: Any) -> Any:
+            if isinstance(value, Microbatches):
+                return Microbatches(map(copy, value.pieces))
+            return copy(value)
+
+        return Whole(each(self.x), each(self.targets), self._axes)
+
+    def with_input(self, x: Any) -> Whole:
+        return Whole(x, self.targets, (0, self._axes[1]))
+
+    def as_one(self) -> Batch:
+        return Batch([self.x], [self.targets], [WHOLE_BATCH])
+
+    def cut(self, count: int) -> Batch:
+        """For layers that see one microbatch at a time. Targets with other lengths go whole."""
+        x, targets = self._arguments
+        rows = _common_rows([x]) if x.lengths else _common_rows([targets])
+        if rows == 0:
+            raise ValueError("the batch is empty: x has 0 rows")
+        edges = bounds(rows := rows or 1, count)
+        if len(edges) > 2:
+            x.warn_of_lists(rows)
+        spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        shares = [(span.stop - span.start) / rows for span in spans]
+        return Batch(x.split(spans, rows), targets.split(spans, rows), shares, edges)
+
+    def on_host(self) -> tuple[Any, Any, dict[int, int]]:
+        """x and the targets in JAX's dtypes, and by the id of an array, its axis of rows."""
+        made, axes = [], {}
+        for argument in self._arguments:
+            leaves = list(argument.flat.leaves)
+            for index in argument.lengths:
+                leaf = _on_host(leaves[index])
+                is_plain = type(leaf) is np.ndarray and trees.is_numeric(leaf)
+                leaves[index] = leaf = trees.narrowed(leaf) if is_plain else leaf
+                axes[id(leaf)] = argument.axes[index] % leaf.ndim
+            made.append(trees.unflatten(Flat(argument.flat.skeleton, leaves)))
+        return made[0], made[1], axes
+
+    def explain_failure(self, error: Exception) -> None:
+        """For a batch that cannot be traced: raise the likely cause, if its leaves disagree."""
+        try:
+            _common_rows(self._arguments)
+        except ValueError as disagreement:
+            raise ValueError(f"{disagreement}. As it is, {error}") from error
+
+
+def zeros(shapes: Flat) -> Any:
+    leaves = [np.zeros(a.shape, a.dtype) if type(a) is Abstract else a for a in shapes.leaves]
+    return trees.unflatten(Flat(shapes.skeleton, leaves))
+
+
+def bounds(rows: int, count: int) -> list[int]:
+    """Where `numpy.array_split` would cut, without empty parts."""
+    return [0, *(span.stop for span in even_spans(rows, count) if span.stop > span.start)]
 
 
 def even_spans(length: int, count: int) -> list[slice]:
@@ -88,22 +194,25 @@ class _Argument:
     def place(self, index: int) -> str:
         return self.name + trees.paths(self.flat)[index]
 
-    def split(self, spans: Sequence[slice]) -> list[Any]:
+    def split(self, spans: Sequence[slice], rows: int) -> list[Any]:
         columns = [[leaf] * len(spans) for leaf in self.flat.leaves]
-        for index in self.lengths:
+        for index in (i for i, length in self.lengths.items() if length == rows):
             leaf = _on_host(self.flat.leaves[index])
             before = (slice(None),) * (self.axes[index] % leaf.ndim)
             columns[index] = [leaf[(*before, span)] for span in spans]
         skeleton = self.flat.skeleton
         return [trees.unflatten(Flat(skeleton, [c[i] for c in columns])) for i in range(len(spans))]
 
-    def check_uncut(self, rows: int | None) -> None:
-        value, flat = self.value, self.flat
-        if None in self.axes:  # these are meant to go whole, so an array stands in for them
-            pairs = zip(flat.leaves, self.axes, strict=True)
-            flat = Flat(flat.skeleton, [np.empty(1) if axis is None else a for a, axis in pairs])
-            value = trees.unflatten(flat)
-        uncut.check(self.name, value, flat, rows)
+    def refuse_hidden_rows(self, rows: int | None) -> None:
+        uncut.refuse_hidden_rows(self.name, self._to_cut(), rows)
+
+    def warn_of_lists(self, rows: int) -> None:
+        uncut.warn_of_lists(self.name, trees.unflatten(self._to_cut()), rows)
+
+    def _to_cut(self) -> Flat:
+        """An array stands in for each leaf that is meant to go whole."""
+        pairs = zip(self.flat.leaves, self.axes, strict=True)
+        return Flat(self.flat.skeleton, [np.empty(1) if axis is None else a for a, axis in pairs])
 
 
 def _on_host(leaf: Any) -> Any:
@@ -148,7 +257,7 @@ def _microbatches(name: str, value: Any, count: int, axes: Any) -> Sequence[_Arg
         if whole.lengths:
             raise TypeError(f"give both x and targets as Microbatches, or neither; {name} is not")
         if count > 1:
-            whole.check_uncut(None)
+            whole.refuse_hidden_rows(None)
         return [whole] * count
     if len(value) != count:
         raise ValueError(f"x has {count} Microbatches, but targets has {len(value)}")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from pipeactor.controller import transactions
-from pipeactor.controller.batches import Batch
 from pipeactor.controller.deployment import Deployment
 from pipeactor.errors import CheckpointError, PipelineError, StageError
 from pipeactor.protocol import messages as m
@@ -28,13 +27,9 @@ class Change(NamedTuple):
     steps: int = 0
 
 
-def step(
-    deployment: Deployment, number: int, batch: Batch, args: Mapping[str, Any], nbytes: int
-) -> Change:
+def step(run: Callable[[], Awaitable[list[Any]]], number: int, nbytes: int) -> Change:
     async def attempt() -> None:
-        by_rank = deployment.by_rank(batch, train=True)
-        stack = await deployment.stacks.choose(by_rank)
-        (result,) = await transactions.step(deployment.driver, "step", number, by_rank, stack, args)
+        (result,) = await run()
         if reason := result["skip_reason"]:
             raise _SkippedError(
                 f"step {number + 1} was applied, but is skipped when it is replayed: {reason}"

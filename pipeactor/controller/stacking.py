@@ -35,7 +35,7 @@ def join(microbatches: Sequence[Any]) -> tuple[Any, Hashable] | None:
     for column in zip(*(flat.leaves for flat in flats), strict=True):
         leaf = column[0]
         if not getattr(leaf, "ndim", 0):
-            if not all(_same(leaf, other) for other in column):
+            if not all(is_same(leaf, other) for other in column):
                 return None
             leaves.append(leaf)
         elif {(type(a), getattr(a, "shape", ()), getattr(a, "dtype", None)) for a in column} == {
@@ -51,7 +51,7 @@ def join(microbatches: Sequence[Any]) -> tuple[Any, Hashable] | None:
     return trees.unflatten(Flat(first.skeleton, leaves)), layout
 
 
-def _same(one: Any, other: Any) -> bool:
+def is_same(one: Any, other: Any) -> bool:
     if one is other or type(one) is not type(other):
         return one is other
     if isinstance(one, (np.ndarray, np.generic)):

@@ -31,20 +31,23 @@ async def step(
     driver: Driver,
     mode: str,
     number: int,
+    optimizer_args: Mapping[str, Any],
+    draw: int | bytes,
     batches: Sequence[RankBatch],
     stack: int,
-    optimizer_args: Mapping[str, Any],
     on_commit: Callable[[], None] = lambda: None,
-    draw: int | bytes = 0,
 ) -> list[dict[str, Any]]:
-    """The results of the ranks that report one. Rank 0's comes first."""
+    """The results of the ranks that report one, by rank."""
 
     def record(id: int, rank: int) -> m.Step:
-        first, shares, *_ = batches[rank]
-        return m.Step(id, mode, number, first, shares, stack, optimizer_args, draw)
+        own = batches[rank]
+        how = own.split, own.prelude, own.is_whole
+        return m.Step(
+            id, mode, number, own.first_microbatch, own.shares, stack, optimizer_args, draw, *how
+        )
 
     answers = await driver.transaction(record, lambda r: batches[r].payload, lambda _: on_commit())
-    return [answer for answer in answers.values() if answer is not None]
+    return [answer for _, answer in sorted(answers.items()) if answer is not None]
 
 
 async def set_params(

@@ -19,8 +19,8 @@ _PLAIN = (*trees.ARRAYS, *trees.NUMBERS, str, bytes)
 _warn_once = functools.cache(logging.getLogger("pipeactor").warning)
 
 
-def check(name: str, value: Any, flat: Flat, rows: int | None) -> None:
-    """Refuse an object that hides `rows` rows, or any if None, and warn of a list of that many."""
+def refuse_hidden_rows(name: str, flat: Flat, rows: int | None) -> None:
+    """Refuse an object that hides `rows` rows, or any if None."""
     for index, leaf in enumerate(flat.leaves):
         if not isinstance(leaf, _PLAIN) and _hides_rows(leaf, rows):
             raise TypeError(
@@ -28,6 +28,10 @@ def check(name: str, value: Any, flat: Flat, rows: int | None) -> None:
                 "only arrays inside pytrees can be cut into microbatches; convert it with "
                 "numpy.asarray or to a dict, register its class with JAX, or pass Microbatches"
             )
+
+
+def warn_of_lists(name: str, value: Any, rows: int) -> None:
+    """For layers that see one microbatch at a time."""
     for path, items in _lists(name, value):
         if len(items) == rows:
             _warn_once(

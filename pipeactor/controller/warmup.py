@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeactor.controller import batches, stacking
 from pipeactor.controller.deployment import Deployment, RankBatch
@@ -18,25 +18,49 @@ from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
 from pipeactor.transport.codec.payload import UnsendableError, pack_tree
 
+if TYPE_CHECKING:
+    from pipeactor.controller.steps import Steps
+
 logger = logging.getLogger("pipeactor")
+
+_NO_GUESS = (
+    "the loss takes none of the usual targets, so it is left out of the cut, and the first step "
+    "will compile; give example_targets="
+)
 
 
 class Example(NamedTuple):
-    """The user's example. For training, `x` is a whole batch of that many `microbatches`."""
+    """The user's example. For training, `x` is a whole batch, which `splitting` splits."""
 
     x: Any
     targets: Any = None
-    microbatches: int | None = None
-    axes: tuple[Any, Any] = (0, 0)
+    splitting: batches.Splitting | None = None
+    replicas: int = 1
 
-    def batch(self) -> batches.Batch:
-        whole = batches.Batch([self.x], [None], [1.0])
-        if self.microbatches is None or (self.targets is None and not _can_be_cut(self.x)):
-            return whole
-        try:
-            return batches.cut(self.x, self.targets, self.microbatches, self.axes)
-        except (ValueError, TypeError) as error:
-            raise type(error)(f"the example cannot be cut as a step's batch: {error}") from None
+    def whole(self) -> batches.Whole | None:
+        """None unless it is a batch that a step could take."""
+        if self.splitting is None or (self.targets is None and not _can_be_cut(self.x)):
+            return None
+        with _as_a_batch():
+            return self.splitting.batch(self.x, self.targets)
+
+    def first(self, has_plain_layers: bool = False) -> batches.Batch:
+        """What the layers are traced on: all of it or, if they see only that, a microbatch."""
+        if (whole := self.whole()) is None or self.splitting is None:
+            return batches.Batch([self.x], [None], [1.0])
+        batch = whole.given or whole.as_one()
+        if whole.given is None and (has_plain_layers or self.splitting.per_microbatch):
+            with _as_a_batch():
+                batch = whole.cut(self.splitting.count(self.replicas))
+        return batches.Batch(batch.inputs[:1], batch.targets[:1], batch.shares[:1])
+
+
+@contextlib.contextmanager
+def _as_a_batch() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"the example cannot be cut as a step's batch: {error}") from None
 
 
 def _can_be_cut(x: Any) -> bool:
@@ -49,8 +73,11 @@ async def fit(deployment: Deployment, example: Example) -> None:
     driver, stages = deployment.driver, deployment.partition.chunk_stages
     if len(stages) in (1, len(deployment.layers)):
         return
-    first, coords = _first_of(example.batch()), driver.topology.coords
-    data = deployment.by_stage(first, train=deployment.train_config is not None)
+    first, coords = (
+        example.first(not all(each.jit for each in deployment.layers)),
+        driver.topology.coords,
+    )
+    data = deployment.by_stage(deployment.routed(first, deployment.train_config is not None))
     with _sending_the_example():
         answers = await driver.ask(
             lambda id, _: m.Measure(id, deployment.seed, first.shares[0], example.targets is None),
@@ -69,13 +96,13 @@ async def fit(deployment: Deployment, example: Example) -> None:
         raise _misfit(deployment, failure)
 
 
-async def warm_up(deployment: Deployment, example: Example) -> None:
+async def warm_up(deployment: Deployment, example: Example, steps: Steps | None) -> None:
     """Have every rank compile what a first call or step like the example needs."""
-    batch = example.batch()
-    if deployment.train_config is None:
+    batch = example.first(not all(each.jit for each in deployment.layers))
+    if steps is None:
         failure = await _warm_up_call(deployment, example.x, "call")
     else:
-        failure = await _warm_up_step(deployment, batch, example.targets is None)
+        failure = await _warm_up_step(deployment, example, steps)
         x = batch.inputs[0] if isinstance(example.x, batches.Microbatches) else example.x
         if failure is None and (unfit := await _warm_up_call(deployment, x, "call")):
             # A model may well be made for microbatches only.
@@ -102,25 +129,27 @@ async def _warm_up_call(deployment: Deployment, x: Any, mode: str) -> Failure | 
     return _first_failure(await deployment.rehearse(by_rank, m.WarmUp(0, mode, 0, [])))
 
 
-async def _warm_up_step(
-    deployment: Deployment, batch: batches.Batch, guess: bool
-) -> Failure | None:
-    with _sending_the_example():
-        by_rank = deployment.by_rank(batch, train=True)
-    request = m.WarmUp(0, "step", 0, [], guess=guess)
+async def _warm_up_step(deployment: Deployment, example: Example, steps: Steps) -> Failure | None:
+    batch, guess = example.whole(), example.targets is None
+    try:
+        with _sending_the_example():
+            lacks_targets = guess and steps.takes_targets and batch and batch.given is None
+            if lacks_targets and (batch := await steps.guess_targets(example.x)) is None:
+                logger.warning(_NO_GUESS)
+                return None
+            if batch is None:
+                by_rank = deployment.by_rank(example.first(), train=True)
+            else:
+                by_rank = await steps.prepare_example(batch)
+    except StageError as error:
+        return Failure.of(error, 0, deployment.driver.topology)
+    request = m.WarmUp(0, "step", 0, [], guess=guess and (batch is None or bool(batch.given)))
     if await deployment.stacks.choose(by_rank, request) > 1:
         return None
     answers = await deployment.rehearse(by_rank, request)
     if not all(complete for _, complete in answers.values()):
-        logger.warning(
-            "the loss takes none of the usual targets, so it is left out of the cut, and the "
-            "first step will compile; give example_targets="
-        )
+        logger.warning(_NO_GUESS)
     return _first_failure(answers)
-
-
-def _first_of(batch: batches.Batch) -> batches.Batch:
-    return batches.Batch(*(column[:1] for column in batch))
 
 
 @contextlib.contextmanager

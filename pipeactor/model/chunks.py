@@ -11,10 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from pipeactor.compute import remat
 from pipeactor.compute.keys import Keys
 from pipeactor.core import trees
 from pipeactor.core.layer import ModelLayer, Shared
-from pipeactor.model import numpy_work, outline, program
+from pipeactor.model import numpy_work, outline
 from pipeactor.model.assignment import ChunkAssignment
 from pipeactor.model.cut import Cut
 from pipeactor.model.initialization import make_parts
@@ -125,7 +126,7 @@ def _run(
 
     sent = [assignment.sent[edge] for edge in outgoing] or [traced.results]
     written = [traced.writes[value] for value in kept]
-    program.evaluate(assignment.nodes[index], arrays, {*written}.union(*sent))
+    remat.evaluate(assignment.nodes[index], arrays, {*written}.union(*sent))
     results = [[_typed(arrays[value], traced.avals[value]) for value in each] for each in sent]
     if outgoing:
         messages = [message(each, None if i else header) for i, each in enumerate(results)]

@@ -25,6 +25,10 @@ from pipeactor.model.tracing import ModelTrace, Role
 
 logger = logging.getLogger("pipeactor")
 
+OnOperation = Callable[[JaxprEqn], None]
+Again = Callable[[OnOperation | None], Sequence[JaxprEqn]]
+"""Traces the same function anew, and calls back with each operation as it is made."""
+
 
 class LeakError(ValueError):
     def __init__(self) -> None:
@@ -58,6 +62,28 @@ def require_fixed_rules(trace: ModelTrace, again: Callable[..., ModelTrace]) -> 
         raise
     except Exception:  # the loss may not need that gradient; if it does, the stage will say so
         logger.debug("the model's outputs cannot all be differentiated", exc_info=True)
+
+    def eqns(on_operation: OnOperation | None) -> list[JaxprEqn]:
+        return [op.eqn for op in again(on_operation=on_operation).ops]
+
+    if (eqn := first_changing(eqns)) is not None:
+        raise ValueError(
+            f"the custom derivative that is called at "
+            f"{source_info_util.summarize(eqn.source_info)} reads a Python variable that "
+            "changes after that call, as a loop's does. A Model runs the rule after its "
+            "function has returned, so bind the value with functools.partial, or pass it as an "
+            "argument"
+        )
+
+
+def first_unfixed(jaxpr: Any, again: Again) -> JaxprEqn | None:
+    """The first call in `jaxpr` whose rule means something else, now that the trace is over."""
+    calls = list(_with_rules(jaxpr.eqns))
+    return next(filter(_leaks, calls), None) or first_changing(again) if calls else None
+
+
+def first_changing(again: Again) -> JaxprEqn | None:
+    """The first call whose rule differs between the moment of the call and the end of the trace."""
     at_once: list[Any] = []
     outside = settings.current()
 
@@ -67,20 +93,20 @@ def require_fixed_rules(trace: ModelTrace, again: Callable[..., ModelTrace]) -> 
                 at_once.append(_derivative(call))
 
     try:
-        again(on_operation=look)
+        again(look)
     except Exception as error:  # the model itself has been traced, so looking is the cause
         logger.warning("the model's custom derivatives could not be checked: %s", error)
-        return
+        return None
     # JAX remembers a rule's trace, so the late look needs calls of its own.
-    for early, eqn in zip(at_once, _with_rules(op.eqn for op in again().ops), strict=False):
-        if early is not None and early != _derivative(eqn):
-            raise ValueError(
-                f"the custom derivative that is called at "
-                f"{source_info_util.summarize(eqn.source_info)} reads a Python variable that "
-                "changes after that call, as a loop's does. A Model runs the rule after its "
-                "function has returned, so bind the value with functools.partial, or pass it as an "
-                "argument"
-            )
+    pairs = zip(at_once, _with_rules(again(None)), strict=False)
+    return next((eqn for early, eqn in pairs if early and early != _derivative(eqn)), None)
+
+
+def _leaks(eqn: JaxprEqn) -> bool:
+    try:
+        return any(isinstance(each, jax.core.Tracer) for each in _both_passes(eqn).consts)
+    except Exception as error:  # if training needs the rule, the stage will say what is wrong
+        return isinstance(error, jax.errors.UnexpectedTracerError)
 
 
 def _with_rules(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
@@ -91,14 +117,18 @@ def _with_rules(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
 
 def _derivative(eqn: JaxprEqn) -> tuple[str, list[bytes]] | None:
     """What the rule computes now, or None if it cannot be traced by itself."""
-    avals: list[Any] = [var.aval for var in eqn.invars]
-    closed = compat.closed_over_operands(eqn)
-    varied = [i for i, aval in enumerate(avals) if i >= closed and is_inexact(aval)]
     with contextlib.suppress(Exception):
-        traced = _gradient(lambda *args: bind(eqn, *args), avals, varied)
+        traced = _both_passes(eqn)
         constants = [jax.random.key_data(c) if trees.is_key(c) else c for c in traced.consts]
         return re.sub(r"0x[0-9a-f]+", "", str(traced)), [np.asarray(c).tobytes() for c in constants]
     return None
+
+
+def _both_passes(eqn: JaxprEqn) -> Any:
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    closed = compat.closed_over_operands(eqn)
+    varied = [i for i, aval in enumerate(avals) if i >= closed and is_inexact(aval)]
+    return _gradient(lambda *args: bind(eqn, *args), avals, varied)
 
 
 def _gradient(fn: Callable[..., Any], avals: Sequence[Any], varied: Sequence[int]) -> Any:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax.extend.core import JaxprEqn
 
+from pipeactor.compute.remat import Remat
 from pipeactor.compute.slicing import Region, Slicing, propagate
 from pipeactor.compute.slicing.planner import Planner
 from pipeactor.compute.slicing.regions import SliceStep
 from pipeactor.model import work
 from pipeactor.model.layout import Part
 from pipeactor.model.scans import Bounds, Range, Scans
-from pipeactor.model.tracing import Remat, Role, Source
+from pipeactor.model.tracing import Role, Source
 
 
 class Node(NamedTuple):
@@ -114,37 +113,6 @@ class SplitTrace:
         if key not in self._flops:
             self._flops[key] = work.flops(op.eqn)
         return Node(step.run, ins, outs, op.eqn, share * self._flops[key], remats, iterations)
-
-
-def evaluate(
-    nodes: Sequence[Node], arrays: dict[int, Any], wanted: Collection[int], depth: int = 0
-) -> None:
-    """Add the values `wanted` to `arrays`, with the user's checkpoints from `depth` inwards."""
-    last_read = {value: i for i, node in enumerate(nodes) for value in node.ins}
-    end = 0
-    for remats, members in itertools.groupby(nodes, lambda node: node.remats[depth : depth + 1]):
-        group = list(members)
-        end += len(group)
-        if remats:
-            made = (value for node in group for value in node.outs)
-            outs = [value for value in made if value in wanted or last_read.get(value, -1) >= end]
-            _checkpoint(remats[0], group, arrays, outs, depth + 1)
-            continue
-        for node in group:
-            results = node.run(*(arrays[value] for value in node.ins))
-            arrays.update(zip(node.outs, results, strict=True))
-
-
-def _checkpoint(
-    remat: Remat, nodes: Sequence[Node], arrays: dict[int, Any], outs: list[int], depth: int
-) -> None:
-    def body() -> list[Any]:
-        inner = {value: arrays[value] for node in nodes for value in node.ins if value in arrays}
-        evaluate(nodes, inner, set(outs), depth)
-        return [inner[value] for value in outs]
-
-    results = jax.checkpoint(body, policy=remat.policy, prevent_cse=remat.prevent_cse)()
-    arrays.update(zip(outs, results, strict=True))
 
 
 def _taker(span: Any) -> Callable[[Any], list[Any]]:

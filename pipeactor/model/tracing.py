@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn
 
-from pipeactor.compute.graph import REMAT, Graph
 from pipeactor.compute.loaded_layer import LoadedLayer
-from pipeactor.compute.primitives import name_of, params_of
+from pipeactor.compute.remat import Remat, RematGraph
 from pipeactor.compute.signature import Signature, split_traced
 from pipeactor.core import compat, trees
 from pipeactor.core.layer import Layer
@@ -54,15 +53,7 @@ class Function:
     """The positions of the closed-over arrays that had 64 bits, and have 32 on the stages."""
 
 
-class Remat(NamedTuple):
-    """One call of `jax.checkpoint`."""
-
-    number: int
-    policy: Any
-    prevent_cse: bool
-
-
-class ModelTrace(Graph):
+class ModelTrace(RematGraph):
     """The model for one signature, with the bodies of `jit` and `checkpoint` inlined.
 
     Its outputs are the arrays of `result`, and then those of the new state. `on_operation` is
@@ -70,7 +61,6 @@ class ModelTrace(Graph):
 
     Attributes:
         sources: What each input of the graph is.
-        remats: By the id of an operation, the checkpoints around it, from the outermost.
         new_state: The value of each array of the new state, by its position.
     """
 
@@ -95,8 +85,7 @@ class ModelTrace(Graph):
         if function.wants_key:
             key = jax.eval_shape(jax.random.key, 0) if key is None else key
             shapes[Source(Role.KEY, Part(0))] = jax.ShapeDtypeStruct(key.shape, key.dtype)
-        self.remats: dict[int, tuple[Remat, ...]] = {}
-        self._open: tuple[Remat, ...] = ()
+        self.remats = {}
 
         def model(*arrays: Any) -> list[Any]:
             if on_operation is not None:
@@ -125,19 +114,6 @@ class ModelTrace(Graph):
         y, state = loaded.call((), trees.unflatten(x), given.get(Role.STATE), None, self._train)
         self.result, results = split_traced(y)
         return results + (_state_arrays(layouts[Role.STATE], state) if layer.state == () else [])
-
-    def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
-        if name_of(eqn) in REMAT and not (params := params_of(eqn))["differentiated"]:
-            outer, cse = self._open, params["prevent_cse"]
-            prevent = any(cse) if isinstance(cse, tuple) else cse
-            self._open = (*outer, Remat(len(self.avals), params["policy"], prevent))
-            outs = self._add_body(params["jaxpr"], ins)
-            self._open = outer
-            return outs
-        outs = super()._add_eqn(eqn, ins)
-        if eqn.primitive.name not in _INLINED:
-            self.remats[id(self.ops[-1])] = self._open
-        return outs
 
     def add(self, fn: Any, ins: Sequence[int], remats: tuple[Remat, ...]) -> list[int]:
         """Append the operations of `fn(*ins)`, inside these checkpoints."""

@@ -42,13 +42,15 @@ def lower(
     return Plan(schedule.name, partition, tuple(tuple(row(own)) for own in schedule.actions))
 
 
-def plan_forward(partition: Partition) -> Plan:
-    """The plan for one forward pass of one microbatch."""
-    rows = [
-        tuple(Action(Kind.FORWARD, chunk, 0) for chunk in partition.chunks_on(stage))
-        for stage in range(max(partition.chunk_stages) + 1)
-    ]
-    return lower(Schedule("forward", tuple(rows), partition.chunk_stages, 1), partition)
+def plan_in_order(
+    name: str, partition: Partition, actions: Sequence[Action], groups: Groups
+) -> Plan:
+    """The plan for actions that one process could run in this order."""
+    stages = range(max(partition.chunk_stages) + 1)
+    rows = (tuple(a for a in actions if partition.stage_of(a.piece) == stage) for stage in stages)
+    return lower(
+        Schedule(name, tuple(rows), partition.chunk_stages, len(groups)), partition, groups
+    )
 
 
 def plan_visits(partition: Partition, stage: int) -> dict[int, Visit]:

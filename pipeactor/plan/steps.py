@@ -1,10 +1,12 @@
-"""The passes from a partition and a schedule's name to the plan of a training step."""
+"""The passes from a partition and a schedule's name to the plans of a training step."""
 
+import dataclasses
 import functools
 
 from pipeactor.plan.instructions import Plan
-from pipeactor.plan.lower import lower
+from pipeactor.plan.lower import lower, plan_in_order
 from pipeactor.plan.partition import Partition
+from pipeactor.plan.schedules.actions import Action, Kind
 from pipeactor.plan.schedules.catalog import build
 from pipeactor.plan.validate import validate_plan
 
@@ -24,3 +26,21 @@ def plan_step(partition: Partition, schedule: str, microbatches: int, stack: int
     )
     validate_plan(plan)
     return plan
+
+
+@functools.lru_cache(maxsize=128)
+def plan_once(partition: Partition, backward: bool = False, microbatch: int = 0) -> Plan:
+    """One forward pass through all chunks, and maybe one backward pass."""
+    chunks = range(partition.chunks)
+    actions = [Action(Kind.FORWARD, chunk, 0) for chunk in chunks]
+    actions += [Action(Kind.BACKWARD, chunk, 0) for chunk in reversed(chunks) if backward]
+    return plan_in_order("once", partition, actions, [(microbatch,)])
+
+
+@functools.lru_cache(maxsize=128)
+def plan_prelude(partition: Partition, last: int, microbatches: int) -> Plan:
+    """The forward passes of the chunks up to `last`, which sends nothing on."""
+    edges = tuple(edge for edge in partition.edges if edge.target <= last)
+    actions = [Action(Kind.FORWARD, c, i) for i in range(microbatches) for c in range(last + 1)]
+    groups = [(i,) for i in range(microbatches)]
+    return plan_in_order("prelude", dataclasses.replace(partition, edges=edges), actions, groups)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pipeactor.core.failure import Failure
 
-PROTOCOL = 4
+PROTOCOL = 5
 """Raise it with any change below. `Hello` and `Shutdown` must keep their places and fields."""
 
 
@@ -87,7 +87,7 @@ class Measure(NamedTuple):
 
     id: int
     seed: int
-    share: float | None
+    share: float | str | None
     guess: bool
 
 
@@ -119,6 +119,14 @@ class OpenPool(NamedTuple):
     path: str
 
 
+class Split(NamedTuple):
+    """How a batch that has had this `survey` is split. Microbatch i begins at row `bounds[i]`."""
+
+    survey: int
+    bounds: list[int]
+    two_phases: bool
+
+
 class WarmUp(NamedTuple):
     """Compile for the example or, with `first_step`, for the batch that is about to run.
 
@@ -129,10 +137,27 @@ class WarmUp(NamedTuple):
     id: int
     mode: str
     first_microbatch: int
-    shares: list[float | None]
+    shares: list[Any]
     first_step: bool = False
     guess: bool = False
     stack: int = 1
+    split: Split | None = None
+    prelude: str = "with"
+
+
+class Survey(NamedTuple):
+    """Trace a step on the shapes of a whole batch, and find out how that can be split.
+
+    The ranks keep what they find under `number`, and forget earlier surveys that are not in `keep`.
+    With `guess`, they only look for targets that the loss would take.
+    """
+
+    id: int
+    number: int
+    keep: list[int]
+    terms: tuple[Any, ...]
+    first_step: bool
+    guess: bool = False
 
 
 class Infer(NamedTuple):
@@ -221,17 +246,23 @@ class Step(NamedTuple):
     """Run a batch, as a "step", for its "grad", or to "evaluate".
 
     `shares` divide its rows among the microbatches, of which each program takes `stack`. An
-    evaluation's `draw` is its number, or the user's key, packed.
+    evaluation's `draw` is its number, or the user's key, packed. Without a `split`, the layers and
+    the loss run on each microbatch as they are. The step runs "with" the `prelude` of plain layers,
+    or "only" that, or comes "after" such a request.
     """
 
     id: int
     mode: str
     step: int
     first_microbatch: int
-    shares: list[float | None]
+    shares: list[Any]
     stack: int = 1
     optimizer_args: Mapping[str, Any] = {}
     draw: int | bytes = 0
+    split: Split | None = None
+    prelude: str = "with"
+    is_whole: bool = False
+    """Whether the batch is one microbatch, which the first replica has."""
 
 
 class SetParams(NamedTuple):
@@ -336,6 +367,7 @@ RECORDS: tuple[type[Any], ...] = (
     *(Reserve, Setup, Spawn, Measure, Load, Finalize, OpenPool, WarmUp, Infer, Release, Params),
     *(Remove, Inspect, Trace, Flush, Step, Save, Restore, Abort, Decision, Returned, BarrierSignal),
     *(Done, Failed, Lost, Stuck, Output, Rejoin, SetParams, FetchOptimizer, AwaitSave, Publish),
+    Survey,
 )
 TRANSACTIONS = (Step, SetParams, Save, Restore)
 TIMELESS = (Hello, Shutdown, Rejoin, Connect, Move, BarrierSignal, Output)

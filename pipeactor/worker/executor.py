@@ -16,7 +16,7 @@ from pipeactor.core import trees
 from pipeactor.core.failure import Failure
 from pipeactor.core.trees import Flat
 from pipeactor.plan.instructions import Plan, Recv, Run, Send
-from pipeactor.plan.partition import Edge
+from pipeactor.plan.partition import Edge, Partition
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.mailbox import AbortedError
 from pipeactor.worker.session import Session
@@ -28,7 +28,7 @@ RunPass = Callable[[Run, list[Flat]], Sequence[Flat]]
 
 
 class Executor:
-    """Runs one plan on one rank.
+    """Runs the plans of one request on one rank.
 
     Args:
         plain: The chunks that begin with a plain layer, which must get arrays as they were sent.
@@ -38,37 +38,40 @@ class Executor:
 
     Attributes:
         targets: By an instruction's first microbatch, if the caller has sent any here.
+        wholes: The arrays that the caller has sent whole, by chunk, or `CALLER` for the targets.
         draining: Whether this rank or another has failed. If this one has, `failure` says how.
     """
 
     def __init__(
         self,
         session: Session,
-        plan: Plan,
         plain: Collection[int],
         *,
         borrow: bool = True,
         in_flight: InFlight | None = None,
     ) -> None:
-        self._session, self._plan, self._plain, self._borrow = session, plan, plain, borrow
+        self._session, self._plain, self._borrow = session, plain, borrow
         self.in_flight = in_flight
         self._trees: dict[tuple[Edge, int], Flat] = {}
         self.targets: dict[int, Flat] = {}
+        self.wholes: dict[int, list[Any]] = {}
+        self._given: dict[tuple[Edge, int], Flat] = {}
         self.failure: Failure | None = None
         self.draining = False
         self._sender: ThreadPoolExecutor | None = None
         self._sends: list[Future[None]] = []
 
-    def load(self, batch: Payload, stack: int = 1) -> None:
+    def load(self, batch: Payload, partition: Partition, stack: int = 1) -> None:
         """Take the caller's trees: those of each edge to this stage, and then any targets.
 
         Each is a list by microbatch or, if the batch gives their count, one tree that has them all.
         """
         session = self._session
-        edges = self._plan.partition.inputs_on(session.stage)
+        edges = partition.inputs_on(session.stage)
         try:
             for_jit = not any(edge.target in self._plain for edge in edges)
-            count, columns = trees.unflatten(session.comm.unpack(batch, for_jit=for_jit))
+            count, columns, *wholes = trees.unflatten(session.comm.unpack(batch, for_jit=for_jit))
+            self.wholes = dict(*wholes)
             for number, column in enumerate(columns):
                 flats = (
                     _stacks(column, count, stack)
@@ -78,16 +81,23 @@ class Executor:
                 if number == len(edges):
                     self.targets = flats
                 else:
-                    self._trees |= {(edges[number], first): x for first, x in flats.items()}
+                    self._given |= {(edges[number], first): x for first, x in flats.items()}
         except Exception as error:
             self.fail(error)
+        self.deal()
 
-    def run(self, run_pass: RunPass) -> None:
+    def deal(self) -> None:
+        """Put the caller's trees where a plan reads them, once more."""
+        self._trees |= self._given
+
+    def run(self, plan: Plan, run_pass: RunPass, *, spans: bool = True) -> None:
+        """With `spans`, each pass is recorded as one of a microbatch."""
         if self.in_flight is None:
-            self._interpret(run_pass)
+            self._interpret(plan, run_pass, spans)
             return
         with ThreadPoolExecutor(1, "pipeactor-sender") as self._sender:
-            self._interpret(run_pass)
+            self._interpret(plan, run_pass, spans)
+        self._sender = None
         for finish in (self.in_flight.wait, *(send.result for send in self._sends)):
             self.attempt(finish)
 
@@ -115,23 +125,27 @@ class Executor:
         self.failure, self.draining = self.failure or failure, True
         self._trees.clear()
 
-    def _interpret(self, run_pass: RunPass) -> None:
-        for each in self._plan.instructions[self._session.stage]:
+    def _interpret(self, plan: Plan, run_pass: RunPass, spans: bool) -> None:
+        for each in plan.instructions[self._session.stage]:
             if isinstance(each, Recv):
                 self._receive(each)
             elif isinstance(each, Send):
                 tree = self._trees.pop((each.edge, each.microbatches[0]), None)
                 self.send_later(self._send, each, tree)
             elif not self.draining:
-                self.attempt(self._run, each, run_pass)
+                self.attempt(self._record if spans else self._run, each, run_pass)
 
-    def _run(self, run: Run, run_pass: RunPass) -> None:
-        session, held, first = self._session, self._trees, run.microbatches[0]
-        with session.recorder.span(run.kind.value, piece=run.chunk, microbatch=first) as span:
+    def _record(self, run: Run, run_pass: RunPass) -> None:
+        recorder, first = self._session.recorder, run.microbatches[0]
+        with recorder.span(run.kind.value, piece=run.chunk, microbatch=first) as span:
             if len(run.microbatches) > 1:
                 span.detail["stack"] = len(run.microbatches)
-            session.check_aborted()
-            written = run_pass(run, [held.pop((edge, first)) for edge in run.reads])
+            self._run(run, run_pass)
+
+    def _run(self, run: Run, run_pass: RunPass) -> None:
+        held, first = self._trees, run.microbatches[0]
+        self._session.check_aborted()
+        written = run_pass(run, [held.pop((edge, first)) for edge in run.reads])
         for edge, tree in zip(run.writes, written, strict=True):
             held[edge, first] = tree
 

@@ -62,6 +62,7 @@ class Handlers:
             m.Load: self._load,
             m.Finalize: self._finalize,
             m.WarmUp: lambda *job: warmup.warm_up(self._model, self._training, *job),
+            m.Survey: self._survey,
             m.Params: self._params,
             m.FetchOptimizer: self._optimizer_state,
             m.AwaitSave: self._writer.report,
@@ -160,6 +161,10 @@ class Handlers:
             else:
                 self._training.init_optimizer(session)
         return done(request)
+
+    def _survey(self, session: Session, request: m.Survey, payload: Payload) -> Outgoing:
+        assert self._training is not None
+        return self._training.surveys.run(session, request, payload)
 
     def _params(self, session: Session, request: m.Params, _: Any) -> Outgoing:
         weights = self._model.weights

@@ -74,7 +74,7 @@ class Passes:
     def __call__(self, run: Run, inputs: list[Flat]) -> list[Flat]:
         chunk, index = self._chunks[run.chunk], run.microbatches[0]
         if run.kind is Kind.FORWARD:
-            return self._forward(run, index, chunk, inputs)
+            return self._forward(run, index, inputs)
         split = run.kind is Kind.INPUT_GRAD
         saved = self._saved[run.chunk, index] if split else self._saved.pop((run.chunk, index))
         if run.kind is not Kind.WEIGHT_GRAD:
@@ -83,10 +83,8 @@ class Passes:
             chunk.weight_gradient(saved.microbatch)
         return []
 
-    def _forward(
-        self, run: Run, index: int, chunk: TrainingChunk, inputs: list[Flat]
-    ) -> list[Flat]:
-        step, call = self._step, self._call
+    def _forward(self, run: Run, index: int, inputs: list[Flat]) -> list[Flat]:
+        call = self._call
         bits = [
             x.leaves.pop() if e.source != CALLER else 0
             for e, x in zip(run.reads, inputs, strict=True)
@@ -94,21 +92,28 @@ class Passes:
         starts = _starts(inputs)
         x, active = trees.join(inputs), _positions(sum(map(int.__lshift__, bits, starts)))
         starts = starts[run.reads[0].source == CALLER :]  # the caller takes no gradient
-        if chunk.wants_key:
-            call = call._replace(key=self._key(step.first_microbatch + index))
+        if self._chunks[run.chunk].wants_key:
+            call = call._replace(key=self._key(self._step.first_microbatch + index))
         on_ready = self._on_ready.get((run.chunk, index))
+        outputs, microbatch = self._apply(run, x, active, call, on_ready)
+        *output_starts, end = _starts([*outputs, x])
+        self._saved[run.chunk, index] = _Saved(microbatch, starts, output_starts)
+        wanted = tuple(i for i in microbatch.active if i < end) if microbatch else ()
+        pairs = zip(outputs, _by_edge(wanted, output_starts), strict=True)
+        return [Flat(y.skeleton, [*y.leaves, bits]) for y, bits in pairs]
+
+    def _apply(
+        self, run: Run, x: Flat, active: tuple[int, ...], call: Call, on_ready: OnReady | None
+    ) -> tuple[list[Flat], Microbatch | None]:
+        """Run the chunk forward. Gives a tree for each edge out of it."""
+        chunk, index = self._chunks[run.chunk], run.microbatches[0]
         if run.writes:
             y, microbatch = chunk.forward(x, active, call, None, None, on_ready)
-            outputs = trees.separate(y, len(run.writes))
-            saved = self._saved[run.chunk, index] = _Saved(microbatch, starts, _starts(outputs))
-            wanted = _by_edge(microbatch.active if microbatch else (), saved.output_starts)
-            pairs = zip(outputs, wanted, strict=True)
-            return [Flat(y.skeleton, [*y.leaves, bits]) for y, bits in pairs]
-        targets = self._targets[index], step.shares[index]
+            return trees.separate(y, len(run.writes)), microbatch
+        targets = self._targets[index], self._step.shares[index]
         y, microbatch = chunk.forward(
             x, active, call, targets, run.fused and run.fused is Kind.INPUT_GRAD, on_ready
         )
-        self._saved[run.chunk, index] = _Saved(microbatch, starts, [])
         if run.fused is not None and microbatch is not None:
             self._recorder.open[-1].detail["fused"] = True
         if call.dry_run is None:
@@ -116,15 +121,14 @@ class Passes:
             self._unread_bytes += sum(getattr(leaf, "nbytes", 0) for leaf in y.leaves[2:])
             if self._unread_bytes > _UNREAD_BYTES:
                 self.read_losses()
-        return []
+        return [], microbatch
 
     def _key(self, microbatch: int) -> jax.Array:
-        step, stack = self._step, self._call.stack
-        if step.mode == "evaluate":
-            return self._keys.for_evaluation(step.step, step.draw, microbatch)
-        if stack == 1:
-            return self._keys.for_microbatch(step.step, microbatch)
-        return self._keys.for_stack(step.step, microbatch, stack)
+        return key_for(self._keys, self._step, microbatch, self._call.stack)
+
+    def _seeds(self, run: Run, microbatch: Microbatch) -> Gradients:
+        """The gradients of what the forward pass made besides the trees of its edges."""
+        return {}
 
     def _backward(
         self, run: Run, chunk: TrainingChunk, inputs: list[Flat], saved: _Saved
@@ -135,6 +139,7 @@ class Passes:
             if len(leaves) - 1 > leaves[-1].bit_count():
                 gradients[WEIGHT] = leaves[-2]
         if saved.microbatch is not None:
+            gradients |= self._seeds(run, saved.microbatch)
             gradients = chunk.backward(saved.microbatch, gradients, run.kind is Kind.INPUT_GRAD)
         else:
             gradients = {}
@@ -144,6 +149,17 @@ class Passes:
             _listed([*map(gradients.__getitem__, _positions(bits << start)), *flag[:bits], bits])
             for start, bits in zip(starts, _by_edge(positions, starts), strict=True)
         ]
+
+
+def key_for(
+    keys: Keys, step: Step, microbatch: int, stack: int = 1, same: bool = False
+) -> jax.Array:
+    """For a stack, a key for each microbatch from this one on, or the `same` for all."""
+    if step.mode == "evaluate":
+        return keys.for_evaluation(step.step, step.draw, microbatch)
+    if stack == 1:
+        return keys.for_microbatch(step.step, microbatch)
+    return keys.for_stack(step.step, [microbatch + (0 if same else i) for i in range(stack)])
 
 
 def _listed(leaves: list[Any]) -> Flat:

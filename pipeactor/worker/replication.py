@@ -45,15 +45,22 @@ def _assembled(parts: Any, like: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
 
-def merge_states(team: Team, states: Mapping[int, Flat], weights: Weights) -> dict[int, Flat]:
-    """Floating state is averaged. The rest is replica 0's. Dicts may differ in their order."""
+def merge_states(
+    team: Team, states: Mapping[int, Flat], weights: Weights, averaged: Collection[int]
+) -> dict[int, Flat]:
+    """The floating state of the layers `averaged` is that. The rest is replica 0's.
+
+    Dicts may differ in their order.
+    """
     places = {index: [(index, path) for path in trees.paths(s)] for index, s in states.items()}
     ours = {
         place: weights.placement.local(leaf)
         for index, state in states.items()
         for place, leaf in zip(places[index], state.leaves, strict=True)
     }
-    floating = {place: leaf for place, leaf in ours.items() if _is_floating(leaf)}
+    floating = {
+        place: leaf for place, leaf in ours.items() if place[0] in averaged and _is_floating(leaf)
+    }
     rest = {place: leaf for place, leaf in ours.items() if place not in floating}
     means = complete(reduction.all_reduce(team, floating, "mean"))
     outlines = {index: (state.skeleton, places[index]) for index, state in states.items()}

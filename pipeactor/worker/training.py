@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import logging
@@ -14,26 +15,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor.compute import buckets, dispatch, memory
-from pipeactor.compute.chunk import TrainingChunk
+from pipeactor.compute.chunk import OnReady, TrainingChunk
 from pipeactor.compute.objective import LossAccumulator, Objective
 from pipeactor.compute.programs import DryRun, Program
 from pipeactor.compute.segments import Call, Update
+from pipeactor.core import trees
 from pipeactor.core.failure import Failure, blame
 from pipeactor.core.layouts import stays_on_device
 from pipeactor.core.trees import Flat
 from pipeactor.model.trained import trained_leaves
-from pipeactor.plan.steps import plan_step
+from pipeactor.plan.instructions import Run
+from pipeactor.plan.steps import plan_prelude, plan_step
 from pipeactor.protocol.messages import Step
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.collectives.agreement import Vote
+from pipeactor.transport.mailbox import AbortedError
 from pipeactor.worker import replication, ties
 from pipeactor.worker.executor import Executor
 from pipeactor.worker.optimizer_state import OptimizerState
-from pipeactor.worker.passes import Passes
+from pipeactor.worker.passes import Passes, key_for
 from pipeactor.worker.reducer import Reducer
 from pipeactor.worker.replacement import Replacement, put_in_place
 from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
+from pipeactor.worker.surveys import StaleSurveyError, Surveys
+from pipeactor.worker.whole_batch import WholeBatch
 
 logger = logging.getLogger("pipeactor")
 
@@ -88,6 +94,9 @@ class Training:
         self._ties = [name for name, (first, *_) in catalog.ties.items() if first.trainable]
         replicas = session.topology.replicas
         self._on_device = replicas > 1 and stays_on_device(weights.placement.device)
+        plain = (index for index, entry in enumerate(catalog.entries) if not entry.jit)
+        self._first_jitted = max(plain, default=-1) + 1
+        self._prelude_states: dict[int, Flat] = {}
         self.chunks = {
             chunk: TrainingChunk(
                 layers,
@@ -96,9 +105,11 @@ class Training:
                 config.objective if chunk == last else None,
                 self._grad_accumulators,
                 buckets.BUCKET_BYTES if self._on_device else None,
+                self._first_jitted,
             )
             for chunk, layers in model.layers.items()
         }
+        self.surveys = Surveys(model, self.chunks, config.objective)
         # Shards launch in lockstep, and a plain layer reads its input at once.
         self._dispatch_ahead = (
             dispatch.is_ahead(weights.placement)
@@ -188,30 +199,79 @@ class Training:
         plan = plan_step(model.partition, self.config.schedule, len(step.shares), step.stack)
         # A trace's spans have to cover the device's work.
         ahead = self._dispatch_ahead and dry_run is None and session.recorder.on_span is None
-        in_flight = dispatch.InFlight() if ahead else None
-        executor = Executor(session, plan, model.plain_chunks, in_flight=in_flight)
-        executor.load(batch, step.stack)
+        executor = Executor(
+            session, model.plain_chunks, in_flight=dispatch.InFlight() if ahead else None
+        )
+        executor.load(batch, model.partition, step.stack)
         if train:
             executor.attempt(self._zero_missing_accumulators)
-        update = Update.REPLACE if train else Update.DROP
-        call = Call(dict(model.weights.states), None, train, update, dry_run, step.stack, in_flight)
-        on_ready = self._reducer.begin(session, step, executor, plan, self.chunks) if train else {}
-        passes = Passes(
-            chunks or self.chunks,
-            model.keys,
-            call,
-            step,
-            executor.targets,
-            session.recorder,
-            on_ready,
-        )
+        call = self.call_for(step)._replace(dry_run=dry_run, in_flight=executor.in_flight)
+
+        def begin() -> dict[tuple[int, int], OnReady]:
+            return self._reducer.begin(session, step, executor, plan, self.chunks) if train else {}
+
         try:
-            executor.run(passes)
+            if step.split is not None:
+                whole = self.whole_batch(session, step, call, executor)
+                whole.run(plan, begin)
+                losses: LossAccumulator | None = whole.losses
+            else:
+                arguments = model.keys, call, step, executor.targets, session.recorder, begin()
+                executor.run(plan, passes := Passes(chunks or self.chunks, *arguments))
+                losses = None if executor.draining else executor.attempt(passes.read_losses)
         finally:
             for chunk in self.chunks.values():
                 chunk.end_step()
-        losses = None if executor.draining else executor.attempt(passes.read_losses)
-        return Outcome(losses, executor.failure, call.states)
+        return Outcome(None if executor.draining else losses, executor.failure, call.states)
+
+    def call_for(self, step: Step) -> Call:
+        train, states = step.mode != "evaluate", dict(self._model.weights.states)
+        if step.prelude == "after":
+            states |= self._prelude_states
+        update = Update.REPLACE if train else Update.DROP
+        return Call(states, None, train, update, stack=step.stack, prelude=step.prelude == "with")
+
+    def whole_batch(
+        self, session: Session, step: Step, call: Call, executor: Executor
+    ) -> WholeBatch:
+        assert step.split is not None
+        surveyed = self.surveys.kept[step.split[0]]
+        if surveyed.states != self.surveys.state_types():
+            executor.fail(StaleSurveyError())
+        parts = self._model, self.chunks, self.config.objective
+        return WholeBatch(session, *parts, surveyed, step, call, executor)
+
+    def run_prelude(self, session: Session, step: Step, batch: Payload) -> list[Any]:
+        """Gives each microbatch's result, on the stage of the last plain layer."""
+        model, call, results = self._model, self.call_for(step), []
+        last = bisect.bisect_left(model.partition.bounds, self._first_jitted) - 1
+
+        def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
+            chunk, index = self.chunks[run.chunk], step.first_microbatch + run.microbatches[0]
+            key = key_for(model.keys, step, index) if chunk.wants_key else None
+            y = chunk.prelude(inputs[0], call._replace(key=key))
+            results.extend([] if run.writes else [trees.unflatten(y)])
+            return [y] * len(run.writes)
+
+        executor = Executor(session, model.plain_chunks)
+        executor.load(batch, model.partition)
+        executor.run(plan_prelude(model.partition, last, len(step.shares)), forward)
+        session.agree("all", Vote(["prelude"], None, executor.failure))
+        if executor.draining:  # without a failure, so the caller has given the step up
+            raise AbortedError
+        self._prelude_states = {i: s for i, s in call.states.items() if i < self._first_jitted}
+        return results
+
+    def merge_states(
+        self, session: Session, step: Step, states: dict[int, Flat]
+    ) -> dict[int, Flat]:
+        """The replicas average the states of the layers that have seen only their own rows."""
+        if not states or session.topology.replicas == 1:
+            return states
+        apart = step.split is not None and self.surveys.kept[step.split[0]].terms.size is not None
+        apart = apart or (step.split is None and not step.is_whole)
+        own = [i for i in states if apart or (i < self._first_jitted and step.prelude == "after")]
+        return replication.merge_states(session.team("replicas"), states, self._model.weights, own)
 
     def reduce_gradients(self, session: Session, weight: float) -> None:
         """Give each leaf's owner the total of all its places and replicas."""
@@ -248,8 +308,6 @@ class Training:
             for name in sorted(programs.unread.intersection(optimizer_args) - self._warned_of):
                 self._warned_of.add(name)
                 logger.warning("the optimizer ignores optimizer_args[%r]", name)
-        if states and session.topology.replicas > 1:
-            states = replication.merge_states(session.team("replicas"), states, self._model.weights)
         with session.recorder.span("update"):
             parameters, totals = self._reducer.parameters(), self._reducer.totals()
             exchange = self._exchange(session)

@@ -28,6 +28,9 @@ class StepTransaction:
 
     def prepare(self) -> Prepared:
         session, step, training = self.session, self.request, self.training
+        if step.prelude == "only":
+            results = training.run_prelude(session, step, self.batch)
+            return Prepared({"outputs": results} if results and session.shard == 0 else None, False)
         losses, states = self._run_passes(step)
         if losses.weightless and step.stack > 1:  # a stack's sum cannot leave one out
             training.discard_passes(step)
@@ -39,6 +42,7 @@ class StepTransaction:
             result["grads"] = training.gradients(session, losses.weight)
         elif step.mode == "step":
             scalars = StepScalars(losses.weight, losses.loss, step.optimizer_args)
+            states = training.merge_states(session, step, states)
             pending = training.prepare_update(session, states, scalars)
             self._pending = None if pending.skip_reason else pending
             result["grad_norm"] = pending.grad_norm if losses.weight else 0.0
@@ -68,5 +72,5 @@ class StepTransaction:
         self.training.apply_update(self.session, self._pending)
 
     def abort(self) -> None:
-        if self.request.mode != "evaluate":
+        if self.request.mode != "evaluate" and self.request.prelude != "only":
             self.training.drop_gradients()

@@ -107,9 +107,9 @@ class Learner:
             return [trees.flatten(self._stamp((*edge, run.microbatches))) for edge in run.writes]
 
         self._expected = count * len(self.partition.chunks_on(session.stage))
-        executor = Executor(session, plan, ())
-        executor.load(batch)
-        executor.run(run_pass)
+        executor = Executor(session, ())
+        executor.load(batch, self.partition)
+        executor.run(plan, run_pass)
         return Outcome(None if executor.draining else losses, executor.failure, {})
 
     def _stamp(self, what: object) -> str:
@@ -138,6 +138,9 @@ class Learner:
 
     def gradients(self, session: Session, weight: float) -> dict[int, Any]:
         return dict.fromkeys(self.partition.layers_on(session.stage), self._batch)
+
+    def merge_states(self, session: Session, step: m.Step, states: Any) -> Any:
+        return states
 
     def prepare_update(self, session: Session, states: Any, scalars: Any) -> PendingStep:
         self._require(self._has_optimizer_state, "a step ran without an optimizer state")

@@ -10,7 +10,7 @@ from pipeactor.compute import estimate, segments, signature
 from pipeactor.compute.chunk import TrainingChunk
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.loaded_layer import LeafInfo, LoadedLayer
-from pipeactor.compute.objective import Objective
+from pipeactor.compute.objective import Objective, Share
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext, DryRun, Launch
 from pipeactor.compute.segments import Call, Update
@@ -58,7 +58,7 @@ class CostEstimator:
         return self._call._replace(states=dict(self._call.states), dry_run=dry_run)
 
     def apply_loss(
-        self, last: int, y: Flat, active: tuple[int, ...], targets: Flat | None, share: float | None
+        self, last: int, y: Flat, active: tuple[int, ...], targets: Flat | None, share: Share
     ) -> None:
         """Add the loss to the layer `last`. Targets of None are guessed."""
         if self._objective is None:

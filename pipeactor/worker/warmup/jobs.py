@@ -23,10 +23,8 @@ from pipeactor.core.failure import Failure, blame
 from pipeactor.core.layer import Layer
 from pipeactor.core.trees import Flat
 from pipeactor.plan.instructions import Run
-from pipeactor.plan.lower import plan_forward
 from pipeactor.plan.partition import Partition
-from pipeactor.plan.schedules.actions import Kind
-from pipeactor.plan.steps import plan_step
+from pipeactor.plan.steps import plan_once
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Outgoing
 from pipeactor.transport.codec.payload import Payload, pack_tree, to_device
@@ -49,7 +47,7 @@ def measure(
     placement: Placement,
 ) -> Outgoing:
     """Answers with each layer's cost."""
-    executor = Executor(session, plan_forward(partition), range(partition.chunks), borrow=False)
+    executor = Executor(session, range(partition.chunks), borrow=False)
 
     def walk(run: Run, inputs: list[Flat]) -> list[Flat]:
         (x,) = inputs
@@ -64,8 +62,8 @@ def measure(
 
     with session.recorder.span("compile"):
         estimator = CostEstimator(layers, request.seed, placement, config and config.objective)
-        executor.load(pack_tree([0, example]))
-        executor.run(walk)
+        executor.load(pack_tree([0, example]), partition)
+        executor.run(plan_once(partition), walk)
         with blame("estimating the layers' costs"):
             return done(request, (executor.failure, estimator.costs()))
 
@@ -82,10 +80,10 @@ def warm_up(
     with session.recorder.span("compile" if request.first_step else "load"):
         if training is not None and request.mode in ("step", "probe"):
             chunks, guesser = _chunks(model, training, request.guess)
-            if request.mode == "probe":
-                schedule = training.config.schedule
-                return done(request, _probe(model, chunks, schedule, session, request, batch))
             step = m.Step(0, "step", 0, request.first_microbatch, request.shares, request.stack)
+            step = step._replace(split=request.split, prelude=request.prelude)
+            if request.mode == "probe":
+                return done(request, _probe(model, training, chunks, session, step, batch))
             losses, failure, _ = training.run_passes(session, step, batch, chunks, dry_run)
             draining, complete = losses is None, guesser is None or not guesser.left_out
         else:
@@ -120,9 +118,9 @@ def _call(
             x = segment(x, Call(states, key, False, Update.DROP, dry_run))
         return trees.separate(x, len(run.writes))
 
-    executor = Executor(session, plan_forward(model.partition), model.plain_chunks, borrow=False)
-    executor.load(batch)
-    executor.run(forward)
+    executor = Executor(session, model.plain_chunks, borrow=False)
+    executor.load(batch, model.partition)
+    executor.run(plan_once(model.partition), forward)
     return executor
 
 
@@ -139,10 +137,10 @@ def _chunks(
 
 def _probe(
     model: StageModel,
+    training: Training,
     chunks: Mapping[int, Any],
-    schedule: str,
     session: Session,
-    request: m.WarmUp,
+    step: m.Step,
     batch: Payload,
 ) -> tuple[Failure | None, dict[int, Any]]:
     """By chunk, its `ChunkWork` as a tuple, or None if it must not be stacked."""
@@ -151,14 +149,19 @@ def _probe(
     traces: dict[int, Any] = {}
 
     def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
-        if run.kind is not Kind.FORWARD:
-            return [trees.flatten(None)] * len(run.writes)
-        targets = None if run.writes else (executor.targets[0], request.shares[0])
-        y, traces[run.chunk] = chunks[run.chunk].probe(trees.join(inputs), call, targets)
+        chunk, x = chunks[run.chunk], trees.join(inputs)
+        if whole is not None and (part := whole.part(run.chunk, 0, call)) is not None:
+            y, traces[run.chunk] = chunk.probe(x, call, None, part)
+            return list(map(trees.flatten, trees.unflatten(y)[:-1]))
+        targets = None if run.writes else (executor.targets[0], step.shares[0])
+        y, traces[run.chunk] = chunk.probe(x, call, targets)
         return trees.separate(y, len(run.writes))
 
-    executor = Executor(session, plan_step(model.partition, schedule, 1), (), borrow=False)
-    executor.load(batch)
-    executor.run(forward)
+    executor, whole = Executor(session, (), borrow=False), None
+    executor.load(batch, model.partition)
+    if step.split is not None:
+        whole = training.whole_batch(session, step, call._replace(dry_run=DryRun()), executor)
+        whole.run_early()
+    executor.run(plan_once(model.partition), forward)
     found = {chunk: each and probing.measure(each, model.context) for chunk, each in traces.items()}
     return executor.failure, {chunk: work and tuple(work) for chunk, work in found.items()}

@@ -1,0 +1,77 @@
+"""The survey that a `Trainer`'s stages would make of a batch, made in this process from shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from pipeactor.compute import segments, signature
+from pipeactor.compute.keys import Keys
+from pipeactor.compute.objective import Objective
+from pipeactor.compute.placement import Placement
+from pipeactor.compute.programs import CompileContext, DryRun
+from pipeactor.compute.weights import Weights
+from pipeactor.controller import batches
+from pipeactor.controller.batches import Splitting, Whole
+from pipeactor.controller.deployment import Route
+from pipeactor.controller.surveys import Inputs
+from pipeactor.core import trees
+from pipeactor.core.layer import Layer
+from pipeactor.core.topology import CALLER
+from pipeactor.rows.survey import Findings, Surveyor
+
+
+class Verdict(NamedTuple):
+    """How a step would run: in "one pass", in "two phases" or on the "whole batch", and why."""
+
+    how: str
+    why: str
+
+
+def verdict(
+    layers: Sequence[Layer], route: Route, objective: Objective, splitting: Splitting, batch: Whole
+) -> Verdict:
+    if batch.given is not None:
+        return Verdict("one pass", "the layers and the loss see each given microbatch by itself")
+    found = _findings(layers, route, objective, splitting, batch)
+    if found is None:
+        return Verdict("whole batch", "it has a single row")
+    if found.between is not None:
+        return Verdict("whole batch", f"the rows mix between layers, first in {found.between}")
+    if found.tail is not None:
+        return Verdict("two phases", f"the rows mix after the layers, first in {found.tail}")
+    return Verdict("one pass", "the layers keep the rows apart, and the loss is linear in its sums")
+
+
+def _findings(
+    layers: Sequence[Layer], route: Route, objective: Objective, splitting: Splitting, batch: Whole
+) -> Findings | None:
+    context, keys = CompileContext(Placement(jax.devices()[:1])), Keys(0)
+    weights = Weights(dict(enumerate(layers)), keys, context.placement, shapes_only=True)
+    loaded = list(weights.layers.values())
+    if start := max((each.index + 1 for each in loaded if not each.jit), default=0):
+        call = segments.Call(weights.states, keys.for_call(0), True, segments.Update.DROP, DryRun())
+        x = trees.flatten(batch.x)
+        for segment in segments.segments(loaded[:start], weights, context):
+            x = segment(x, call)
+        batch = batch.with_input(batches.zeros(x))
+    surveyor = Surveyor(segments.LayerGroup(loaded[start:], weights, context), objective, False)
+    own = batch.cut(splitting.count(1)) if splitting.per_microbatch else None
+    inputs = Inputs(route, batch, True, own)
+    choices: Any = inputs.choices()
+    try:
+        choice = next(choices)
+        while True:
+            notes, terms = inputs.notes(choice), inputs.terms(choice)
+            survey = surveyor.survey([notes[0]], notes[CALLER], weights.states, terms, 0)
+            choice = choices.send(survey.findings([]))
+    except StopIteration as best:
+        return best.value and best.value[1]
+
+
+def any_output(y: Any, targets: Any) -> Any:
+    """Stands in for a loss that has not been given: the sum of all that the model returns."""
+    arrays = signature.split_traced(y)[1]
+    return sum((array.real.sum() for array in arrays if signature.is_inexact(array)), 0.0)
