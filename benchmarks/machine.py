@@ -62,6 +62,13 @@ def peak_mib(pid: int) -> float:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
 
+def reset_peak(pid: int) -> float:
+    """Make a live process's peak what it has resident now, and return that."""
+    with open(f"/proc/{pid}/clear_refs", "w") as request:
+        request.write("5")
+    return peak_mib(pid)
+
+
 def cpu_seconds(pid: int) -> float:
     """The processor time that a live process has used."""
     with open(f"/proc/{pid}/stat") as stat:

@@ -66,6 +66,11 @@ def served(name: str, extra: bool = False, **pipeline: object) -> Contender:
     return Contender(name, "serve_pipeactor", {"pipeline": pipeline}, "tokenizers", extra=extra)
 
 
+def encoder(name: str, env: dict[str, str] | None = None, **options: object) -> Contender:
+    usual = {"schedule": "1f1b", "mixes": True}
+    return Contender(f"pipeactor-{name}", "contrastive_pipeactor", usual | options, env=env or {})
+
+
 CHAIN = [
     Contender("pipeactor", "chain_pipeactor"),
     Contender("bare", "chain_bare", {"inline_bytes": 0}),
@@ -125,6 +130,23 @@ OVERHEAD = [
     ours("snapshots", restarts=1, snapshot_every=1),
     ours("trace", trace=True),
 ]
+MASKED = [
+    Contender(f"pipeactor-{form}-{loss}", "loss_pipeactor", {"form": form, "masked": masked})
+    for form in ("layers", "model")
+    for loss, masked in (("masked", True), ("mean", False))
+]
+CONTRASTIVE = [encoder("mean", mixes=False), encoder("contrastive")]
+# glibc then gives back every array that is freed, so what is resident is what is in use.
+EAGER_FREE = {
+    "MALLOC_MMAP_THRESHOLD_": "65536",
+    "MALLOC_TOP_PAD_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "0",
+}
+CONTRASTIVE_MEMORY = [
+    encoder(f"{schedule}-{count}", EAGER_FREE, schedule=schedule, microbatches=count)
+    for schedule in ("1f1b", "gpipe")
+    for count in (8, 32)
+]
 ALL_REDUCE = [
     Contender("pipeactor", "all_reduce_pipeactor"),
     Contender("bare", "all_reduce_bare", {"add": True}, ranks=STAGES, env=CPU_DEFAULTS),
@@ -183,6 +205,10 @@ def comparisons(
     large = model(512, 128) | {"count": count(2), "warmup": 1, "turns": turns}
     transformer = model(256, 1) | {"count": count(2), "warmup": 1, "turns": turns}
     transformer |= {"tokens": 8, "vocabulary": 64} if tiny else {"tokens": 128, "vocabulary": 8192}
+    short = {"count": count(4), "warmup": 1, "turns": turns}
+    medium = model(256, 64) | short
+    short_transformer = transformer | short | {"tokens": 8 if tiny else 32}
+    encoding = short_transformer | model(256, 1, blocks=4, microbatches=32)
     calls = sizes({KIB: 1000, MIB: 80, 16 * MIB: 16})
     reductions = sizes({4: 300, MIB: 100, 64 * MIB: 8})
     pulls = sizes({MIB: 60, 4 * MIB: 30, 16 * MIB: 10, 64 * MIB: 4})
@@ -227,6 +253,42 @@ def comparisons(
             OVERHEAD,
             [Metric("step", "ms")],
             ratio="share",
+        ),
+        *(
+            Comparison(
+                f"masked-{name}",
+                f"A masked mean and a plain mean: {title}",
+                workload,
+                MASKED,
+                [
+                    Metric("step", "ms"),
+                    Metric("fastest step", "ms", best=True),
+                    Metric("from launch", "s"),
+                ],
+            )
+            for name, title, workload in (
+                ("small", "the small step", small),
+                ("medium", "a medium step", medium),
+                ("transformer", "the transformer on short rows", short_transformer),
+            )
+        ),
+        Comparison(
+            "contrastive",
+            "An encoder's step with a mean loss, and in two phases with a contrastive loss",
+            encoding | {"tokens": 8 if tiny else 64},
+            CONTRASTIVE,
+            [Metric("step", "ms"), Metric("fastest step", "ms", best=True)],
+            ratio="share",
+        ),
+        Comparison(
+            "contrastive-memory",
+            "What a contrastive step adds to a stage's resident memory, by number of microbatches",
+            encoding | {"rows": 2, "tokens": 8 if tiny else 128, "count": 1, "turns": 1},
+            CONTRASTIVE_MEMORY,
+            [Metric(f"stage {stage}", "MiB") for stage in range(STAGES)],
+            ratio="share",
+            once=True,
+            cpu_only=True,
         ),
         Comparison(
             "pull",

@@ -5,20 +5,14 @@ import asyncio
 import pipeactor as pa
 from benchmarks import jax_transformer as model
 from benchmarks.measure import Result, Settings, TrainingLog, main
+from benchmarks.pipeactor_model import transformer_layers
 from benchmarks.workloads import STAGES, token_batch
 
 
 async def run(settings: Settings) -> Result:
     ids, targets = token_batch(settings)
-    params = model.initial_params(settings)
-    table = pa.Shared("table", params["table"])
-    layers = [
-        pa.Layer(model.embed, {"table": table, "positions": params["positions"]}),
-        *(pa.Layer(model.block, weights) for weights in params["blocks"]),
-        pa.Layer(model.head, {"table": table, "norm": params["norm"]}),
-    ]
     async with pa.Trainer(
-        layers,
+        transformer_layers(settings),
         model.cross_entropy,
         model.OPTIMIZER,
         stages=STAGES,
