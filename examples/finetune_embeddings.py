@@ -2,8 +2,8 @@
 
     python examples/finetune_embeddings.py --output my-encoder
 
-The encoder learns to match descriptions with the terms that they describe. The script's own loss
-function is the model, and pipeactor finds the cuts inside the package's code.
+The encoder learns to tell the term that a description describes from all others in the batch. The
+script's own loss function is the model, and pipeactor finds the cuts inside the package's code.
 """
 
 import argparse
@@ -42,19 +42,15 @@ def make_batch() -> dict[str, np.ndarray]:
         rows = [[*tokenizer.encode(text).ids, *[PADDING] * LENGTH] for text in texts]
         return np.array([row[:LENGTH] for row in rows])
 
-    return {
-        "descriptions": tokens(GLOSSARY.values()),
-        "labels": np.arange(len(GLOSSARY)),
-        "terms": tokens(GLOSSARY),
-    }
+    return {"terms": tokens(GLOSSARY), "descriptions": tokens(GLOSSARY.values())}
 
 
 def loss_fn(encoder: Encoder, batch: dict[str, jax.Array]) -> jax.Array:
     ids = jnp.concatenate([batch["terms"], batch["descriptions"]])
     embeddings = jax.vmap(encoder.embed)(ids, ids != PADDING)
-    terms, descriptions = jnp.split(embeddings, [len(batch["terms"])])
+    terms, descriptions = jnp.split(embeddings, 2)
     logits = 20 * descriptions @ terms.T
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(logits))).mean()
 
 
 def main() -> None:
@@ -72,8 +68,6 @@ def main() -> None:
         stages=args.stages,
         microbatches=2,
         example=batch,
-        # Every microbatch compares its descriptions with all of the terms.
-        batch_axes=({"descriptions": 0, "labels": 0, "terms": None},),
     ) as trainer:
         for result in trainer.steps([(batch,)] * args.steps):
             print(f"step {result.step}: loss {result.loss:.4f}")

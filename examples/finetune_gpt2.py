@@ -2,8 +2,7 @@
 
     python examples/finetune_gpt2.py --steps 10
 
-The sentences differ in length, so the loss is a pair (total, weight): the step's loss is then the
-mean over real tokens, however they fall into microbatches.
+The sentences differ in length, so the loss is the mean over the tokens that are not padding.
 """
 
 import argparse
@@ -37,10 +36,9 @@ def make_batch(rows: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     return padded[:, :-1].clip(min=0), padded[:, 1:]
 
 
-def token_loss(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    real = targets != PADDING
+def token_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets.clip(min=0))
-    return losses.sum(where=real), real.sum()
+    return losses.mean(where=targets != PADDING)
 
 
 async def main() -> None:

@@ -59,7 +59,9 @@ async def main() -> None:
         pa.Layer(lambda linear, x: linear(x), nnx.Linear(32, 2, rngs=rngs)),
     ]
     optimizer = optax.adam(1e-2)
-    async with pa.Trainer(layers, cross_entropy, optimizer, stages=2, microbatches=4) as trainer:
+    # Each microbatch is normalised by itself, since the whole batch could not be pipelined.
+    options = {"stages": 2, "microbatches": 4, "per_microbatch": True}
+    async with pa.Trainer(layers, cross_entropy, optimizer, **options) as trainer:
         for _ in range(100):
             result = await trainer.step(*points(256, rng))
             if result.step % 20 == 1:

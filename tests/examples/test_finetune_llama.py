@@ -19,7 +19,8 @@ from tests.support import ROOT, assert_close, assert_same_bits, download_model_o
 
 pytest.importorskip("grain")
 
-TEXT = "a stage sends and waits\n" * 3  # 72 tokens: four rows, and 7 held out in a padded one
+# 60 tokens: three full rows and a padded one to train on, and 6 held out in a padded one
+TEXT = "a stage sends again\n" * 3
 END = len(TEXT) - len(TEXT) // 10
 SMALL = ["--length", 16, "--batch-size", 4, "--learning-rate", 0.01, "--save-every", 2]
 
