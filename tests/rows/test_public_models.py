@@ -1,8 +1,7 @@
-"""Models that keep their rows apart raise no false alarm, and a batch norm in training raises one."""
+"""Models that keep their rows apart stay pipelined, and a batch norm in training does not."""
 
 import importlib
 import inspect
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +40,7 @@ def assert_whole_batch_at(found, function, text):
     lines, first = inspect.getsourcelines(function)
     number = first + next(i for i, line in enumerate(lines) if text in line)
     assert found.step == "whole batch"
-    assert f"{Path(inspect.getsourcefile(function)).name}:{number}" in found.reason
+    assert f'{inspect.getsourcefile(function)}", line {number},' in found.reason
 
 
 @pytest.mark.parametrize("name", ["decoder", "scanned decoder", "encoder-decoder", "U-Net"])
