@@ -36,6 +36,10 @@ async def traced(trainer, path, call, *batch):
     return result, {each.get("stack", 1) for each in passes}
 
 
+def in_pieces(*batch):
+    return [pa.Microbatches(np.split(array, 8)) for array in batch]
+
+
 def by_microbatch(functions, params, loss, x, targets, count=8):
     def whole(params):
         total = 0
@@ -79,10 +83,10 @@ async def test_each_microbatch_keeps_its_own_key_statistics_and_metrics(tmp_path
         kept = targets["y"] > targets["above"]
         return (jnp.sum(kept * (y - targets["y"]) ** 2), kept.sum()), {"y": y.max(0), "tag": "a"}
 
-    found = {}
+    found, options = {}, {"has_aux": True, "per_microbatch": True}
     for stack in (1, 4):
         layers = [pa.Layer(noisy, p) for p in PARAMS]
-        async with trainer_of(layers, loss, stack=stack, has_aux=True) as trainer:
+        async with trainer_of(layers, loss, stack=stack, **options) as trainer:
             batch = BATCH[0], {"y": BATCH[1], "above": -1.0}
             result, sizes = await traced(trainer, tmp_path, trainer.step, *batch)
             assert sizes == {stack} and result.aux.pop("tag") == "a"
@@ -103,7 +107,7 @@ async def test_a_microbatch_without_weight_is_left_out_of_its_stack(schedule):
         [dense] * 4, PARAMS, lambda y, t: jnp.sum((y - t) ** 2) / 14, *rest
     )
     async with trainer_of(LAYERS, loss, stack=4, schedule=schedule) as trainer:
-        assert_close(await trainer.value_and_grad(x, targets), expected)
+        assert_close(await trainer.value_and_grad(*in_pieces(x, targets)), expected)
 
 
 @jax.custom_vjp
@@ -136,10 +140,14 @@ async def test_what_vmap_would_change_is_never_stacked(fn, tmp_path):
 
     functions, params = [dense, fn], PARAMS[:2]
     expected = by_microbatch(functions, params, lambda *a: 8 * summed(*a)[0], *BATCH)
-    async with trainer_of(list(map(pa.Layer, functions, params)), summed, stack=8) as trainer:
-        found, sizes = await traced(trainer, tmp_path, trainer.value_and_grad, *BATCH)
+    layers = list(map(pa.Layer, functions, params))
+    async with trainer_of(layers, summed, stack=8, microbatches=None) as trainer:
+        found, sizes = await traced(trainer, tmp_path, trainer.value_and_grad, *in_pieces(*BATCH))
+        whole = await trainer.value_and_grad(*BATCH)
     assert sizes == {1}
     assert_close(found, expected, atol=1e-5)
+    expected = oracle.value_and_grad(functions, params, lambda *a: 8 * summed(*a)[0], *BATCH)
+    assert_close(whole, expected, atol=1e-4)
 
 
 def with_closures(p, x):

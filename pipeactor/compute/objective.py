@@ -36,8 +36,9 @@ class Objective(NamedTuple):
     def trace(self, y: Any, targets: Any, share: Any) -> tuple[jax.Array, Any, Any]:
         """`(total, weight, metrics)` of a microbatch that has this `Share`."""
         if isinstance(share, str):
-            loss, _, metrics = self.of_whole_batch(y, targets)
-            return loss, 1.0, metrics
+            loss, weight, metrics = self.of_whole_batch(y, targets)
+            counts = weight if type(weight) is float else (weight != 0).astype(loss.dtype)
+            return loss, counts, metrics
         total, weight, metrics = self._call(y, targets)
         if weight is not None:
             return total, weight, metrics

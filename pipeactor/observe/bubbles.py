@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -30,13 +30,17 @@ class Comparison(NamedTuple):
 
 
 def compare(recording: Recording) -> list[Comparison]:
-    """For each step that was recorded whole, and for the calls, on the first replica and shard."""
+    """For each step that was recorded whole, and for the calls, on the first replica and shard.
+
+    A step in two phases has one for each.
+    """
     ranks = recording.topology.peers(0, "stages")
-    groups: dict[int | None, list[Event]] = defaultdict(list)
+    groups: dict[Hashable, list[Event]] = defaultdict(list)
     compilations: dict[int, list[Event]] = defaultdict(list)
     for span in recording.spans:
         if span.rank in ranks and span.kind in PASSES and not span.detail.get("unfinished"):
-            groups[None if "call" in span.detail else span.detail["request"]].append(span)
+            request = None if "call" in span.detail else span.detail["request"]
+            groups[request, span.detail.get("phase")].append(span)
         elif span.kind == "compile":
             compilations[span.rank].append(span)
     found = []

@@ -121,7 +121,7 @@ def _shortest_delays(pairs: Sequence[tuple[Event, Event]]) -> dict[tuple[int, in
 
 def _key(rank: int, kind: str, detail: Mapping[str, Any]) -> tuple[Any, ...]:
     kind = "backward" if kind == Kind.INPUT_GRAD.value else kind
-    return rank, kind, *(detail.get(name) for name in ("request", "piece", "microbatch"))
+    return rank, kind, *(detail.get(name) for name in ("request", "phase", "piece", "microbatch"))
 
 
 def _transfer(
@@ -130,12 +130,14 @@ def _transfer(
     detail = {name: value for name, value in send.detail.items() if name not in ("peer", "serial")}
     # Rounding, or a clock that drifts unevenly, can leave a last bit of error.
     span = Event(arrival.rank, "transfer", send.start, max(send.start, arrival.start), detail)
-    if detail["of"] == "reduction":
+    if "microbatch" not in detail and "call" not in detail:  # a reduction, or the whole batch's
         return Transfer(send.rank, span, None, None)
     kind = "forward" if detail["of"] == "activations" else "backward"
     theirs = by_rank.get(send.rank, [])
     before = bisect.bisect(theirs, send.start, key=lambda span: span.start)
     producer = theirs[before - 1] if before else None
+    if producer is not None and "phase" in producer.detail:
+        detail["phase"] = producer.detail["phase"]
     return Transfer(send.rank, span, producer, by_key.get(_key(arrival.rank, kind, detail)))
 
 

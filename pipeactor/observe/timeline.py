@@ -14,6 +14,7 @@ COLOURS = {
     "input gradient": "#f7d56b",
     "weight gradient": "#83cfa8",
     "forward and backward, fused": "#c9b08f",
+    "whole batch": "#5fc4c9",
     "compile": "#bdbdbd",
     "transfer": "#b9a3e3",
     "reduce": "#eda6c9",

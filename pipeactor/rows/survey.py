@@ -88,6 +88,7 @@ class Survey:
 
     Attributes:
         results: The signatures of `(loss, weight, metrics)` or y, and of the new states.
+        weighs: Whether the late phase gives the weight too, since that may be zero.
     """
 
     def __init__(
@@ -105,9 +106,10 @@ class Survey:
             Note(layout, tuple(_across_an_edge(graph.facts[value]) for value in own))
             for layout, own in zip(layouts, self._outputs, strict=True)
         ]
-        self._loss, self._obstacle = None, trace.obstacle
+        self._loss, self._obstacle, self.weighs = None, trace.obstacle, False
         if not edges:
-            self._loss, self._finals = y[0], [*y[2:], *self._finals]
+            self.weighs = graph.facts[y[1]].kind is not Kind.CONSTANT
+            self._loss, self._finals = y[0], [*y[2 - self.weighs :], *self._finals]
             _require_a_weight(graph.facts[y[1]])
 
     def findings(self, needs: Sequence[Needs]) -> Findings:

@@ -249,6 +249,7 @@ class Training:
         def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
             chunk, index = self.chunks[run.chunk], step.first_microbatch + run.microbatches[0]
             key = key_for(model.keys, step, index) if chunk.wants_key else None
+            session.recorder.open[-1].detail["plain"] = True
             y = chunk.prelude(inputs[0], call._replace(key=key))
             results.extend([] if run.writes else [trees.unflatten(y)])
             return [y] * len(run.writes)
@@ -284,13 +285,14 @@ class Training:
         weights = self._model.weights
         totals = {slot: self._grad_accumulators[slot] for slot in self._owned}
         totals |= ties.spread(session, self._model.catalog, weights, self._ties, totals.__getitem__)
-        gradients = {
-            slot: np.asarray(
-                np.asarray(weights.placement.on_host(total)) / (weight or 1.0),
-                weights.infos[slot].dtype,
+
+        def mean(slot: int) -> np.ndarray:
+            total, dtype = weights.placement.on_host(totals[slot]), weights.infos[slot].dtype
+            return np.asarray(
+                np.asarray(total) / weight if weight else np.zeros(total.shape), dtype
             )
-            for slot, total in totals.items()
-        }
+
+        gradients = {slot: mean(slot) for slot in totals}
         return {
             index: loaded.only({i: gradients.get(slot) for i, slot in loaded.slots.items()})
             for index, loaded in weights.layers.items()

@@ -32,7 +32,7 @@ class StepTransaction:
             results = training.run_prelude(session, step, self.batch)
             return Prepared({"outputs": results} if results and session.shard == 0 else None, False)
         losses, states = self._run_passes(step)
-        if losses.weightless and step.stack > 1:  # a stack's sum cannot leave one out
+        if losses.weightless and losses.weight and step.stack > 1:  # a stack cannot leave one out
             training.discard_passes(step)
             losses, states = self._run_passes(step._replace(stack=1))
         result: dict[str, Any] = {"loss": losses.loss, "aux": losses.mean_metrics()}

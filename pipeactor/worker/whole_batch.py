@@ -198,10 +198,12 @@ class WholeBatch:
         return sent
 
     def _finish(self, chunk: int, local: Sequence[Any]) -> None:
-        weights, (result, *states) = self._model.weights, self._surveyed.surveys[chunk].results
+        weights, survey = self._model.weights, self._surveyed.surveys[chunk]
+        result, *states = survey.results
         source = iter(map(weights.placement.local, local))
         if self._phases[chunk].loss is not None:
-            y = result.fill(itertools.chain([next(source), 1.0], source))
+            loss, counts = next(source), not survey.weighs or np.asarray(next(source)) != 0
+            y = result.fill(itertools.chain([loss, float(counts)], source))
             if self._session.replica == 0:
                 self.losses.count(y)
         for index, layout in zip(self._chunks[chunk].group.stateful, states, strict=False):
@@ -247,6 +249,11 @@ class _Passes(Passes):
             batch._chunks, keys, call, batch._step, targets, session.recorder, on_ready
         )
         self._batch, self._one_key = batch, batch._surveyed.terms.one_key
+
+    def __call__(self, run: Run, inputs: list[Flat]) -> list[Flat]:
+        if self._batch._two_phases:  # so each pass occurs twice
+            self._recorder.open[-1].detail["phase"] = 1 + self._call.differentiate
+        return super().__call__(run, inputs)
 
     def _apply(
         self, run: Run, x: Flat, active: tuple[int, ...], call: Call, on_ready: OnReady | None

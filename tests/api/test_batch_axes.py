@@ -90,10 +90,14 @@ async def test_a_tokenizers_mapping_and_objects_that_are_meant_to_go_whole(caplo
     assert "every microbatch gets all of it" not in caplog.text
 
 
-async def test_without_batch_axes_the_refusal_points_to_it():
+async def test_without_batch_axes_the_rows_are_found_or_the_refusal_points_to_it():
+    x, targets = inputs(4), RNG.normal(size=(4, 4)).astype(np.float32)
+    expected = jax.value_and_grad(lambda p: loss(predict(p, x), targets))(PARAMS)
     async with trainer_of([pa.Layer(predict, PARAMS)], loss, stages=1) as trainer:
+        value, (grads,) = await trainer.value_and_grad(x, targets)
+        assert_close((value, grads), expected)
         with pytest.raises(ValueError, match=r"x\['positions'\] has 3.*batch_axes"):
-            await trainer.step(inputs(4), np.ones((4, 4)))
+            await trainer.step({**x, "positions": np.ones((3, 5, 4))}, targets)
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])

@@ -49,7 +49,7 @@ async def test_a_mapping_of_arrays_is_cut_and_traced(cls):
     async with trainer(*layers) as model:
         loss, (_, gradient) = await model.value_and_grad(x, T)
     assert_close((loss, gradient), expected)
-    assert traces == [cls] * 2  # to choose the size of a stack, and to compile
+    assert traces == [cls]
     assert x["inner"]["ids"] is X
 
 

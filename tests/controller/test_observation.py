@@ -8,6 +8,7 @@ from collections import Counter
 from xml.etree import ElementTree
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -132,6 +133,51 @@ async def test_a_step_has_every_action_once_and_no_receive_before_its_send(
     window = max(e["ts"] + e["dur"] for e in passes) - min(e["ts"] for e in passes)
     idle = 1 - sum(e["dur"] for e in passes) / (2 * window)
     assert bubble["measured_bubble"] == pytest.approx(idle, abs=1e-4)
+
+
+@pytest.mark.parametrize("stack", [1, 2])
+async def test_a_step_in_two_phases_has_each_phase_and_the_work_on_the_whole_batch(tmp_path, stack):
+    def first(w, x):
+        return x * w, jnp.var(x * w, axis=0)
+
+    layers = [pa.Layer(first, np.ones(4, "f4")), pa.Layer(lambda w, x: (x[0] * w, x[1]), X[0])]
+    options = {"stages": 2, "microbatches": 4, "stack": stack, "launcher": pa.InProcess()}
+    path = tmp_path / "run.json"
+    async with pa.Trainer(
+        layers, lambda y, _: (y[0] @ y[0].T).std() + y[1].sum(), optax.sgd(0.1), **options
+    ) as model:
+        for each in (path, tmp_path / "run.svg"):
+            async with model.trace(each):
+                await model.value_and_grad(np.float32(np.arange(32).reshape(8, 4)), None)
+    passes = of_kind(path, "forward", "backward")
+    found = [(e["args"]["phase"], e["pid"], e["cat"], e["args"]["microbatch"]) for e in passes]
+    kinds = "backward", "forward"
+    assert sorted(found) == list(itertools.product((1, 2), (0, 1), kinds, range(4)))
+    assert {event["pid"] for event in of_kind(path, "whole batch")} == {0, 1}
+    tails, heads = ({e["id"]: e for e in read(path, phase)} for phase in "sf")
+    assert len(tails) == 2 * 2 * 4
+    for id, tail in tails.items():
+        sender, receiver = (enclosing(end, passes)["args"] for end in (tail, heads[id]))
+        assert all(sender[name] == receiver[name] for name in ("phase", "microbatch"))
+    transfers = [e["args"] for e in of_kind(path, "transfer") if e["args"]["of"] != "reduction"]
+    whole = [each["of"] for each in transfers if "microbatch" not in each]
+    assert sorted(whole) == ["activations", "gradients"] and len(transfers) == len(tails) + 2
+    assert len(json.loads(path.read_text())["otherData"]["bubbles"]) == 2
+    assert ">whole batch<" in (tmp_path / "run.svg").read_text()
+
+
+async def test_plain_layers_have_passes_of_their_own_before_the_step(tmp_path):
+    layers = [pa.Layer(lambda _, x: x + 1, jit=False), pa.Layer(scale, np.ones(4, np.float32))]
+    options = {"stages": 2, "microbatches": 4, "launcher": pa.InProcess()}
+    path = tmp_path / "run.json"
+    async with pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(0.1), **options) as model:
+        async with model.trace(path):
+            assert (await model.step(X, None)).loss == 2
+    passes = of_kind(path, "forward", "backward")
+    plain = [e for e in passes if e["args"].get("plain")]
+    assert [(e["pid"], e["name"]) for e in plain] == [(0, f"forward {i}") for i in range(4)]
+    assert plain == passes[:4] and len(passes) == 4 + 2 * 2 * 4
+    assert len(json.loads(path.read_text())["otherData"]["bubbles"]) == 1
 
 
 async def test_the_svg_shows_each_step_and_its_ideal(tmp_path):

@@ -153,8 +153,10 @@ async def test_a_mismatch_with_the_example_or_the_loss_is_named(stages):
         await trainer(X[:, :3], X).start()
     with pytest.raises(ValueError, match=r"the loss fails on what layer 2 \(dense\) makes"):
         await trainer(X, X[:, :3]).start()
-    with pytest.raises(ValueError, match=r"the example cannot be cut.*axis 0"):
+    with pytest.raises(ValueError, match=r"loss on rank 1.*\(8, 32\), \(3, 32\)"):
         await trainer(X, X[:3]).start()
+    with pytest.raises(ValueError, match=r"the example cannot be cut.*0 rows"):
+        await trainer(X[:0], X[:0]).start()
 
 
 async def test_a_plain_layer_that_needs_real_values_is_not_a_mismatch(caplog):

@@ -18,7 +18,10 @@ def loss(logits, labels):
 
 
 async def check(fn, params, state=None, *, stages, launcher=None):
-    """Three steps of two microbatches, and a call with another length. It returns the workers."""
+    """Three steps of two microbatches, and a call with another length. It returns the workers.
+
+    A model with state has a batch norm, so it sees the microbatches in turn.
+    """
     arrays = jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else None, params)
 
     def whole(arrays):
@@ -41,6 +44,7 @@ async def check(fn, params, state=None, *, stages, launcher=None):
         return value, grads, optax.apply_updates(arrays, updates), state, moments
 
     options = {"microbatches": 2, "example": IDS, "launcher": launcher or pa.InProcess()}
+    options["per_microbatch"] = state is not None
     model = pa.Model(fn, params, state=state)
     async with pa.Trainer(model, loss, OPTIMIZER, stages=stages, **options) as trainer:
         moments = OPTIMIZER.init(arrays)

@@ -82,24 +82,25 @@ def scanned(rngs):
 
 
 @pytest.mark.parametrize(
-    ("make", "wrt", "stages"),
+    ("make", "wrt", "stages", "parts"),
     [
-        pytest.param(unrolled, nnx.Param, 2, marks=pytest.mark.full),
-        (scanned, nnx.LoRAParam, 2),
-        pytest.param(unrolled, nnx.LoRAParam, 3, marks=pytest.mark.full),
-        pytest.param(scanned, nnx.Param, 3, marks=pytest.mark.full),
+        (unrolled, nnx.Param, 2, 1),
+        (scanned, nnx.LoRAParam, 2, 2),
+        pytest.param(unrolled, nnx.LoRAParam, 3, 2, marks=pytest.mark.full),
+        pytest.param(scanned, nnx.Param, 3, 2, marks=pytest.mark.full),
     ],
 )
-async def test_a_module_trains_as_in_flax_and_takes_the_result_back(make, wrt, stages):
+async def test_a_module_trains_as_in_flax_and_takes_the_result_back(make, wrt, stages, parts):
     module, expected = make(nnx.Rngs(0)), make(nnx.Rngs(0))
     frozen = nnx.All(nnx.Param, nnx.Not(wrt))
     initial = jax.tree.map(np.array, nnx.state(module, frozen))
-    async with trainer_of(pa.Model(module, trainable=wrt), stages) as trainer:
+    options = {"per_microbatch": True} if parts == 2 else {"microbatches": None}
+    async with trainer_of(pa.Model(module, trainable=wrt), stages, **options) as trainer:
         losses = [(await trainer.step(X, TARGETS)).loss for _ in range(3)]
         y = await trainer(X)
         nnx.update(module, await trainer.params())
         assert all(worker.leaves for worker in trainer.workers)
-    assert_close(losses, train_in_one_process(expected, wrt), rtol=1e-4)
+    assert_close(losses, train_in_one_process(expected, wrt, parts), rtol=1e-4)
     assert_close(nnx.state(module), nnx.state(expected), rtol=1e-3, atol=1e-5)
     assert_same_bits(nnx.state(module, frozen), initial)
     assert_close(y, expected(X), rtol=1e-3, atol=1e-5)
@@ -110,21 +111,15 @@ async def test_dropout_has_fresh_masks_that_do_not_depend_on_the_cut(scan):
     rngs, x = nnx.Rngs(0), np.ones((2, 4096), np.float32)
     module = Scanned(Noisy, 3, rngs) if scan else nnx.Sequential(*[Noisy(rngs) for _ in range(3)])
 
-    def kept(y, rows):  # each microbatch reports its output in a row of its own
-        return y.mean(), 2 * rows.T * (y > 0)
+    def kept(y, _):
+        return y.mean(), y > 0
 
     masks = {}
     for stages in (1, 3):
         options = {"microbatches": 2, "has_aux": True, "launcher": pa.InProcess(), "example": x}
-        async with pa.Trainer(
-            pa.Model(module),
-            kept,
-            optax.sgd(0.0),
-            stages=stages,
-            example_targets=np.eye(2),
-            **options,
-        ) as trainer:
-            steps = [await trainer.step(x, np.eye(2)) for _ in range(2)]
+        model = pa.Model(module)
+        async with pa.Trainer(model, kept, optax.sgd(0.0), stages=stages, **options) as trainer:
+            steps = [await trainer.step(x, None) for _ in range(2)]
             masks[stages] = np.concatenate([step.aux for step in steps])
             assert_same_bits(await trainer(x), x)
     assert_same_bits(masks[1], masks[3])
@@ -140,7 +135,7 @@ async def test_init_may_build_a_module_and_a_checkpoint_keeps_its_statistics(tmp
             self.initial_offset = nnx.Variable(self.offset[...])
 
     model = pa.Model(lambda net, x: net.body(x) + net.offset, init=lambda key: Net(nnx.Rngs(key)))
-    async with trainer_of(model) as trainer:
+    async with trainer_of(model, microbatches=None) as trainer:
         initial = await trainer.params()
         await trainer.step(X, TARGETS)
         trained = await trainer.params()
@@ -206,7 +201,7 @@ async def test_a_step_keeps_the_modes_and_a_second_trainer_goes_on_from_the_firs
     kept = nnx.Not(nnx.RngState)
     assert_close(nnx.state(module, kept), nnx.state(expected, kept), rtol=1e-3, atol=1e-5)
 
-    second = trainer_of(model)
+    second = trainer_of(model, microbatches=None)
     nnx.update(module, nnx.state(make(nnx.Rngs(1))))  # too late to matter
     async with second:
         assert_close(await second(X), expected(X), rtol=1e-3, atol=1e-5)

@@ -115,7 +115,8 @@ async def test_a_stack_with_a_weightless_microbatch_runs_again_without_its_first
     options = {"replicas": 2, "microbatches": 2, "stack": 2, "launcher": HERE}
     layers = [pa.Layer(lambda w, x: w * x, np.float32([2]))]
     async with pa.Trainer(layers, masked, optax.sgd(0.1), **options) as trainer:
-        await trainer.step(np.float32([1, 2, 3, 4]), np.float32([1, 1, 0, 1]))
+        batch = np.float32([[1, 2, 3, 4], [1, 1, 0, 1]])
+        await trainer.step(*(pa.Microbatches(np.split(array, 4)) for array in batch))
         assert_close(await trainer.params(), [np.float32([2 - 0.1 * 4 * (1 + 4 + 16) / 3])])
 
 

@@ -85,7 +85,16 @@ async def test_dropout_depends_on_the_microbatch_and_not_on_the_replica():
     assert_same_bits(await gradient(microbatches=2, replicas=2, devices=2, launcher=HERE), alone)
 
 
-async def test_floating_state_is_averaged_and_other_state_is_the_first_replicas():
+@pytest.mark.parametrize(
+    ("per_microbatch", "expected"),
+    [
+        (False, {"mean": 32 / 5 / 2, "rows": 5}),
+        (True, {"mean": ((2 / 4 + 4 / 2) + (8 / 4 + 16 / 2)) / 2, "rows": 3}),
+    ],
+)
+async def test_state_is_the_whole_batchs_or_else_averaged_or_the_first_replicas(
+    per_microbatch, expected
+):
     def track(w, x, *, state):
         if x is None:
             return state, state
@@ -95,10 +104,10 @@ async def test_floating_state_is_averaged_and_other_state_is_the_first_replicas(
     state = {"mean": np.float32(0), "rows": np.int32(0)}
     layers = [pa.Layer(track, np.float32(1), state=state)]
     options = {"replicas": 2, "devices": 2, "microbatches": 2, "launcher": HERE}
+    options["per_microbatch"] = per_microbatch
     async with pa.Trainer(layers, squared_error, optax.sgd(0.01), **options) as trainer:
         x = np.float32([1, 3, 4, 8, 16])
         await trainer.step(x, x)
-        expected = {"mean": ((2 / 4 + 4 / 2) + (8 / 4 + 16 / 2)) / 2, "rows": 3}
         for _ in range(2):
             assert_close(await trainer(None), expected)
 

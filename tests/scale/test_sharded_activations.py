@@ -47,12 +47,14 @@ async def test_two_shards_pull_an_activation_once_whatever_their_process_index(t
         import jax.distributed
         from pipeactor.worker.process.world import World
 
-        def start(self, setup, topology, start=World.start, initialize=jax.distributed.initialize):
+        def start(self, setup, topology, *more, start=World.start):
+            initialize = jax.distributed.initialize
+
             def reordered(*args, process_id, **options):
                 initialize(*args, process_id=process_id ^ topology.coords(self._rank)[0], **options)
 
             jax.distributed.initialize = reordered
-            start(self, setup, topology)
+            start(self, setup, topology, *more)
             open(f"{__file__}.{self._rank}-is-{jax.process_index()}", "w").close()
 
         World.start = start

@@ -40,8 +40,6 @@ async def test_the_scales_of_fp8_layers_are_combined_by_their_maximum(options, l
         (params,) = await trainer.params()
     (ours,), (theirs,) = grads[SCALES].values(), expected[SCALES].values()
     assert (ours["input_amax_history"].max(), ours["input_scale"]) == (9, 1)
-    if loss is not squared_error:  # a total's gradient is divided by its weight only at the end
-        theirs["output_grad_amax_history"] *= targets.size
     assert_close(ours, theirs)
     assert_close(params[SCALES], grads[SCALES])
 

@@ -50,8 +50,10 @@ async def test_totals_and_weights_with_a_piece_of_weight_zero(schedule):
     async with trainer(layers, loss, has_aux=True, schedule=schedule) as t:
         assert await t.value_and_grad(x, masks) == (2.5, [2.5, 2.5])
         assert await t.evaluate(x, masks) == 2.5
-        nothing = await t.step(np.ones(4), np.zeros(4))
-        assert (nothing.skipped, nothing.step, nothing.grad_norm) == (True, 0, 0)
+        for rows in (4, 1):
+            nothing = await t.step(np.ones(rows), np.zeros(rows))
+            assert (nothing.skipped, nothing.step, nothing.grad_norm) == (True, 0, 0)
+            assert (await t.value_and_grad(np.ones(rows), np.zeros(rows)))[1] == [0, 0]
         result = await t.step(x, masks)
         assert (result.loss, result.step) == (2.5, 1)
         assert_close(result.aux, {"mean": 2.5, "pair": np.array([2.5, -2.5])})
@@ -229,7 +231,8 @@ async def test_batch_statistics_are_updated_once_per_microbatch_in_order(schedul
             x = dense(p, x)
         y, state = normalise(PARAMS[3], x, state=state, train=True)
         losses.append(squared_error(y, targets))
-    async with trainer(layers, optimizer=optax.sgd(0.0), microbatches=5, schedule=schedule) as t:
+    options = {"microbatches": 5, "schedule": schedule, "per_microbatch": True}
+    async with trainer(layers, optimizer=optax.sgd(0.0), **options) as t:
         await t.value_and_grad(X, T)
         ours = [(await t.step(X, T)).loss for _ in range(2)]
         assert_close(await t(X), state)
@@ -239,7 +242,7 @@ async def test_batch_statistics_are_updated_once_per_microbatch_in_order(schedul
 async def test_bfloat16_gradients_are_summed_in_float32():
     layers = [pa.Layer(lambda w, x: w * x, jnp.ones((), jnp.bfloat16))] * 2
     x = np.array([256] + [0.5] * 63, jnp.bfloat16)  # in bfloat16, 256 + 0.5 is 256
-    async with trainer(layers, lambda y, _: (y.sum(), 1), optax.adam(0.5), microbatches=64) as t:
+    async with trainer(layers, lambda y, _: (y.sum(), 64), optax.adam(0.5), microbatches=64) as t:
         assert_close((await t.value_and_grad(x, None))[1], [287.5 / 64] * 2, rtol=2**-8)
         await t.step(x, None)
         assert_same_bits(await t.params(), [np.array(0.5, jnp.bfloat16)] * 2)
@@ -254,11 +257,11 @@ async def test_an_equinox_module_with_static_leaves_trains():
 
 async def test_bad_batches_and_losses_are_named_and_the_trainer_goes_on():
     def loss(y, targets):
-        return (y - targets) ** 2 if len(y) == 3 else squared_error(y, targets)
+        return (y - targets) ** 2 if len(y) == 6 else squared_error(y, targets)
 
     async with trainer(LAYERS[:2], loss) as t:
         for x, targets, error, words in [
-            (X[:6], T[:6], ValueError, r"loss must return a real scalar.*float32\[3, 4\]"),
+            (X[:6], T[:6], ValueError, r"loss must return a real scalar.*float32\[6, 4\]"),
             (X, {"a": T[:9]}, ValueError, r"x has 10 and targets\['a'\] has 9"),
             (X[:0], T[:0], ValueError, "batch is empty"),
             (1.0, None, ValueError, "batch is empty"),
@@ -334,9 +337,9 @@ async def test_metrics_are_matched_by_name():
         return y.mean(), metrics[len(y)]
 
     async with trainer(LAYERS[:1], loss, has_aux=True, stages=1) as t:
-        assert_close((await t.step(X[:3], None)).aux, {"a": 1, "b": 2})
+        assert_close((await t.step(pa.Microbatches([X[:2], X[2:3]]), None)).aux, {"a": 1, "b": 2})
         with pytest.raises(ValueError, match="metrics"):
-            await t.step(X[:5], None)
+            await t.step(pa.Microbatches([X[:3], X[3:5]]), None)
 
 
 async def test_replicas_match_their_state_by_name():

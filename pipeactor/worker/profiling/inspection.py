@@ -25,6 +25,7 @@ _JOBS = {
     m.Finalize: "preparing tied leaves and the optimizer",
     m.Measure: "measuring its layers on the example",
     m.WarmUp: "rehearsing the example",
+    m.Survey: "tracing the model on the whole batch",
     m.Params: "gathering its parameters",
     m.SetParams: "taking new parameters or optimizer state",
     m.FetchOptimizer: "gathering the optimizer's state",
@@ -89,13 +90,14 @@ class Inspector:
 def _waiting(spans: list[Span], awaited: list[int]) -> str:
     who = " and ".join("the caller" if rank == CALLER else f"rank {rank}" for rank in awaited)
     if spans and spans[-1].kind == "wait" and "microbatch" in (detail := spans[-1].detail):
-        return f"waiting for the {detail['reason']} of microbatch {detail['microbatch']} from {who}"
+        whose = f"microbatch {index}" if (index := detail["microbatch"]) >= 0 else "the whole batch"
+        return f"waiting for the {detail['reason']} of {whose} from {who}"
     return f"waiting for {who}" + (" in a reduction" * any(s.kind == "reduce" for s in spans))
 
 
 def _working(spans: list[Span], request: Any) -> str:
     compiling = bool(spans) and spans[-1].kind == "compile"
-    if type(request) is m.WarmUp and request.first_step:
+    if type(request) in (m.WarmUp, m.Survey) and request.first_step:
         compiling, spans = True, [span for span in spans if "microbatch" in span.detail]
         if not spans:
             return "compiling the first step"
@@ -106,6 +108,8 @@ def _working(spans: list[Span], request: Any) -> str:
         what = f"call {request.call}" + f" and {others} more" * (others > 0)
     elif spans and "microbatch" in spans[0].detail:
         what = f"the {spans[0].kind} pass of microbatch {spans[0].detail['microbatch']}"
+    elif spans and spans[0].kind == "whole batch":
+        what = "the work on the whole batch"
     else:
         what = "the update" if spans and spans[0].kind == "update" else type(request).__name__
     return f"{'compiling' if compiling else 'running'} {what}"

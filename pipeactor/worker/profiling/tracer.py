@@ -70,7 +70,7 @@ class Tracer:
     def _on_shapes(self) -> bool:
         """Whether the rank only passes shapes through a step, in order to compile it."""
         job = self._jobs.current
-        return job is not None and type(job[0]) is m.WarmUp
+        return job is not None and type(job[0]) in (m.WarmUp, m.Survey)
 
 
 def _span(span: Span, end: float, job: Current) -> RawEvent:
@@ -106,6 +106,8 @@ def _message(
         if type(record.tag[0]) is int:  # an edge, not a team's name
             source, detail["piece"], detail["microbatch"] = record.tag
             detail["of"] = "activations" if source < detail["piece"] else "gradients"
+            if detail["microbatch"] < 0:  # it is the whole batch's
+                del detail["microbatch"]
     if job is not None:
         detail |= {"request": (record if type(record) is m.Infer else job[0]).id, "bytes": size}
     return kind, when, when, detail
