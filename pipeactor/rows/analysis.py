@@ -13,12 +13,12 @@ from pipeactor.compute.primitives import name_of, params_of
 from pipeactor.compute.remat import RematGraph
 from pipeactor.compute.signature import is_inexact
 from pipeactor.model import work
-from pipeactor.rows import control, derivatives, draws, indexing, rules, sums
-from pipeactor.rows.facts import TERM, WHOLE, Axis, Fact, Kind, MixesError, Mixing, Step
+from pipeactor.rows import calls, control, derivatives, draws, indexing, rules, sums
+from pipeactor.rows.facts import TERM, WHOLE, Axis, Fact, Kind, Link, MixesError, Mixing, Step
 
 _INLINED = frozenset({"jit", "closed_call"})
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
-_WITH_BODIES = control.RULES | derivatives.RULES
+_WITH_BODIES = calls.RULES | control.RULES | derivatives.RULES
 
 
 class RowGraph(RematGraph):
@@ -56,14 +56,19 @@ class RowGraph(RematGraph):
         self.outputs = self._add_body(jaxpr, self.inputs)
 
     def inner(
-        self, jaxpr: Any, facts: Sequence[Fact], ins: Sequence[int] = (), own_maxima: bool = False
+        self,
+        jaxpr: Any,
+        facts: Sequence[Fact],
+        ins: Sequence[int] = (),
+        own_maxima: bool = False,
+        rows: int | None = None,
     ) -> RowGraph:
         """The graph of a body, whose first inputs stand for the values `ins` of this one.
 
         With `own_maxima`, a maximum over the rows is one over the microbatch's.
         """
         maximized = [i for i, value in enumerate(ins) if value in self.maximized]
-        return RowGraph(jaxpr, facts, self.rows, maximized, own_maxima)
+        return RowGraph(jaxpr, facts, rows or self.rows, maximized, own_maxima)
 
     def add(self, fn: Callable[..., Sequence[Any]], ins: Sequence[int]) -> list[int]:
         """Append the operations of `fn(*ins)`."""
@@ -110,7 +115,7 @@ class RowGraph(RematGraph):
         op, facts = self._add_unknown(eqn, ins), [self.facts[value] for value in ins]
         kinds = {fact.kind for fact in facts}
         top = max(kinds, default=Kind.CONSTANT)
-        if eqn.effects and not name_of(eqn).startswith(("psum", "pmax", "pvary", "axis_index")):
+        if _has_effects(eqn):
             self._add_effect(op, facts)
         elif top >= Kind.POOLED or {Kind.ROWS, Kind.SUM} <= kinds:
             self._mix(op)
@@ -119,7 +124,7 @@ class RowGraph(RematGraph):
         elif top is Kind.ROWS:
             step = indexing.step(self, op) or self._row_step(op, facts)
             if step is None and self._own_maxima and name_of(eqn) == "reduce_max":
-                self.steps[id(op)] = rules.step(op, rules.Link((facts[0].view,), (WHOLE,)))
+                self.steps[id(op)] = rules.step(op, Link((facts[0].view,), (WHOLE,)))
                 self._set(op, op.outs[0], Fact(Kind.WEIGHTS, mixing=Mixing.at(eqn)))
             else:
                 self._take(op, step)
@@ -135,10 +140,10 @@ class RowGraph(RematGraph):
         if op.outs or not on_arrays or any(fact.kind > Kind.ROWS for fact in facts):
             self._mix(op, has_rows=True)
         else:
-            link = rules.Link(tuple(fact.axis or WHOLE for fact in facts), ())
+            link = Link(tuple(fact.axis or WHOLE for fact in facts), ())
             self.steps[id(op)] = rules.step(op, link)
 
-    def _links(self, op: Op, facts: Sequence[Fact]) -> list[tuple[int, rules.Link]]:
+    def _links(self, op: Op, facts: Sequence[Fact]) -> list[tuple[int, Link]]:
         """Of each operand with rows, the surest first: those that keep the rows, then the sums."""
         places = [i for i, fact in enumerate(facts) if fact.axis]
         places.sort(key=lambda i: (facts[i].is_guess, -self.avals[op.ins[i]].ndim))
@@ -234,11 +239,16 @@ class RowGraph(RematGraph):
             not hasattr(aval, "dtype") or is_inexact(aval)
         )
         self.facts[value] = fact._replace(
-            active=passes and (bool(op.eqn.effects) or any(each.active for each in facts)),
+            active=passes and (_has_effects(op.eqn) or any(each.active for each in facts)),
             is_weight=fact.is_weight and work.size(aval) > 1,
             mixing=fact.mixing or next((each.mixing for each in facts if each.mixing), None),
             grows=fact.grows or (any(each.grows for each in facts) and sums.grows(self, op)),
         )
+
+
+def _has_effects(eqn: JaxprEqn) -> bool:
+    """To use an axis of the mesh is an effect to JAX, but none that can be seen."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
 def _needs_a_look_inside(eqn: JaxprEqn, facts: Sequence[Fact]) -> bool:
@@ -248,7 +258,7 @@ def _needs_a_look_inside(eqn: JaxprEqn, facts: Sequence[Fact]) -> bool:
         return True
     if any(fact.is_late for fact in facts):
         return False
-    if Kind.SUM in kinds or eqn.effects:
+    if Kind.SUM in kinds or _has_effects(eqn):
         return True
     # A custom gradient must see the sum of the microbatches' gradients, unless it is linear.
     has_rule = any(name_of(each) == "custom_vjp_call" for each, _ in nested([eqn]))

@@ -13,7 +13,7 @@ from pipeactor.compute.graph import Op
 from pipeactor.compute.primitives import name_of
 from pipeactor.compute.slicing import random
 from pipeactor.rows import rules
-from pipeactor.rows.facts import WHOLE, Axis, Kind, Span, Step
+from pipeactor.rows.facts import WHOLE, Axis, Kind, Link, Span, Step
 
 DRAWS = ("random_bits", "random_split")
 
@@ -26,7 +26,7 @@ def step(op: Op, kind: Kind, axis: Axis) -> Step | None:
     if name not in DRAWS or axis.dim < key.ndim:
         return None
     if kind is Kind.RANDOM:
-        return rules.step(op, rules.Link((WHOLE,), (axis,)))
+        return rules.step(op, Link((WHOLE,), (axis,)))
     is_small = result.size < 2**32 and result.dtype.itemsize <= 4
     if name != "random_bits" or key.ndim or not is_small or not random.is_counted(op.eqn):
         return None

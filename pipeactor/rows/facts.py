@@ -143,6 +143,13 @@ class Span(NamedTuple):
         return own.reshape(self.shape(whole.shape, axis))
 
 
+class Link(NamedTuple):
+    """An operation that is given these views of its operands makes these views of its results."""
+
+    ins: tuple[View, ...]
+    outs: tuple[View, ...]
+
+
 class Step(NamedTuple):
     """An operation on one microbatch: `run(span, *needs)` gives its results in the views `gives`.
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from pipeactor.compute import remat
 from pipeactor.compute.graph import Op
 from pipeactor.rows import draws, rules
-from pipeactor.rows.facts import TERM, WHOLE, Axis, Kind, Span, Step, View
+from pipeactor.rows.facts import TERM, WHOLE, Axis, Kind, Link, Span, Step, View
 
 if TYPE_CHECKING:
     from pipeactor.rows.analysis import RowGraph
@@ -65,7 +65,7 @@ class MicrobatchProgram:
                 if step is None and hoist and graph.facts[read[0]].kind is Kind.DATA:
                     hoisted += read
                     continue
-                link = rules.Link((WHOLE,) * len(op.ins), (WHOLE,) * len(op.outs))
+                link = Link((WHOLE,) * len(op.ins), (WHOLE,) * len(op.outs))
                 step = step or rules.step(op, link)
             if step is not None and (read or op.eqn.effects):
                 self.steps.append(step)

@@ -10,7 +10,7 @@ from pipeactor.compute.primitives import name_of
 from pipeactor.model import work
 from pipeactor.rows import rules
 from pipeactor.rows.analysis import RowGraph
-from pipeactor.rows.facts import TERM, WHOLE, Kind, Mixing, Step, View
+from pipeactor.rows.facts import TERM, WHOLE, Kind, Link, Mixing, Step, View
 from pipeactor.rows.microbatch import MicrobatchProgram
 
 
@@ -195,7 +195,7 @@ class Phases:
             return False
         if (operand := graph.facts[op.ins[0]]).kind is not Kind.ROWS:
             return False
-        self._own_steps[id(op)] = rules.step(op, rules.Link((operand.view,), (WHOLE,)))
+        self._own_steps[id(op)] = rules.step(op, Link((operand.view,), (WHOLE,)))
         self.collected.append(Collected(op.outs[0], WHOLE, name))
         return True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -13,7 +13,8 @@ from jax.extend.core import JaxprEqn
 from pipeactor.compute.graph import Op, bind
 from pipeactor.compute.primitives import name_of
 from pipeactor.compute.slicing.dimensions import Dimension, dimensions
-from pipeactor.rows.facts import TERM, WHOLE, Axis, Span, Step, View
+from pipeactor.rows import kernels
+from pipeactor.rows.facts import TERM, WHOLE, Axis, Link, Span, Step
 
 Shape = tuple[int, ...]
 
@@ -22,6 +23,7 @@ _ELEMENTWISE = {
     *("sqrt", "rsqrt", "square", "integer_pow", "eq", "ne", "lt", "le", "gt", "ge", "and", "or"),
     *("select_n", "convert_element_type", "stop_gradient", "name", "copy", "copy_p", "pvary"),
     *("sharding_constraint", "layout_constraint", "reshard", "psum", "psum_invariant", "pmax"),
+    *("pmin", "ppermute"),
 }
 """The general rule finds most of these too, but takes a trace to do so."""
 
@@ -31,20 +33,13 @@ _SHAPE_PARAMETERS = {
 }
 
 
-class Link(NamedTuple):
-    """An operation that is given these views of its operands makes these views of its results."""
-
-    ins: tuple[View, ...]
-    outs: tuple[View, ...]
-
-
 def links(eqn: JaxprEqn, place: int, axis: Axis, rows: int) -> list[Link]:
     """The ways to run on a microbatch, if the operand or, after those, the result has that axis."""
     shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
     if rule := _ALONG_THE_ROWS.get(name_of(eqn)):
         if found := rule(eqn, shapes, place, axis, rows):
             return [found]
-        if name_of(eqn) == "reshape":
+        if name_of(eqn) not in ("concatenate", "split", "slice"):  # which have other axes
             return []
     made = []
     for each in dimensions_of(eqn, shapes):
@@ -83,6 +78,8 @@ def run(eqn: JaxprEqn, link: Link, span: Span, *operands: Any) -> list[Any]:
         lead = avals[len(operands)].ndim - len(shape)  # the keys' own axes
         if isinstance(result := link.outs[0], Axis):
             params[_SHAPE_PARAMETERS[name]] = span.shape(shape, result.shifted(-lead))
+    elif name == "pallas_call":
+        params |= kernels.pallas_params(eqn, link, span)
     elif isinstance(first, Axis):
         if name == "slice":
             resize("start_indices")
@@ -147,6 +144,19 @@ def _scatter(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dimens
             yield Dimension(updates[place], (None, index, place), (None,), jax.lax.add)
 
 
+def _collective(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dimension]:
+    """Among the devices of a `shard_map`, along the axes that its parameters name."""
+    keys = ("all_gather_dimension", "scatter_dimension", "split_axis", "concat_axis")
+    for axis, size in enumerate(out if len(out) == len(ins[0]) else ()):
+        if axis not in map(eqn.params.get, keys):
+            yield Dimension(size, (axis,), (axis,))
+
+
+def _fft(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dimension]:
+    for axis, size in enumerate(out[: -len(eqn.params["fft_lengths"])]):
+        yield Dimension(size, (axis,), (axis,))
+
+
 def _draw(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dimension]:
     """Only along the keys' own axes. A part of one key's draw is no draw of that part's shape."""
     return (each for each in dimensions(eqn) if each.ins[0] is not None)
@@ -162,6 +172,10 @@ _RULES: dict[str, Callable[[JaxprEqn, Sequence[Shape], Shape], Iterator[Dimensio
     "dynamic_update_slice": _update_slice,
     "random_bits": _draw,
     "iota": _iota,
+    "fft": _fft,
+    **dict.fromkeys(
+        ("all_gather", "all_gather_invariant", "reduce_scatter", "all_to_all"), _collective
+    ),
     **{f"reduce_window{end}": _windows for end in ("", "_sum", "_max", "_min")},
     **{f"select_and_{end}_add": _windows for end in ("scatter", "gather")},
     **{f"scatter{end}": _scatter for end in ("", "-add", "-sub", "-mul", "-min", "-max")},
@@ -208,4 +222,6 @@ _ALONG_THE_ROWS: dict[str, Callable[[JaxprEqn, list[Shape], int, Axis, int], Lin
     "concatenate": functools.partial(_blocks, "dimension"),
     "split": functools.partial(_blocks, "axis"),
     "slice": _slice,
+    "pallas_call": kernels.pallas,
+    **{f"dot_product_attention_{way}_wrapper": kernels.attention for way in ("fwd", "bwd")},
 }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from pipeactor.compute.graph import Op
 from pipeactor.compute.primitives import name_of
 from pipeactor.rows import constants, rules
-from pipeactor.rows.facts import TERM, WHOLE, Kind, Step
+from pipeactor.rows.facts import TERM, WHOLE, Kind, Link, Step
 
 if TYPE_CHECKING:
     from pipeactor.rows.analysis import RowGraph
@@ -40,7 +40,7 @@ def linear_step(graph: RowGraph, op: Op) -> Step | None:
     if not jnp.issubdtype(after, jnp.inexact) and (name == "div" or before != after):
         return None  # it rounds
     views = tuple(TERM if i in linear else WHOLE for i in places)
-    return rules.step(op, rules.Link(views, (TERM,) * len(op.outs)))
+    return rules.step(op, Link(views, (TERM,) * len(op.outs)))
 
 
 def grows(graph: RowGraph, op: Op) -> bool:
