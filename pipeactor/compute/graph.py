@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 
 REMAT = frozenset({"remat2", "checkpoint"})
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
+_JAX = os.path.dirname(inspect.getfile(jax)) + os.sep
 
 
 class Op(NamedTuple):

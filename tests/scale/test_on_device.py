@@ -64,8 +64,8 @@ async def test_no_activation_gradient_or_weight_passes_through_the_host(options,
         with uploads(capfd) as shapes:
             await trainer.step(*batch)
             await trainer.evaluate(*batch)  # it runs after the commit
-        # The guard sees the optimizer's scalars, which go as one vector, and no matrix.
-        assert shapes and not [shape for shape in shapes if "," in shape]
+            jax.device_put(np.ones(77, np.float32))
+        assert "77" in shapes and not [shape for shape in shapes if "," in shape]
         reference.step(*batch)
         assert_close(await trainer.value_and_grad(*batch), reference.value_and_grad(*batch), 1e-4)
         for _ in range(2):

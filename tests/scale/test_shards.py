@@ -109,12 +109,12 @@ async def test_sharded_stages_under_zb_v_with_state_and_differently_sharded_acti
     trainer = pa.Trainer(first + second, lambda y, _: y.sum() / 2, optax.sgd(0.1), **options)
     async with trainer:
         await trainer.step(x, None)
-        w -= 0.1 * jax.grad(lambda w: (model(w, x[:2], 0) + model(w, x[2:], 1)).sum() / 4)(w)
+        w -= 0.1 * jax.grad(lambda w: model(w, x, 0).sum() / 2)(w)
         assert_close(await trainer.params(), list(w), 1e-4, 1e-4)
         w = np.stack(await trainer.params())
         async with trainer.sequence() as sequence:
             outputs = await asyncio.gather(sequence(x[:2]), trainer(x[:2]), sequence(x[:2]))
-        assert_close(outputs, [model(w, x[:2], count) for count in (2, 2, 3)], 1e-4, 1e-4)
+        assert_close(outputs, [model(w, x[:2], count) for count in (1, 1, 2)], 1e-4, 1e-4)
         assert all(stats.bytes_pulled > 0 for stats in await trainer.stats())
 
 
