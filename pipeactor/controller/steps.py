@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ class Steps:
         self._deployment, self._splitting = deployment, splitting
         self.takes_targets = takes_targets
         self.compile_ahead = self._has_warned = self._prelude_needs_all = False
+        self._joined: weakref.WeakSet[Whole] = weakref.WeakSet()
+        """The batches that the plain layers got in parts, as they must again in a replay."""
 
     def pack(self, batch: Whole, train: bool) -> list[RankBatch] | None:
         """The batch for each rank, or None if that cannot be told without asking them."""
@@ -168,13 +171,17 @@ class Steps:
 
     async def _run_prelude(self, batch: Whole, request: Request) -> Whole:
         """The batch after the plain layers."""
-        own = batch.cut(1 if self._prelude_needs_all else self._count)
+        is_whole = self._prelude_needs_all and batch not in self._joined
+        own = batch.cut(1 if is_whole else self._count)
         by_rank = self._deployment.by_rank(own._replace(targets=[None] * len(own.shares)), False)
         by_rank = [each._replace(prelude="only") for each in by_rank]
         answers = await transactions.step(self._deployment.driver, *request, by_rank, 1)
         outputs = [y for each in answers for y in each["outputs"]]
         if joined := outputs if len(outputs) == 1 else preludes.join(outputs, own.bounds):
+            if not is_whole:
+                self._joined.add(batch)
             return batch.with_input(joined[0])
+        self._joined.discard(batch)
         self._prelude_needs_all = True
         logger.warning(
             "what the plain layers make of the microbatches cannot be joined along axis 0, so from "
