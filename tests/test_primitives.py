@@ -16,7 +16,7 @@ from tests.model.composition import Composed, check
 from tests.model.test_closures import RULES, in_a_loop
 from tests.oracle import dense, squared_error, value_and_grad
 from tests.support import assert_close
-from tests.test_stacking import BATCH, PARAMS, by_microbatch, clipped, traced, trainer_of
+from tests.test_stacking import BATCH, PARAMS, by_microbatch, clipped, in_pieces, traced, trainer_of
 
 pytestmark = pytest.mark.quick
 
@@ -39,7 +39,7 @@ async def test_a_clipped_cotangent_is_not_stacked(newer_forms, tmp_path):
     functions, params = [dense, clipped], PARAMS[:2]
     expected = by_microbatch(functions, params, lambda *a: 8 * summed(*a)[0], *BATCH)
     async with trainer_of(list(map(pa.Layer, functions, params)), summed, stack=8) as trainer:
-        found, sizes = await traced(trainer, tmp_path, trainer.value_and_grad, *BATCH)
+        found, sizes = await traced(trainer, tmp_path, trainer.value_and_grad, *in_pieces(*BATCH))
     assert sizes == {1}
     assert_close(found, expected, atol=1e-5)
 
@@ -73,10 +73,12 @@ def with_unknown(p, x):
     return unknown.bind(dense(p, x))
 
 
-async def test_an_unknown_primitive_is_neither_stacked_nor_batched():
+async def test_an_unknown_primitive_is_neither_split_nor_stacked_nor_batched():
     expected = value_and_grad([with_unknown] * 2, PARAMS[:2], squared_error, *BATCH)
     async with trainer_of([pa.Layer(with_unknown, p) for p in PARAMS[:2]], stack=8) as trainer:
-        assert_close(await trainer.value_and_grad(*BATCH), expected, atol=1e-5)
+        assert_close(await trainer.value_and_grad(*in_pieces(*BATCH)), expected, atol=1e-5)
+        with pytest.raises(ValueError, match=r"first in of_a_later_jax.*in with_unknown"):
+            await trainer.value_and_grad(*BATCH)
     x = jax.ShapeDtypeStruct((2, 4), np.float32)
     assert can_batch(Graph(lambda x: [dense(PARAMS[0], x)], [x]))
     assert not can_batch(Graph(lambda x: [with_unknown(PARAMS[0], x)], [x]))

@@ -230,8 +230,9 @@ async def test_dispatching_ahead_gives_the_same_bits_and_names_who_failed(schedu
         monkeypatch.setenv("PIPEACTOR_DISPATCH_AHEAD", ahead)
         async with trainer_of(layers, schedule=schedule, launcher=pa.Local()) as trainer:
             await trainer.step(x, targets)
-            with pytest.raises(pa.StageError, match=r"(?s)layers? 0.*an infinite input") as caught:
-                await trainer.step(bad, targets)
-            assert caught.value.stage == 0
+            for batch in [(bad, targets), in_pieces(bad, targets)]:  # before the passes, and in one
+                with pytest.raises(pa.StageError, match=r"(?s)layers? 0.*infinite input") as caught:
+                    await trainer.step(*batch)
+                assert caught.value.stage == 0
             found.append(((await trainer.step(x, targets)).loss, await trainer.params()))
     assert_same_bits(*found)

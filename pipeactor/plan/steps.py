@@ -10,6 +10,9 @@ from pipeactor.plan.schedules.actions import Action, Kind
 from pipeactor.plan.schedules.catalog import build
 from pipeactor.plan.validate import validate_plan
 
+ALL_ROWS = -1
+"""In place of a microbatch's number. Any below zero stands for the whole batch."""
+
 
 @functools.lru_cache(maxsize=128)
 def plan_step(partition: Partition, schedule: str, microbatches: int, stack: int = 1) -> Plan:

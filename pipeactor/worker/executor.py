@@ -61,10 +61,11 @@ class Executor:
         self._sender: ThreadPoolExecutor | None = None
         self._sends: list[Future[None]] = []
 
-    def load(self, batch: Payload, partition: Partition, stack: int = 1) -> None:
+    def load(self, batch: Payload, partition: Partition, stack: int = 1, first: int = 0) -> None:
         """Take the caller's trees: those of each edge to this stage, and then any targets.
 
-        Each is a list by microbatch or, if the batch gives their count, one tree that has them all.
+        Each is a list by microbatch, from `first` on, or, if the batch gives their count, one tree
+        that has them all.
         """
         session = self._session
         edges = partition.inputs_on(session.stage)
@@ -76,12 +77,12 @@ class Executor:
                 flats = (
                     _stacks(column, count, stack)
                     if count
-                    else dict(enumerate(map(trees.flatten, column)))
+                    else dict(enumerate(map(trees.flatten, column), first))
                 )
                 if number == len(edges):
                     self.targets = flats
                 else:
-                    self._given |= {(edges[number], first): x for first, x in flats.items()}
+                    self._given |= {(edges[number], index): x for index, x in flats.items()}
         except Exception as error:
             self.fail(error)
         self.deal()

@@ -15,7 +15,7 @@ from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.plan.instructions import Run
 from pipeactor.plan.schedules.actions import Kind
-from pipeactor.plan.steps import plan_once
+from pipeactor.plan.steps import ALL_ROWS, plan_once
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Outgoing
 from pipeactor.rows.phases import Needs, Phases
@@ -83,7 +83,7 @@ class Surveys:
                 return []
             if terms.size and edges:
                 return surveyor.pass_on(notes, states, terms.train, edges)
-            targets = None if edges else _opened(executor.targets[0])
+            targets = None if edges else _opened(executor.targets[ALL_ROWS])
             found.surveys[run.chunk] = surveyor.survey(notes, targets, states, terms, edges)
             return found.surveys[run.chunk].notes
 
@@ -107,8 +107,8 @@ class Surveys:
 
         with session.recorder.span("compile" if request.first_step else "load"):
             executor = Executor(session, (), borrow=False)
-            executor.load(payload, model.partition)
-            executor.run(plan_once(model.partition, backward=True), visit, spans=False)
+            executor.load(payload, model.partition, first=ALL_ROWS)
+            executor.run(plan_once(model.partition, True, ALL_ROWS), visit, spans=False)
         self.kept = {n: each for n, each in self.kept.items() if n in request.keep}
         self.kept[request.number] = found
         report = Report(functools.reduce(Findings.plus, findings, Findings()), needs, *guessed)

@@ -25,7 +25,7 @@ from pipeactor.core.trees import Flat
 from pipeactor.plan.instructions import Plan, Run
 from pipeactor.plan.partition import Edge
 from pipeactor.plan.schedules.actions import Kind
-from pipeactor.plan.steps import plan_once
+from pipeactor.plan.steps import ALL_ROWS, plan_once
 from pipeactor.protocol.messages import Split, Step
 from pipeactor.rows.collector import Collector
 from pipeactor.rows.facts import Span
@@ -40,7 +40,7 @@ from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
 from pipeactor.worker.surveys import Surveyed
 
-_EARLY, _LATE = -1, -2  # in place of a microbatch's number
+_EARLY, _LATE = ALL_ROWS, ALL_ROWS - 1
 
 
 class WholeBatch:

@@ -24,17 +24,17 @@ def tripwire(folder: Path, block: int) -> Path:
     return folder / f"raise-in-{block}"
 
 
-def _trip(wire: Path, _: Any) -> np.float32:
+def _trip(wire: Path, _: Any) -> None:
     try:
         wire.unlink()
     except FileNotFoundError:
-        return np.float32(0)
+        return
     raise RuntimeError(INJECTED)
 
 
 def _block(wire: Path, params: Any, x: Any, *, state: Any, key: Any, train: bool) -> Any:
-    sample = jax.lax.stop_gradient(x[0, 0, 0])
-    x += jax.pure_callback(functools.partial(_trip, wire), jax.typeof(sample), sample)
+    # One with a result would keep the batch from being split.
+    jax.debug.callback(functools.partial(_trip, wire), x[:, 0, 0])
     y = jnp.tanh((x - state) @ params)
     if train:
         y *= jax.random.bernoulli(key, 0.9, (_WIDTH,))

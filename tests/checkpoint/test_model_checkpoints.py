@@ -55,7 +55,7 @@ async def test_training_goes_on_under_another_cut_and_as_a_single_layer(tmp_path
     assert_same_bits(stored["params['blocks']['w']"], saved["blocks"]["w"])
     assert stored["optimizer[1][0].nu['blocks']['w']"].all()
     assert stored["state['mean']"].shape == (5, 8)
-    assert stored["state['count']"] == 4
+    assert stored["state['count']"] == 2
 
     async with toy.trainer([pa.Layer(**arguments(draw=1))], stages=1) as trainer:
         assert await trainer.restore(first) == {"position": 2}

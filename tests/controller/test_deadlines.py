@@ -60,7 +60,14 @@ async def test_each_call_blames_the_stage_that_it_is_stuck_at(signal_named):
     assert [error.rank for error in errors] == [1, 1, 0, 0]
 
 
-async def test_a_step_blames_the_rank_that_the_others_wait_for(signal_named):
+@pytest.mark.parametrize(
+    ("x", "whose", "doing"),
+    [
+        (X, "the whole batch", "tracing its layers on the whole batch"),
+        (pa.Microbatches([X, X[:1]]), "microbatch 0", "compiling the forward pass of microbatch 0"),
+    ],
+)
+async def test_a_step_blames_the_rank_that_the_others_wait_for(x, whose, doing, signal_named):
     release = signal_named("release")
 
     def dawdle_while_tracing(w, x):
@@ -72,12 +79,12 @@ async def test_a_step_blames_the_rank_that_the_others_wait_for(signal_named):
     options = {"stages": 3, "microbatches": 2, "launcher": pa.InProcess(), "timeout": 3}
     async with pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(0.1), **options) as trainer:
         with pytest.raises(pa.StageTimeout) as caught:
-            await trainer.step(X, None)
+            await trainer.step(x, None)
         release.set()
     assert caught.value.rank == 1
-    assert "waiting for the gradients of microbatch 0 from rank 1" in line_about(0, caught.value)
-    assert "compiling the forward pass of microbatch 0" in line_about(1, caught.value)
-    assert "waiting for the activations of microbatch 0 from rank 1" in line_about(2, caught.value)
+    assert f"waiting for the gradients of {whose} from rank 1" in line_about(0, caught.value)
+    assert doing in line_about(1, caught.value)
+    assert f"waiting for the activations of {whose} from rank 1" in line_about(2, caught.value)
     assert "dawdle_while_tracing" in str(caught.value)
 
 

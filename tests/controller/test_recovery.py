@@ -45,6 +45,22 @@ def counter(fn=lambda p, x: x + p, **options):
     return pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(1.0), stages=1, **options)
 
 
+async def test_a_replay_gives_the_plain_layers_the_rows_as_they_first_got_them(caplog):
+    def centre(_, x):
+        return np.tile(x - x.mean(), (1, 1 + int(x.max() > 50)))
+
+    layers = [pa.Layer(centre, jit=False), pa.Layer(lambda w, x: w * x, np.float32(1))]
+    options = {"stages": 1, "microbatches": 2, "restarts": 1, "launcher": (launcher := Losable())}
+    async with pa.Trainer(layers, lambda y, _: (y**2).mean(), optax.sgd(1e-4), **options) as t:
+        for last in (9, 99):
+            await t.step(np.float32([[1], [2], [5], [last]]), None)
+        assert "they get each batch whole" in caplog.text
+        before = await t.params()
+        await launcher.lose()
+        assert_same_bits(await t.params(), before)
+    assert len(restarts_logged(caplog)) == 1
+
+
 async def test_kills_at_any_moment_leave_the_bits_of_an_undisturbed_run(tmp_path, caplog):
     options = {"restarts": 5, "snapshot_every": 4, "launcher": pa.Local(), "seed": 1}
     async with toy.trainer(seed=7) as calm:

@@ -83,13 +83,16 @@ async def test_the_guard_sees_the_sum_that_cpus_make_in_host_memory(capfd, monke
 
 
 async def test_buckets_leave_during_the_backward_pass_and_a_failure_drains_them(tmp_path):
-    def picky(_, x):
+    def refuse(x):
         if (x == 7).all():
             raise ValueError("sevens")
+
+    def picky(_, x):
+        jax.debug.callback(refuse, x)
         return x
 
     params, (x, targets), optimizer = oracle.dense_params(3), oracle.batch(4), optax.sgd(0.1)
-    layers = [pa.Layer(picky, jit=False), *(pa.Layer(oracle.dense, p) for p in params)]
+    layers = [pa.Layer(picky), *(pa.Layer(oracle.dense, p) for p in params)]
     options = {"stages": 1, "replicas": 2, "microbatches": 2, "launcher": HERE}
     async with pa.Trainer(layers, oracle.squared_error, optimizer, **options) as trainer:
         first = await trainer.value_and_grad(x, targets)

@@ -130,6 +130,27 @@ async def test_a_failure_or_an_infinity_in_one_replica_changes_no_replica():
             assert_close(await trainer([]), [2 - 0.1 * 2 * 2 * 2.5])
 
 
+@pytest.mark.parametrize(
+    "loss", [squared_error, lambda y, _: jnp.std(y[:, None] * y)], ids=["one pass", "two phases"]
+)
+async def test_a_replica_that_fails_in_its_passes_does_not_leave_the_other_waiting(loss):
+    def refuse(x):
+        if (x < 0).any():
+            raise ValueError("negative")
+
+    def picky(w, x):
+        jax.debug.callback(refuse, x)
+        return w * x
+
+    layers, x = [pa.Layer(picky, np.float32(1))] * 2, np.float32([1, 2, 3, 4])
+    options = {"stages": 2, "replicas": 2, "microbatches": 2, "launcher": HERE}
+    async with pa.Trainer(layers, loss, optax.sgd(0.1), **options) as trainer:
+        with pytest.raises(pa.StageError, match=r"(?s)replica 1\).*negative"):
+            await trainer.step(np.float32([1, 2, 3, -4]), 2 * x)
+        expected = jax.value_and_grad(lambda w: loss(w[1] * w[0] * x, 2 * x))([1.0, 1.0])
+        assert_close(await trainer.value_and_grad(x, 2 * x), expected)
+
+
 async def test_requests_go_to_the_least_loaded_replica():
     entered, release = threading.Event(), threading.Event()
 

@@ -19,14 +19,20 @@ MARKED = np.arange(8) == 5
 
 
 def through(callback, direction):
-    """An identity on (x, marks) that calls `callback(marks)` while a program runs."""
+    """An identity on (x, marks) that calls `callback(marks)` while a program runs.
+
+    That is a microbatch's pass in this direction, or the "early" work on the whole batch.
+    """
 
     def visit(x, marks):
+        if direction != "early":
+            jax.debug.callback(callback, marks)
+            return x
         return x + jax.pure_callback(lambda m: callback(m) or np.float32(0), jnp.float32(0), marks)
 
     gate = jax.custom_vjp(lambda x, marks: x)
     gate.defvjp(lambda x, marks: (x, marks), lambda marks, g: (visit(g, marks), None))
-    return visit if direction == "forward" else gate
+    return gate if direction == "backward" else visit
 
 
 def trainer(trouble=lambda x, marks: x, at=1, **options):
@@ -66,6 +72,7 @@ async def assert_goes_on(t, undisturbed):
     [
         ("forward", "loss", 1, "1f1b"),
         ("forward", 0, 0, "gpipe"),
+        ("early", 2, 1, "1f1b"),
         ("backward", 1, 0, "zb-h1"),
         pytest.param("backward", 2, 1, "zb-v", marks=pytest.mark.quick),
         ("backward", 1, 1, "interleaved"),
@@ -76,12 +83,13 @@ async def test_a_failure_in_microbatch_5_changes_nothing(
 ):
     def explode(marks):
         if marks.any():
-            raise RuntimeError("microbatch five")
+            raise RuntimeError(f"microbatch five, in {len(marks)} rows")
 
     async with trainer(through(explode, direction), at, schedule=schedule) as t:
         await assert_goes_on(t, undisturbed)
         before = await t.params()
-        with pytest.raises(pa.StageError, match="microbatch five") as raised:
+        rows = 8 if direction == "early" else 1
+        with pytest.raises(pa.StageError, match=f"microbatch five, in {rows} rows") as raised:
             await t.step((X, MARKED), T)
         assert (raised.value.rank, t.step_count) == (rank, 1)
         assert_same_bits(await t.params(), before)

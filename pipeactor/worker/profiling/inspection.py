@@ -25,7 +25,7 @@ _JOBS = {
     m.Finalize: "preparing tied leaves and the optimizer",
     m.Measure: "measuring its layers on the example",
     m.WarmUp: "rehearsing the example",
-    m.Survey: "tracing the model on the whole batch",
+    m.Survey: "tracing its layers on the whole batch",
     m.Params: "gathering its parameters",
     m.SetParams: "taking new parameters or optimizer state",
     m.FetchOptimizer: "gathering the optimizer's state",
@@ -97,7 +97,7 @@ def _waiting(spans: list[Span], awaited: list[int]) -> str:
 
 def _working(spans: list[Span], request: Any) -> str:
     compiling = bool(spans) and spans[-1].kind == "compile"
-    if type(request) in (m.WarmUp, m.Survey) and request.first_step:
+    if type(request) is m.WarmUp and request.first_step:
         compiling, spans = True, [span for span in spans if "microbatch" in span.detail]
         if not spans:
             return "compiling the first step"
