@@ -83,21 +83,20 @@ async def test_the_guard_sees_the_sum_that_cpus_make_in_host_memory(capfd, monke
 
 
 async def test_buckets_leave_during_the_backward_pass_and_a_failure_drains_them(tmp_path):
-    def refuse(x):
+    def picky(_, x):
         if (x == 7).all():
             raise ValueError("sevens")
-
-    def picky(_, x):
-        jax.debug.callback(refuse, x)
         return x
 
     params, (x, targets), optimizer = oracle.dense_params(3), oracle.batch(4), optax.sgd(0.1)
-    layers = [pa.Layer(picky), *(pa.Layer(oracle.dense, p) for p in params)]
+    layers = [pa.Layer(picky, jit=False), *(pa.Layer(oracle.dense, p) for p in params)]
     options = {"stages": 1, "replicas": 2, "microbatches": 2, "launcher": HERE}
     async with pa.Trainer(layers, oracle.squared_error, optimizer, **options) as trainer:
         first = await trainer.value_and_grad(x, targets)
-        with pytest.raises(pa.StageError, match="sevens"):  # replica 0 sends all its buckets
-            await trainer.step(np.float32([*x[:3], [7] * 4]), targets)
+        # Given so, the plain layer runs within the passes, and replica 0 sends all its buckets.
+        bad = (pa.Microbatches(np.split(a, 4)) for a in (np.float32([*x[:3], [7] * 4]), targets))
+        with pytest.raises(pa.StageError, match="sevens"):
+            await trainer.step(*bad)
         async with trainer.trace(tmp_path / "trace.json"):
             assert_same_bits(await trainer.value_and_grad(x, targets), first)
     loss, grads = oracle.value_and_grad(
