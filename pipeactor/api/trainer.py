@@ -19,7 +19,7 @@ from pipeactor.compute import keys
 from pipeactor.compute.objective import Objective
 from pipeactor.controller import batches, optimizer_state, replay, warmup
 from pipeactor.controller.batch_axes import checked_axes
-from pipeactor.controller.steps import Request, Steps
+from pipeactor.controller.steps import StepRequest, Steps
 from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
 from pipeactor.errors import PipelineError
@@ -316,7 +316,7 @@ class Trainer(Pipeline):
             if mode == "step":  # if it failed after the last step, the log must not grow
                 await snapshots.take_if_due()
             await driver.ready()
-            request = Request(mode, deployment.step_count, optimizer_args, draw)
+            request = StepRequest(mode, deployment.step_count, optimizer_args, draw)
 
             def on_commit(nbytes: int) -> None:
                 deployment.step_count += 1

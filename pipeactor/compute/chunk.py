@@ -56,7 +56,7 @@ class Microbatch:
         return self.variant.forward.active_out
 
 
-class Part(NamedTuple):
+class Substitute(NamedTuple):
     """What a chunk computes in place of its layers: `primal(group, layouts, train, *options)`.
 
     It is given the trees `more` after the chunk's own arguments.
@@ -115,7 +115,7 @@ class TrainingChunk:
         targets: Targets | None = None,
         fuse: bool | None = None,
         on_ready: OnReady | None = None,
-        part: Part | None = None,
+        part: Substitute | None = None,
     ) -> tuple[Flat, Microbatch | None]:
         """With the loss, y is `(total, weight, metrics)`, and `fuse` runs the backward pass too.
 
@@ -162,7 +162,7 @@ class TrainingChunk:
         return x
 
     def probe(
-        self, x: Flat, call: Call, targets: Targets | None = None, part: Part | None = None
+        self, x: Flat, call: Call, targets: Targets | None = None, part: Substitute | None = None
     ) -> tuple[Flat, ForwardTrace]:
         """Only trace a forward pass. Gives the shapes of y, and the work that makes it."""
         group, context = self.group, self._context
@@ -244,12 +244,12 @@ class TrainingChunk:
         )
 
     def _inputs(
-        self, x: Flat, call: Call, targets: Targets | None, part: Part | None
+        self, x: Flat, call: Call, targets: Targets | None, part: Substitute | None
     ) -> tuple[tuple[Signature, ...], list[Any]]:
         more = (targets[0], trees.flatten(targets[1])) if targets else part.more if part else ()
         return self.group.inputs(x, call, *more)
 
-    def _primal(self, layouts: Sequence[Signature], call: Call, part: Part | None) -> Primal:
+    def _primal(self, layouts: Sequence[Signature], call: Call, part: Substitute | None) -> Primal:
         if part is None:
             return Primal(self.group, self._objective, layouts, call.train)
         return part.primal(self.group, layouts, call.train, *part.options)

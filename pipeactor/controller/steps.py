@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from pipeactor.controller import batches, preludes, transactions, warmup
 from pipeactor.controller.batches import Splitting, Whole
 from pipeactor.controller.deployment import Deployment, RankBatch
-from pipeactor.controller.surveys import Inputs, Layout
+from pipeactor.controller.surveys import Inputs, RowLayout
 from pipeactor.errors import StageError
 from pipeactor.worker.surveys import StaleSurveyError
 
 logger = logging.getLogger("pipeactor")
 
 
-class Request(NamedTuple):
+class StepRequest(NamedTuple):
     """A "step" with this `number`, its "grad", or an "evaluate" with this `draw`."""
 
     mode: str
@@ -56,7 +56,9 @@ class Steps:
         known = self._deployment.surveys.known
         return self._by_layout(batch, inputs, known[inputs.key]) if inputs.key in known else None
 
-    async def prepare(self, batch: Whole, request: Request, first_step: bool) -> list[RankBatch]:
+    async def prepare(
+        self, batch: Whole, request: StepRequest, first_step: bool
+    ) -> list[RankBatch]:
         """`pack`, with the survey, and the plain layers before it."""
         train, prelude = request.train, "with"
         if (found := self._without_survey(batch, train)) is not None:
@@ -75,12 +77,12 @@ class Steps:
         return [each._replace(prelude=prelude) for each in found]
 
     async def prepare_example(self, batch: Whole) -> list[RankBatch]:
-        return await self.prepare(batch, Request("grad", 0), first_step=False)
+        return await self.prepare(batch, StepRequest("grad", 0), first_step=False)
 
     async def run(
         self,
         batch: Whole,
-        request: Request,
+        request: StepRequest,
         packed: list[RankBatch] | None = None,
         on_commit: Callable[[int], None] = lambda nbytes: None,
     ) -> list[dict[str, Any]]:
@@ -96,7 +98,7 @@ class Steps:
     async def _run(
         self,
         batch: Whole,
-        request: Request,
+        request: StepRequest,
         packed: list[RankBatch] | None,
         on_commit: Callable[[int], None],
     ) -> list[dict[str, Any]]:
@@ -119,7 +121,7 @@ class Steps:
         """The batch of x, and of zeros that the loss takes as its targets."""
         batch = given = self._splitting.batch(x, None)
         if self._has_prelude:
-            batch = await self._run_prelude(batch, Request("grad", 0))
+            batch = await self._run_prelude(batch, StepRequest("grad", 0))
         if (inputs := self._inputs(batch, True)) is None:
             return given
         shapes = await self._deployment.surveys.guess_targets(inputs)
@@ -150,7 +152,7 @@ class Steps:
             return Inputs(self._deployment.route, batch, train, own)
         return None
 
-    def _by_layout(self, batch: Whole, inputs: Inputs, layout: Layout | None) -> list[RankBatch]:
+    def _by_layout(self, batch: Whole, inputs: Inputs, layout: RowLayout | None) -> list[RankBatch]:
         if layout is None or self._count == 1:
             return self._whole(batch, inputs.train)
         if (mixing := layout.findings.between) is None:
@@ -169,7 +171,7 @@ class Steps:
             logger.warning("%s, so it runs as one microbatch, unpipelined; %s", problem, remedy)
         return self._whole(batch, inputs.train)
 
-    async def _run_prelude(self, batch: Whole, request: Request) -> Whole:
+    async def _run_prelude(self, batch: Whole, request: StepRequest) -> Whole:
         """The batch after the plain layers."""
         is_whole = self._prelude_needs_all and batch not in self._joined
         own = batch.cut(1 if is_whole else self._count)

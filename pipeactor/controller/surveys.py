@@ -85,7 +85,7 @@ class Inputs:
 
 
 @dataclass(eq=False)
-class Layout:
+class RowLayout:
     """What a survey has found. The ranks keep theirs for as long as this object lives."""
 
     number: int
@@ -124,14 +124,14 @@ class Surveys:
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment, self._numbers = deployment, itertools.count()
-        self._live: weakref.WeakSet[Layout] = weakref.WeakSet()
-        self.known: Recent[Hashable, Layout | None] = Recent()
+        self._live: weakref.WeakSet[RowLayout] = weakref.WeakSet()
+        self.known: Recent[Hashable, RowLayout | None] = Recent()
 
-    async def layout(self, inputs: Inputs, first_step: bool) -> Layout | None:
+    async def layout(self, inputs: Inputs, first_step: bool) -> RowLayout | None:
         """None if the batch has no rows to split."""
         if (key := inputs.key) in self.known:
             return self.known[key]
-        tried: dict[Choice, Layout] = {}
+        tried: dict[Choice, RowLayout] = {}
         choices = inputs.choices()
         try:
             choice = next(choices)
@@ -149,8 +149,8 @@ class Surveys:
         reports = await self._ask(inputs, choice, next(self._numbers), False, True)
         return next((each.guessed for each in reports if each.guessed is not None), None)
 
-    async def _survey(self, inputs: Inputs, choice: Choice, first_step: bool) -> Layout:
-        layout = Layout(next(self._numbers), choice.rows, Findings(), {})
+    async def _survey(self, inputs: Inputs, choice: Choice, first_step: bool) -> RowLayout:
+        layout = RowLayout(next(self._numbers), choice.rows, Findings(), {})
         for report in await self._ask(inputs, choice, layout.number, first_step):
             layout.findings = layout.findings.plus(report.findings)
             layout.needs |= report.needs
@@ -172,7 +172,7 @@ class Surveys:
             return pack_tree([0, [[notes[place]] for place in places]])
 
         answers = await driver.ask(
-            lambda id, _: m.Survey(id, number, keep, terms, first_step, guess), payload=payload
+            lambda id, _: m.SurveyBatch(id, number, keep, terms, first_step, guess), payload=payload
         )
         for failure, _ in answers.values():
             if failure is not None:

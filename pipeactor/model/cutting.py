@@ -25,7 +25,7 @@ _MOST_RANGES = 256
 _RANGES_PER_CHUNK = 8
 
 
-class Survey(NamedTuple):
+class CutSurvey(NamedTuple):
     """A trace, split as finely as a cut might need. `scanned` holds the leaves of its loops."""
 
     candidates: Candidates
@@ -38,7 +38,7 @@ class Survey(NamedTuple):
         return len(self.candidates.positions) + 1
 
 
-def survey(trace: ModelTrace, chunks: int, train: bool) -> Survey:
+def survey(trace: ModelTrace, chunks: int, train: bool) -> CutSurvey:
     scans = Scans(trace)
     total = sum(work.flops(op.eqn) for op in trace.ops) if scans.ops else 0
     finest, needed = {}, {}
@@ -53,14 +53,14 @@ def survey(trace: ModelTrace, chunks: int, train: bool) -> Survey:
         sliced, scanned = scans.slicings(splits)
         candidates = Candidates(flow_of(SplitTrace(scans, sliced, splits)), train)
         leaves = {(trace.sources[v].role, trace.sources[v].part.leaf) for v in scanned}
-        found = Survey(candidates, leaves, splits, train)
+        found = CutSurvey(candidates, leaves, splits, train)
         if found.most_chunks >= chunks or needed == finest:
             break
     return found
 
 
 def find_cut(
-    trace: ModelTrace, found: Survey, chunks: int, per_stage: int
+    trace: ModelTrace, found: CutSurvey, chunks: int, per_stage: int
 ) -> tuple[Cut, ChunkAssignment]:
     """The cut, and the example under it."""
     candidates, flow = found.candidates, found.candidates.flow

@@ -145,7 +145,7 @@ class WarmUp(NamedTuple):
     prelude: str = "with"
 
 
-class Survey(NamedTuple):
+class SurveyBatch(NamedTuple):
     """Trace a step on the shapes of a whole batch, and find out how that can be split.
 
     The ranks keep what they find under `number`, and forget earlier surveys that are not in `keep`.
@@ -367,7 +367,7 @@ RECORDS: tuple[type[Any], ...] = (
     *(Reserve, Setup, Spawn, Measure, Load, Finalize, OpenPool, WarmUp, Infer, Release, Params),
     *(Remove, Inspect, Trace, Flush, Step, Save, Restore, Abort, Decision, Returned, BarrierSignal),
     *(Done, Failed, Lost, Stuck, Output, Rejoin, SetParams, FetchOptimizer, AwaitSave, Publish),
-    Survey,
+    SurveyBatch,
 )
 TRANSACTIONS = (Step, SetParams, Save, Restore)
 TIMELESS = (Hello, Shutdown, Rejoin, Connect, Move, BarrierSignal, Output)

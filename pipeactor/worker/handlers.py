@@ -62,7 +62,7 @@ class Handlers:
             m.Load: self._load,
             m.Finalize: self._finalize,
             m.WarmUp: lambda *job: warmup.warm_up(self._model, self._training, *job),
-            m.Survey: self._survey,
+            m.SurveyBatch: self._survey,
             m.Params: self._params,
             m.FetchOptimizer: self._optimizer_state,
             m.AwaitSave: self._writer.report,
@@ -162,7 +162,7 @@ class Handlers:
                 self._training.init_optimizer(session)
         return done(request)
 
-    def _survey(self, session: Session, request: m.Survey, payload: Payload) -> Outgoing:
+    def _survey(self, session: Session, request: m.SurveyBatch, payload: Payload) -> Outgoing:
         assert self._training is not None
         return self._training.surveys.run(session, request, payload)
 

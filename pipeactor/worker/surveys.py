@@ -48,7 +48,7 @@ class Report(NamedTuple):
     guessed: Flat | None = None
 
 
-class Surveys:
+class StageSurveys:
     """The surveys that the caller may still refer to, by their numbers."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Surveys:
     def state_types(self) -> dict[int, Signature]:
         return {i: signature.split(self._model.weights.states[i])[0] for i in self._stateful}
 
-    def run(self, session: Session, request: m.Survey, payload: Payload) -> Outgoing:
+    def run(self, session: Session, request: m.SurveyBatch, payload: Payload) -> Outgoing:
         """Answers with this rank's failure, if any, and its pickled `Report`."""
         model, terms = self._model, Terms(*request.terms)
         found, states = Surveyed(terms, {}, {}, self.state_types()), model.weights.states

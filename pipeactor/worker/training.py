@@ -38,7 +38,7 @@ from pipeactor.worker.reducer import Reducer
 from pipeactor.worker.replacement import Replacement, put_in_place
 from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel
-from pipeactor.worker.surveys import StaleSurveyError, Surveys
+from pipeactor.worker.surveys import StageSurveys, StaleSurveyError
 from pipeactor.worker.whole_batch import WholeBatch
 
 logger = logging.getLogger("pipeactor")
@@ -109,7 +109,7 @@ class Training:
             )
             for chunk, layers in model.layers.items()
         }
-        self.surveys = Surveys(model, self.chunks, config.objective)
+        self.surveys = StageSurveys(model, self.chunks, config.objective)
         # Shards launch in lockstep, and a plain layer reads its input at once.
         self._dispatch_ahead = (
             dispatch.is_ahead(weights.placement)

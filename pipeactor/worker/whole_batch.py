@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeactor.compute.chunk import Gradients, Microbatch, OnReady, Part, TrainingChunk
+from pipeactor.compute.chunk import Gradients, Microbatch, OnReady, Substitute, TrainingChunk
 from pipeactor.compute.objective import LossAccumulator, Objective
 from pipeactor.compute.segments import Call
 from pipeactor.compute.signature import Abstract
@@ -90,7 +90,7 @@ class WholeBatch:
     def run_early(self) -> None:
         self._run_once("early", _EARLY, self._early_pass, backward=False)
 
-    def part(self, chunk: int, index: int, call: Call) -> Part | None:
+    def part(self, chunk: int, index: int, call: Call) -> Substitute | None:
         """What the chunk computes for the stack that begins with this microbatch of the replica."""
         if (phases := self._phases.get(chunk)) is None:
             return None
@@ -104,7 +104,7 @@ class WholeBatch:
         ]
         seeded = phases.loss is not None and not self._split.two_phases
         options = phases, spans[0].size, seeded, call.differentiate, self._after
-        return Part(MicrobatchPrimal, options, more)
+        return Substitute(MicrobatchPrimal, options, more)
 
     def _spans(self, index: int, count: int) -> list[Span]:
         first, bounds = self._step.first_microbatch + index, self._split.bounds
@@ -139,7 +139,7 @@ class WholeBatch:
                 i for i, v in enumerate(ins) if facts[v].active and v in phases.differentiated
             )
             # Every replica has all the rows here, so only one adds to the weights' gradients.
-            part = Part(
+            part = Substitute(
                 WholePrimal, (phases, name, differentiate and not self._session.replica), []
             )
             with self._session.recorder.span("whole batch", piece=run.chunk):

@@ -18,7 +18,10 @@ SAMPLE = random.Random(4).sample(GRID, 2)
 
 
 def reference(model):
-    """`(params, state, x, targets) -> (loss, gradient, state)`, one microbatch after another."""
+    """`(params, state, x, targets) -> (loss, gradient, state)`.
+
+    Only a model with state, which has a batch norm, sees one microbatch after another.
+    """
 
     def loss(params, state, x, targets):
         if state is None:
@@ -30,7 +33,7 @@ def reference(model):
 
     def whole(params, state, *batch):
         results = []
-        for rows in np.split(np.arange(ROWS), MICROBATCHES):
+        for rows in np.split(np.arange(ROWS), 1 if state is None else MICROBATCHES):
             (value, state), gradient = one(params, state, *jax.tree.map(lambda a: a[rows], batch))  # noqa: B023
             results.append((value, gradient))
         return *jax.tree.map(lambda *each: np.mean(each, axis=0), *results), state
@@ -53,6 +56,7 @@ async def test_loss_gradients_and_three_adamw_steps_at_two_lengths(name, stages)
         optimizer,
         stages=stages,
         microbatches=MICROBATCHES,
+        per_microbatch=state is not None,
         example=batches[0][0],
         example_targets=batches[0][1],
         launcher=pa.InProcess(),

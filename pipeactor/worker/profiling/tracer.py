@@ -70,7 +70,7 @@ class Tracer:
     def _on_shapes(self) -> bool:
         """Whether the rank only passes shapes through a step, in order to compile it."""
         job = self._jobs.current
-        return job is not None and type(job[0]) in (m.WarmUp, m.Survey)
+        return job is not None and type(job[0]) in (m.WarmUp, m.SurveyBatch)
 
 
 def _span(span: Span, end: float, job: Current) -> RawEvent:
