@@ -142,10 +142,10 @@ def apply(program, params, x, states):
     return x, new
 
 
-def one_process(program, steps):
+def one_process(program, steps, jit):
     """Each step's loss and metrics, and the last parameters, under SGD."""
 
-    @jax.jit
+    @jit
     def step(params, states):
         def loss(params):
             y, new = apply(program, params, jax.tree.map(jnp.asarray, program.batch[0]), states)

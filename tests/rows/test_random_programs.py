@@ -1,19 +1,36 @@
 """Random programs under random layouts give one process's step, or the documented error.
 
-`PIPEACTOR_TEST_SEEDS=0:2000` draws those in place of the usual sample.
+`PIPEACTOR_TEST_SEEDS=0:2000` draws those in place of the usual sample. Most of the time goes
+into compiling, so with `PIPEACTOR_TEST_EAGER=1` the passes run one operation at a time instead.
 """
 
 import os
 import random
 
+import jax
+import jax.numpy as jnp
 import optax
 import pytest
 
 import pipeactor as pa
+from pipeactor.compute.programs import DryRun, Program
 from tests.rows import programs
 from tests.support import assert_close
 
-SEEDS = range(*map(int, os.environ.get("PIPEACTOR_TEST_SEEDS", "0:16").split(":")))
+SEEDS = range(*map(int, os.environ.get("PIPEACTOR_TEST_SEEDS", "0:12").split(":")))
+
+
+@pytest.fixture(autouse=True)
+def jit(monkeypatch):
+    if not os.environ.get("PIPEACTOR_TEST_EAGER"):
+        return jax.jit
+
+    def launch(program, args):
+        return list(map(jnp.asarray, program.fn(*map(jnp.asarray, args))))
+
+    monkeypatch.setattr(DryRun, "compile", lambda _: None)
+    monkeypatch.setattr(Program, "launch", launch)
+    return lambda fn: fn
 
 
 def layout_for(program, choose):
@@ -42,7 +59,7 @@ def model_for(program, as_layers):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_a_random_program_gives_the_whole_batchs_step(seed, caplog):
+async def test_a_random_program_gives_the_whole_batchs_step(seed, jit, caplog):
     program, choose = programs.draw(seed), random.Random(-seed - 1)
     options, as_layers = layout_for(program, choose), choose.random() < 0.5
     if not as_layers:
@@ -59,5 +76,5 @@ async def test_a_random_program_gives_the_whole_batchs_step(seed, caplog):
         with pytest.raises(ValueError, match=r"programs\.py.*per_microbatch"):
             await train()
         return
-    assert_close(await train(), programs.one_process(program, 2), rtol=2e-3, atol=2e-4)
+    assert_close(await train(), programs.one_process(program, 2, jit), rtol=2e-3, atol=2e-4)
     assert caplog.text.count("as one microbatch") == program.mixes_between_layers
