@@ -126,6 +126,8 @@ class Whole:
     def cut(self, count: int) -> Batch:
         """For layers that see one microbatch at a time. Targets with other lengths go whole."""
         x, targets = self._arguments
+        if not self.is_sure and len(_lengths(x)) > 1:
+            x.lengths = {i: n for i, n in x.lengths.items() if not _is_old_key(x.flat.leaves[i])}
         rows = _common_rows([x]) if x.lengths else _common_rows([targets])
         if rows == 0:
             raise ValueError("the batch is empty: x has 0 rows")
@@ -213,6 +215,11 @@ class _Argument:
         """An array stands in for each leaf that is meant to go whole."""
         pairs = zip(self.flat.leaves, self.axes, strict=True)
         return Flat(self.flat.skeleton, [np.empty(1) if axis is None else a for a, axis in pairs])
+
+
+def _is_old_key(leaf: Any) -> bool:
+    """As `jax.random.PRNGKey` makes it."""
+    return leaf.shape == (2,) and leaf.dtype == np.uint32
 
 
 def _on_host(leaf: Any) -> Any:

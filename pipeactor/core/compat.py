@@ -5,6 +5,7 @@ Each part is looked up when a feature needs it, so a JAX that drops one loses on
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import inspect
 import os
@@ -116,12 +117,18 @@ def is_jaxs_rule(eqn: JaxprEqn) -> bool:
     return is_jaxs and (not rule.endswith("custom_derivatives.py") or name in ("relu", "relu6"))
 
 
-def watch_operations(callback: Callable[[JaxprEqn], None]) -> None:
+def watch_operations(callback: Callable[[JaxprEqn], None]) -> Callable[[], None]:
     """Within `jax.make_jaxpr`: call back with each further operation, as soon as it is made.
 
-    The callback may differentiate the operation.
+    The callback may differentiate the operation. To run a backward pass that it has kept, first
+    call the function that this returns, once the operations' calls are over.
     """
     feature = "checking what a Model's custom derivatives close over"
+    emptied: list[tuple[Any, Any]] = []
+
+    def refill() -> None:
+        for store, value in emptied:
+            store.store(value)
 
     class Watched(list[Any]):
         def append(self, entry: Any) -> None:
@@ -135,6 +142,8 @@ def watch_operations(callback: Callable[[JaxprEqn], None]) -> None:
                     thunk = inspect.getclosurevars(eqn.params[param].f).nonlocals["fn"]
                     for store in inspect.getclosurevars(thunk).nonlocals[name].stores:
                         if store is not None:
+                            with contextlib.suppress(Exception):  # it is empty
+                                emptied.append((store, store.val))
                             store.reset()
                 except (AttributeError, KeyError, TypeError):
                     raise UnsupportedJaxError(feature, "WrappedFun.stores") from None
@@ -144,6 +153,7 @@ def watch_operations(callback: Callable[[JaxprEqn], None]) -> None:
     if not isinstance(getattr(frame, "tracing_eqns", None), list):
         raise UnsupportedJaxError(feature, "JaxprStackFrame.tracing_eqns")
     frame.tracing_eqns = Watched(frame.tracing_eqns)
+    return refill
 
 
 def pytree_functions(cls: type) -> tuple[Callable[..., Any], ...] | None:

@@ -76,8 +76,17 @@ def require_fixed_rules(trace: ModelTrace, again: Callable[..., ModelTrace]) -> 
         )
 
 
-def first_unfixed(jaxpr: Any, again: Again) -> JaxprEqn | None:
-    """The first call in `jaxpr` whose rule means something else, now that the trace is over."""
+def first_unfixed(jaxpr: Any, fn: Callable[..., Any], shapes: Sequence[Any]) -> JaxprEqn | None:
+    """The first call in the `jaxpr` of `fn` whose rule means something else after the trace."""
+
+    def again(on_operation: OnOperation | None) -> Sequence[JaxprEqn]:
+        def watched(*args: Any) -> Any:
+            if on_operation is not None:
+                compat.watch_operations(on_operation)
+            return fn(*args)
+
+        return jax.make_jaxpr(watched)(*shapes).eqns
+
     calls = list(_with_rules(jaxpr.eqns))
     return next(filter(_leaks, calls), None) or first_changing(again) if calls else None
 
@@ -110,9 +119,12 @@ def _leaks(eqn: JaxprEqn) -> bool:
 
 
 def _with_rules(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
-    for eqn, _ in nested(eqns):
-        if name_of(eqn) in ("custom_jvp_call", "custom_vjp_call") and not compat.is_jaxs_rule(eqn):
-            yield eqn
+    return (eqn for eqn, _ in nested(eqns) if has_own_rule(eqn))
+
+
+def has_own_rule(eqn: JaxprEqn) -> bool:
+    """Whether it has a custom derivative that is not one of JAX's."""
+    return name_of(eqn) in ("custom_jvp_call", "custom_vjp_call") and not compat.is_jaxs_rule(eqn)
 
 
 def _derivative(eqn: JaxprEqn) -> tuple[str, list[bytes]] | None:

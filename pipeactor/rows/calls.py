@@ -52,7 +52,7 @@ def _shard_map(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
             mesh=params["mesh"],
             in_specs=tuple(specs[i] for i in places),
             out_specs=tuple(params["out_specs"]),
-            axis_names=params.get("newly_manual_axes", params.get("manual_axes")),
+            axis_names=params.get("newly_manual_axes") or params["manual_axes"],
             check_vma=params["check_vma"],
         )(*operands)
 

@@ -17,12 +17,13 @@ from pipeactor.compute.objective import Objective
 from pipeactor.compute.programs import SignatureCache
 from pipeactor.compute.segments import LayerGroup
 from pipeactor.compute.signature import Signature
-from pipeactor.core import compat, trees
+from pipeactor.core import trees
 from pipeactor.core.failure import LOSS, Blame, blame
 from pipeactor.core.trees import Flat
 from pipeactor.model import derivatives, work
 from pipeactor.rows import tail
 from pipeactor.rows.analysis import RowGraph
+from pipeactor.rows.closures import closure_converted
 from pipeactor.rows.facts import Fact, Kind, Mixing
 from pipeactor.rows.phases import Needs, Phases
 
@@ -219,14 +220,8 @@ class Surveyor:
                 y = self._objective.of_whole_batch(y, labels)
             return [y, *states] if train else [y]
 
-        def again(on_operation: derivatives.OnOperation | None) -> Any:
-            return _traced(apply, shapes, on_operation).jaxpr.eqns
-
-        trace = _traced(apply, shapes := group.shapes((*whole, targets)))
-        # A `Model` has refused such rules when it was cut.
-        if train and not self._is_model and (eqn := derivatives.first_unfixed(trace.jaxpr, again)):
-            return trace._replace(obstacle=Mixing.at(eqn)._replace(primitive=_UNFIXED))
-        return trace
+        # A `Model` has refused rules that depend on when they run, when it was cut.
+        return _traced(apply, group.shapes((*whole, targets)), train and not self._is_model)
 
     def _trace_tail(self, whole: Any, own: Any, targets: Signature, terms: Terms) -> _Trace:
         group, objective, count = self._group, self._objective, len(self._group.slots)
@@ -269,20 +264,22 @@ class Surveyor:
 
 
 def _traced(
-    fn: Callable[[Sequence[Any]], list[Any]],
-    shapes: Sequence[Any],
-    on_operation: derivatives.OnOperation | None = None,
+    fn: Callable[[Sequence[Any]], list[Any]], shapes: Sequence[Any], check_rules: bool = False
 ) -> _Trace:
     results: list[Signature] = []
 
     def flat(*args: Any) -> list[Any]:
-        if on_operation is not None:
-            compat.watch_operations(on_operation)
-        layouts, arrays = zip(*map(signature.split_traced, fn(args)), strict=True)
-        results.extend(layouts)
+        results[:], arrays = zip(*map(signature.split_traced, fn(args)), strict=True)
         return list(itertools.chain(*arrays))
 
-    return _Trace(jax.make_jaxpr(flat)(*shapes), results)
+    jaxpr, unfixed = jax.make_jaxpr(flat)(*shapes), None
+    if check_rules and (unfixed := derivatives.first_unfixed(jaxpr, flat, shapes)):
+        with contextlib.suppress(Exception):  # then the batch runs whole, through the layers
+            converted = closure_converted(flat, shapes)
+            jaxpr = jax.make_jaxpr(converted)(*shapes)
+            unfixed = derivatives.first_unfixed(jaxpr, converted, shapes)
+    obstacle = None if unfixed is None else Mixing.at(unfixed)._replace(primitive=_UNFIXED)
+    return _Trace(jaxpr, results, obstacle=obstacle)
 
 
 def _require_a_weight(fact: Fact) -> None:

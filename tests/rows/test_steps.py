@@ -222,7 +222,7 @@ async def test_mixing_between_layers_runs_whole_and_warns_once(caplog):
 @pytest.mark.parametrize("options", [{"microbatches": 2}, {"replicas": 2}])
 async def test_mixing_between_layers_refuses_to_be_split(options):
     async with trainer_of(layers_of([normalized, dense]), masked, **options) as trainer:
-        with pytest.raises(ValueError, match="the line that mixes.*per_microbatch"):
+        with pytest.raises(ValueError, match=r"the line that mixes.*per_microbatch"):
             await trainer.step(X, TARGETS)
         assert trainer.step_count == 0
         close(await trainer.params(), WEIGHTS[:2])
@@ -295,3 +295,21 @@ async def test_batch_axes_is_believed():
     x = {"h": normal(3, ROWS, 4, WIDTH), "mix": normal(4, 4)}
     async with trainer_of(layers_of([layer] * 2), loss, batch_axes=({"h": 1, "mix": None}, 0)) as t:
         close(await t.value_and_grad(x, None), expected([layer] * 2, loss, x, None))
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+async def test_a_rule_that_closes_over_a_traced_value_stays_pipelined(kind):
+    def layer(w, x):
+        h, mask = dense(w, x), x > 0
+        for scale in (2.0, 3.0):
+            if kind == "jvp":
+                f = jax.custom_jvp(lambda h: h)
+                f.defjvp(lambda hs, ts: (hs[0], ts[0] * scale * mask))  # noqa: B023
+            else:
+                f = jax.custom_vjp(lambda h: h)
+                f.defvjp(lambda h: (h, scale), lambda s, g: (g * s * mask,))  # noqa: B023
+            h = f(h)
+        return h
+
+    async with trainer_of(layers_of([layer] * 2), masked, microbatches=4) as trainer:
+        close(await trainer.value_and_grad(X, TARGETS), expected([layer] * 2, masked))
