@@ -245,6 +245,40 @@ async def test_a_trainers_first_step_and_call_compile_nothing(options, loss, tar
     assert_close(params, [w - 0.1 * g for w, g in zip(weights, grads, strict=True)])
 
 
+def masked(y, mask):
+    errors = (y**2).sum(1)
+    return (errors * mask).sum() / mask.sum(), errors.max()
+
+
+def contrastive(y, mask):
+    return -(jax.nn.log_softmax(y @ y.T).diagonal() * mask).mean(), y[0]
+
+
+def centred(w, x, *, state):
+    h = dense(w, x)
+    return dense(w, h - h.mean(0)), state + h.mean()
+
+
+@pytest.mark.parametrize(
+    ("first", "loss", "options"),
+    [
+        (pa.Layer(dense, weight()), masked, {"replicas": 2, "microbatches": 2}),
+        (pa.Layer(dense, weight()), contrastive, {"replicas": 2, "microbatches": 2}),
+        (pa.Layer(lambda _, x: x[:, ::-1], jit=False), contrastive, {"microbatches": 3}),
+        (pa.Layer(centred, weight(), state=np.float32(0)), masked, {}),
+        (pa.Layer(centred, weight(), state=np.float32(0)), contrastive, {"per_microbatch": True}),
+    ],
+    ids=["one pass", "two phases", "plain", "unsplit", "per microbatch"],
+)
+async def test_the_work_on_the_whole_batch_is_compiled_ahead_too(first, loss, options):
+    layers, mask = [first, pa.Layer(dense, weight(1))], np.float32(np.arange(8) % 3)
+    options = {"stages": 2, "launcher": HERE, "example": X, "example_targets": mask, **options}
+    async with pa.Trainer(layers, loss, optax.sgd(0.1), has_aux=True, **options) as trainer:
+        with compilations() as compiled:
+            results = [await trainer.step(X, mask) for _ in range(2)]
+    assert not compiled and results[1].step == 2
+
+
 async def test_the_loss_counts_with_the_last_layer_and_frozen_layers_count_less(caplog):
     async def cut(layers, loss):
         options = {"stages": 2, "microbatches": 1, "launcher": HERE, "example": X}
