@@ -83,7 +83,8 @@ class Phases:
         edges = list(zip(outputs, needs, strict=True))
         losses = [*([] if loss is None else [loss]), *graph.terms]
         losses += [values[i] for values, own in edges for i in own.differentiated]
-        self.differentiated = {*losses, *(v for op in graph.ops_for(losses) for v in op.ins)}
+        ops = graph.ops_for(losses, effects=True)  # a value may reach the loss through a ref
+        self.differentiated = {*losses, *(value for op in ops for value in op.ins)}
 
         late_writes = [[values[i] for i in own.late] for values, own in edges]
         local = [*([] if loss is None else [loss]), *finals, *graph.terms]

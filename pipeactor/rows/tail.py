@@ -43,11 +43,8 @@ def run_layers(
     *others, last = group.layers
     x, states, _ = group.trace(layouts, args, train, others)
     count = len(group.slots)
-    key = (
-        [args[count + sum(each.array_count for each in layouts[: 1 + len(states)])]]
-        if (last.wants_key)
-        else []
-    )
+    before_key = count + sum(each.array_count for each in layouts[: 1 + len(states)])
+    key = [args[before_key]] if last.wants_key else []
     x_layout, data = signature.split_traced(x)
     state_layout, state = signature.split_traced(states[-1] if last.has_state else None)
     made: list[Signature] = []
@@ -56,11 +53,8 @@ def run_layers(
         source = iter(arrays)
         parameters = dict(zip(group.slots, source, strict=False))
         own, old = (trees.unflatten(each.fill(source)) for each in (x_layout, state_layout))
-        parts = map(
-            signature.split_traced, last.trace(parameters, own, old, next(source, 0), train)
-        )
-        layouts, results = zip(*parts, strict=True)
-        made.extend(layouts)
+        y_and_state = last.trace(parameters, own, old, next(source, None), train)
+        made[:], results = zip(*map(signature.split_traced, y_and_state), strict=True)
         return [array for each in results for array in each]
 
     given = [*args[:count], *data, *state, *key]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import functools
 import logging
@@ -19,21 +18,19 @@ from pipeactor.compute.chunk import OnReady, TrainingChunk
 from pipeactor.compute.objective import LossAccumulator, Objective
 from pipeactor.compute.programs import DryRun, Program
 from pipeactor.compute.segments import Call, Update
-from pipeactor.core import trees
 from pipeactor.core.failure import Failure, blame
 from pipeactor.core.layouts import stays_on_device
 from pipeactor.core.trees import Flat
 from pipeactor.model.trained import trained_leaves
-from pipeactor.plan.instructions import Run
-from pipeactor.plan.steps import plan_prelude, plan_step
+from pipeactor.plan.steps import plan_step
 from pipeactor.protocol.messages import Step
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.collectives.agreement import Vote
-from pipeactor.transport.mailbox import AbortedError
 from pipeactor.worker import replication, ties
 from pipeactor.worker.executor import Executor
 from pipeactor.worker.optimizer_state import OptimizerState
-from pipeactor.worker.passes import Passes, key_for
+from pipeactor.worker.passes import Passes
+from pipeactor.worker.prelude import Prelude
 from pipeactor.worker.reducer import Reducer
 from pipeactor.worker.replacement import Replacement, put_in_place
 from pipeactor.worker.session import Session
@@ -94,9 +91,7 @@ class Training:
         self._ties = [name for name, (first, *_) in catalog.ties.items() if first.trainable]
         replicas = session.topology.replicas
         self._on_device = replicas > 1 and stays_on_device(weights.placement.device)
-        plain = (index for index, entry in enumerate(catalog.entries) if not entry.jit)
-        self._first_jitted = max(plain, default=-1) + 1
-        self._prelude_states: dict[int, Flat] = {}
+        self._prelude = Prelude(model)
         self.chunks = {
             chunk: TrainingChunk(
                 layers,
@@ -105,7 +100,7 @@ class Training:
                 config.objective if chunk == last else None,
                 self._grad_accumulators,
                 buckets.BUCKET_BYTES if self._on_device else None,
-                self._first_jitted,
+                self._prelude.length,
             )
             for chunk, layers in model.layers.items()
         }
@@ -227,7 +222,7 @@ class Training:
     def call_for(self, step: Step) -> Call:
         train, states = step.mode != "evaluate", dict(self._model.weights.states)
         if step.prelude == "after":
-            states |= self._prelude_states
+            states |= self._prelude.states
         update = Update.REPLACE if train else Update.DROP
         return Call(states, None, train, update, stack=step.stack, prelude=step.prelude == "with")
 
@@ -242,26 +237,7 @@ class Training:
         return WholeBatch(session, *parts, surveyed, step, call, executor)
 
     def run_prelude(self, session: Session, step: Step, batch: Payload) -> list[Any]:
-        """Gives each microbatch's result, on the stage of the last plain layer."""
-        model, call, results = self._model, self.call_for(step), []
-        last = bisect.bisect_left(model.partition.bounds, self._first_jitted) - 1
-
-        def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
-            chunk, index = self.chunks[run.chunk], step.first_microbatch + run.microbatches[0]
-            key = key_for(model.keys, step, index) if chunk.wants_key else None
-            session.recorder.open[-1].detail["plain"] = True
-            y = chunk.prelude(inputs[0], call._replace(key=key))
-            results.extend([] if run.writes else [trees.unflatten(y)])
-            return [y] * len(run.writes)
-
-        executor = Executor(session, model.plain_chunks)
-        executor.load(batch, model.partition)
-        executor.run(plan_prelude(model.partition, last, len(step.shares)), forward)
-        session.agree("all", Vote(["prelude"], None, executor.failure))
-        if executor.draining:  # without a failure, so the caller has given the step up
-            raise AbortedError
-        self._prelude_states = {i: s for i, s in call.states.items() if i < self._first_jitted}
-        return results
+        return self._prelude.run(session, self.chunks, step, self.call_for(step), batch)
 
     def merge_states(
         self, session: Session, step: Step, states: dict[int, Flat]
@@ -271,7 +247,7 @@ class Training:
             return states
         apart = step.split is not None and self.surveys.kept[step.split[0]].terms.size is not None
         apart = apart or (step.split is None and not step.is_whole)
-        own = [i for i in states if apart or (i < self._first_jitted and step.prelude == "after")]
+        own = [i for i in states if apart or (i < self._prelude.length and step.prelude == "after")]
         return replication.merge_states(session.team("replicas"), states, self._model.weights, own)
 
     def reduce_gradients(self, session: Session, weight: float) -> None:
