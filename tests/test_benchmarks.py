@@ -80,6 +80,20 @@ def test_the_transformer_learns_alike_in_one_process_and_in_pipelines(tmp_path):
 
 
 @pytest.mark.full
+def test_a_mask_that_hides_nothing_changes_no_loss(tmp_path):
+    contenders = ["pipeactor-layers-mean", "pipeactor-model-masked"]
+    _, (plain, masked) = answers("masked-transformer", contenders, tmp_path)
+    np.testing.assert_allclose(masked, plain, rtol=1e-5)
+    assert plain[0] > plain[1] > plain[2]
+
+
+@pytest.mark.full
+def test_the_contrastive_step_gives_the_losses_of_plain_jax(tmp_path):
+    _, [ratios] = answers("contrastive-memory", ["pipeactor-1f1b-8"], tmp_path)
+    np.testing.assert_allclose(ratios, [1, 1], rtol=1e-5)
+
+
+@pytest.mark.full
 def test_the_servers_write_the_same_tokens(tmp_path):
     model = tiny_llama.write(tmp_path / "tiny", tiny_llama.random_weights())
     contenders = ["pipeactor", "pipeactor-unbatched", "jax-hand-batched"]
