@@ -1,4 +1,4 @@
-"""The transformer as an encoder, whose rows meet their own targets or, in two phases, all of them.
+"""The transformer as an encoder, with a mean loss in one pass or a contrastive loss in two phases.
 
 The contenders' losses differ, so each answers with its first two divided by those of plain JAX.
 """
@@ -25,8 +25,10 @@ def encode(params: dict[str, Any], ids: jax.Array) -> jax.Array:
     return jax.nn.standardize(model.blocks(params["blocks"], model.embed(params, ids)).mean(1))
 
 
-def contrastive(y: jax.Array, targets: jax.Array) -> jax.Array:
-    return model.cross_entropy(y @ targets.T / y.shape[1] ** 0.5, jnp.arange(len(y)))
+def contrastive(y: jax.Array, _targets: jax.Array) -> jax.Array:
+    """Each row of the batch's first half is to pick its partner from the second."""
+    queries, keys = jnp.split(y, 2)
+    return model.cross_entropy(queries @ keys.T / y.shape[1] ** 0.5, jnp.arange(len(keys)))
 
 
 def plain_losses(loss: Any, params: Any, ids: np.ndarray, targets: np.ndarray) -> list[float]:
@@ -65,6 +67,9 @@ async def run(settings: Settings) -> Result:
             f"stage {stage}": max(peak_mib(pid) - before, PAGE_MIB)
             for stage, (pid, before) in enumerate(at_rest.items())
         }
+    found = pa.explain(pa.Model(encode, params), ids, 1, loss=loss, example_targets=targets)
+    if (found.step == "two phases") != settings.mixes:
+        raise RuntimeError(f"this is not the step that was to be measured: {found.reason}")
     expected = plain_losses(loss, params, ids, targets)
     return Result(log.result().metrics | rises, np.divide(log.losses[:2], expected).tolist())
 
