@@ -206,7 +206,7 @@ def comparisons(
     transformer = model(256, 1) | {"count": count(2), "warmup": 1, "turns": turns}
     transformer |= {"tokens": 8, "vocabulary": 64} if tiny else {"tokens": 128, "vocabulary": 8192}
     short = {"count": count(4), "warmup": 1, "turns": turns}
-    medium = model(256, 64) | short
+    medium = model(256, 96) | short
     short_transformer = transformer | short | {"tokens": 8 if tiny else 32}
     encoding = short_transformer | model(256, 1, blocks=4, microbatches=32)
     calls = sizes({KIB: 1000, MIB: 80, 16 * MIB: 16})
