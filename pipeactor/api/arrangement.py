@@ -90,4 +90,5 @@ class Arranger:
             train=self.train,
             devices=self.devices * self.stage.shards,
             or_fewer=stages is None,
+            whole_loss=self.example.has_loss_to_find,
         )

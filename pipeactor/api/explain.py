@@ -107,7 +107,9 @@ def explain(
     x, route = given.first().inputs[0], to_first_chunk
     if isinstance(model, Model):
         model = model.snapshot()
-        found = _of_model(model, x, options.model_stages(stages), train)
+        found = _of_model(
+            model, x, options.model_stages(stages), train, per_microbatch and loss is None
+        )
     else:
         layers = options.checked_layers(model)
         found = _of_layers(layers, x, stages)
@@ -129,8 +131,10 @@ def _on_the_example() -> Iterator[None]:
         raise ValueError(f"{error.where} fails on the example: {cause!r}") from cause
 
 
-def _of_model(model: Model, example: Any, stages: int, train: bool) -> list[Stage]:
-    prepared = CutModel(model, example, stages, train=train)
+def _of_model(
+    model: Model, example: Any, stages: int, train: bool, whole_loss: bool
+) -> list[Stage]:
+    prepared = CutModel(model, example, stages, train=train, whole_loss=whole_loss)
     cut, assignment = prepared.cut, prepared.example
     efforts = [sum(assignment.flow.effort(n, train) for n in nodes) for nodes in assignment.nodes]
     sent = [0] * stages

@@ -135,7 +135,10 @@ class Trainer(Pipeline):
     def _warmup(self, replicas: int) -> warmup.Example | None:
         if self._example is None:
             return None
-        return warmup.Example(self._example, self._example_targets, self._splitting, replicas)
+        inside = self._splitting.per_microbatch and not self._takes_targets
+        return warmup.Example(
+            self._example, self._example_targets, self._splitting, replicas, inside
+        )
 
     async def _load(self) -> None:
         if self._snapshots.enabled:

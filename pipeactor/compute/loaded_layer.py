@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,12 @@ class LeafInfo:
     dtype: Any
     trainable: bool
     tie: str | None
+    is_constant: bool = False
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether what reads it is a layer. A temperature or a closed-over mask is not."""
+        return math.prod(self.shape) > 1 and not self.is_constant
 
     @property
     def takes_maximum(self) -> bool:

@@ -93,7 +93,10 @@ def describe(index: int, layer: Layer, made: Draft) -> list[LeafInfo]:
         if layer.jit and not trees.is_key(array):
             dtype = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
         flag, tie = bool(flag) and is_inexact(array), made.ties.get(position)
-        infos.append(LeafInfo(index, position, paths[position], array.shape, dtype, flag, tie))
+        is_constant = isinstance(layer, ModelLayer) and position in layer.constants
+        infos.append(
+            LeafInfo(index, position, paths[position], array.shape, dtype, flag, tie, is_constant)
+        )
     return infos
 
 

@@ -36,6 +36,8 @@ class Example(NamedTuple):
     targets: Any = None
     splitting: batches.Splitting | None = None
     replicas: int = 1
+    has_loss_to_find: bool = False
+    """Whether a model that sees one microbatch at a time returns the whole batch's loss."""
 
     def whole(self) -> batches.Whole | None:
         """None unless it is a batch that a step could take."""

@@ -83,9 +83,13 @@ class Layer:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModelLayer(Layer):
-    """A whole `Model`, or a chunk of one, whose leaves then go by their `paths` in the model."""
+    """A whole `Model`, or a chunk of one, whose leaves then go by their `paths` in the model.
+
+    `constants` are the positions of the leaves that are no weights, such as a closed-over mask.
+    """
 
     paths: tuple[str, ...] | None = None
+    constants: frozenset[int] = frozenset()
 
 
 def key_index(index: int, layer: Layer) -> int:

@@ -18,6 +18,7 @@ from pipeactor.core.layer import ModelLayer, Shared
 from pipeactor.model import numpy_work, outline
 from pipeactor.model.assignment import ChunkAssignment
 from pipeactor.model.cut import Cut
+from pipeactor.model.flow import LARGE_BYTES
 from pipeactor.model.initialization import make_parts
 from pipeactor.model.layout import Layout, Part, describe_types
 from pipeactor.model.model import Model
@@ -71,6 +72,9 @@ def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Chu
         fn = fn if cut.function.wants_train else functools.partial(fn, train=False)
         trainable = [leaf.trainable for leaf in leaves] + [False] * len(frozen)
         paths = (*(leaf.path for leaf in leaves), *[""] * len(frozen))
+        sizes = (trees.nbytes(cut.closed.leaves[part.leaf]) for part in cut.closed.parts[index])
+        small = (i for i, size in enumerate(sizes, len(parts)) if size < LARGE_BYTES)
+        options["constants"] = frozenset(small)
         made.append(
             Chunk(fn, trainable=trainable, remat=layer.remat, paths=paths, cut=cut, **options)
         )

@@ -22,7 +22,7 @@ from pipeactor.model import order, work
 from pipeactor.model.program import Node, SplitTrace
 from pipeactor.model.tracing import Role
 
-_LARGE_BYTES = 4 << 20
+LARGE_BYTES = 4 << 20
 """From this size on, any leaf is a weight. A smaller frozen one may be a mask or a table."""
 _FLOPS_WORTH_SENDING = 64
 """For each entry of the largest array on the way to a value that depends on data alone."""
@@ -82,7 +82,7 @@ class Flow:
             self._origins[value] = frozenset([value])
         if role in (Role.PARAM, Role.CLOSED):
             leaf = self.program.trace.model.layouts[role].leaves[part.leaf]
-            if (role is Role.PARAM and is_inexact(leaf)) or trees.nbytes(leaf) >= _LARGE_BYTES:
+            if (role is Role.PARAM and is_inexact(leaf)) or trees.nbytes(leaf) >= LARGE_BYTES:
                 self.weights.add(value)
             if leaf.trainable:
                 self.active.add(value)

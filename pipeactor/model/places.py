@@ -74,6 +74,15 @@ class Candidates:
         found = sorted(marked(trunk)) if self.has_boundaries else self._between_main_nodes()
         self.positions = [position for position in found if self.sent[position] < math.inf]
 
+    def keep_the_end_whole(self) -> None:
+        """Allow no cut after the last layer, which is the last node that reads several weights."""
+        flow, avals = self.flow, self.flow.program.avals
+        large = {value for value in flow.weights if math.prod(avals[value].shape) > 1}
+        last = max(
+            (i for i, node in enumerate(flow.trunk) if large & {*node.ins}), default=math.inf
+        )
+        self.positions = [position for position in self.positions if position <= last]
+
     def _add_writes(self) -> None:
         flow = self.flow
         made = {value: i for i, node in enumerate(flow.trunk) for value in node.outs}

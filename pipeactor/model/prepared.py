@@ -26,9 +26,10 @@ class CutModel:
     Raises ValueError if the model cannot be traced, or cannot fill the stages.
 
     Args:
-        example: One call's input, or one microbatch's.
+        example: One call's input, or what a step's layers see of a batch.
         devices: How many each stage has, on the mesh axis "model".
         or_fewer: Take as many of the stages as the model can fill.
+        whole_loss: The last chunk gets all that follows the last layer.
 
     Attributes:
         example: The example under the cut.
@@ -45,6 +46,7 @@ class CutModel:
         train: bool = False,
         devices: int = 1,
         or_fewer: bool = False,
+        whole_loss: bool = False,
     ) -> None:
         self.model, self._devices = model, devices
         self._layouts = {Role.PARAM: outline.of_params(model.layer)}
@@ -57,6 +59,8 @@ class CutModel:
             except Exception as error:
                 raise obstacles.untraceable(error, trees.describe(flat)) from error
             survey = cutting.survey(trace, stages * per_stage, train)
+            if whole_loss:
+                survey.candidates.keep_the_end_whole()
             if or_fewer:
                 stages = max(1, min(stages, survey.most_chunks // per_stage))
             self.stages, count = stages, stages * per_stage

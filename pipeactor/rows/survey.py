@@ -20,7 +20,7 @@ from pipeactor.compute.signature import Signature
 from pipeactor.core import trees
 from pipeactor.core.failure import LOSS, Blame, blame
 from pipeactor.core.trees import Flat
-from pipeactor.model import derivatives, work
+from pipeactor.model import derivatives
 from pipeactor.rows import tail
 from pipeactor.rows.analysis import RowGraph
 from pipeactor.rows.closures import closure_converted
@@ -156,7 +156,11 @@ class Surveyor:
         if group.wants_key and not terms.one_key:
             resident[-1] = Fact(Kind.RANDOM)
         facts = [
-            Fact(Kind.WEIGHTS, active=i.trainable and terms.train, is_weight=work.size(i) > 1)
+            Fact(
+                Kind.DATA if i.is_constant else Kind.WEIGHTS,
+                active=i.trainable and terms.train,
+                is_weight=i.is_weight,
+            )
             for i in infos
         ]
         facts += itertools.chain(*given, resident, targets.facts)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from pipeactor.compute import signature
 from pipeactor.compute.graph import Graph
+from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.objective import Objective
 from pipeactor.compute.segments import LayerGroup
 from pipeactor.compute.signature import Signature, is_inexact, shape_of
@@ -60,7 +61,9 @@ def run_layers(
     given = [*args[:count], *data, *state, *key]
     graph = Graph(apply, list(map(shape_of, given)), {"jit", "closed_call"})
     results, written = graph.outputs[: made[0].array_count], graph.outputs[made[0].array_count :]
-    frontier = _frontier(graph, count, len(data), results)
+    frontier = _frontier(
+        graph, [group.weights.infos[slot] for slot in group.slots], len(data), results
+    )
     arrays = graph.function(graph.inputs, [*frontier, *written], effects=True)(*given)
     if last.has_state:
         states[-1] = trees.unflatten(made[1].fill(arrays[len(frontier) :]))
@@ -72,15 +75,19 @@ def run_layers(
     )
 
 
-def _frontier(graph: Graph, parameters: int, data: int, results: Sequence[int]) -> list[int]:
+def _frontier(
+    graph: Graph, infos: Sequence[LeafInfo], data: int, results: Sequence[int]
+) -> list[int]:
     """What the loss reads of the input, and of all that is made until data last meets a weight."""
-    own = graph.inputs[parameters:]
+    own, parameters = graph.inputs[len(infos) :], list(zip(graph.inputs, infos, strict=False))
     of_data, of_others = graph.dependents(own[:data]), graph.dependents(own[data:])
-    large = [value for value in graph.inputs[:parameters] if work.size(graph.avals[value]) > 1]
+    large = [value for value, info in parameters if info.is_weight]
     weights = {v for v in graph.dependents(large) - of_data if work.size(graph.avals[v]) > 1}
     meet = (i for i, op in enumerate(graph.ops) if of_data & {*op.ins} and weights & {*op.ins})
     made = {value for op in graph.ops[: max(meet, default=-1) + 1] for value in op.outs}
-    activations = of_data & (graph.dependents(graph.inputs[:parameters]) | of_others)
+    activations = of_data & (
+        graph.dependents(v for v, i in parameters if not i.is_constant) | of_others
+    )
     layers = {*own, *(made & activations), *(of_others - of_data)}
     read = {*results, *(value for op in graph.ops_for(results, layers) for value in op.ins)}
     return sorted(read & layers)

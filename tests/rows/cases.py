@@ -291,6 +291,19 @@ def branches_and_loops(p, b):
     return errors(p, b, detour).mean()
 
 
+OTHERS, BY_CLASS = 1 - np.eye(ROWS, dtype=np.float32), jnp.arange(1.0, 1 + WIDTH)
+
+
+@case(TWO_PHASES, PAIRS)
+def closed_over_mask_in_the_tail(p, b):
+    return jax.nn.logsumexp(net(p, b["x"]) @ net(p, b["y"]).T * OTHERS)
+
+
+@case(ONE_PASS, TEXT)
+def closed_over_class_weights(p, b):
+    return jnp.average(nll(p, b), weights=BY_CLASS[b["y"]])
+
+
 def batch_norm(h):
     return (h - h.mean(0)) / (h.std(0) + 0.1)  # the line that mixes
 

@@ -116,3 +116,15 @@ async def test_per_microbatch_takes_an_old_key_whole():
     ) as t:
         value, grads = jax.value_and_grad(lambda w: layer(w, batch).std())(w)
         close(await t.value_and_grad(batch, None), (value, [grads]))
+
+
+async def test_per_microbatch_never_cuts_a_models_own_loss():
+    def fn(p, x):
+        h = jnp.tanh(x @ p["a"]) @ p["b"]
+        h = h - h.mean(0)
+        for _ in range(6):  # more work than the layers have
+            h = jnp.tanh(h @ TABLE[:WIDTH])
+        return (h**2).mean()
+
+    async with trainer_of(pa.Model(fn, PARAMS), example=X, per_microbatch=True) as trainer:
+        close(await trainer.value_and_grad(X), oracle(fn, PARAMS, X))
