@@ -158,7 +158,7 @@ class Steps:
         if (mixing := layout.findings.between) is None:
             return self._deployment.deal(layout.split(inputs, self._count), inputs.train)
         replicas, asked = self._deployment.driver.topology.replicas, self._splitting.microbatches
-        problem = f"the rows of the batch mix between the model's layers, first in {mixing}"
+        problem = f"the batch's rows mix between layers, or cannot be shown not to, in {mixing}"
         remedy = "with per_microbatch=True the layers see one microbatch at a time"
         if asked is not None or replicas > 1:
             option = f"replicas={replicas}" if replicas > 1 else f"microbatches={asked}"

@@ -16,7 +16,7 @@ from pipeactor.core.recent import Recent
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.protocol import messages as m
-from pipeactor.rows.facts import Axis, Fact, Kind, Span
+from pipeactor.rows.facts import Axis, Fact, Origin, RowSpan
 from pipeactor.rows.phases import Needs
 from pipeactor.rows.search import Choice, search
 from pipeactor.rows.survey import Findings, Note, Terms
@@ -62,7 +62,7 @@ class Inputs:
     def notes(self, choice: Choice) -> dict[int, Note]:
         def fact(number: int) -> Fact:
             axis = self.axes[number] if number in choice.arrays else None
-            return Fact(Kind.DATA, axis and Axis(axis[0]))
+            return Fact(Origin.DATA, axis and Axis(axis[0]))
 
         own = {} if self.own is None else self._route(self.own.inputs[0], self.train)
         return {
@@ -96,9 +96,11 @@ class RowLayout:
     def split(self, inputs: Inputs, count: int) -> Routed:
         """The batch in at most `count` microbatches, each with only the rows that it reads."""
         bounds = batches.bounds(self.rows, count)
-        spans = [Span(start, stop - start, self.rows) for start, stop in itertools.pairwise(bounds)]
+        spans = [
+            RowSpan(start, stop - start, self.rows) for start, stop in itertools.pairwise(bounds)
+        ]
 
-        def views(place: int, span: Span) -> list[Any]:
+        def views(place: int, span: RowSpan) -> list[Any]:
             arrays, wanted = inputs.arrays[place], self.needs[place].each
             return [span.rows_of(arrays[i], axis) for i, axis in wanted if isinstance(axis, Axis)]
 

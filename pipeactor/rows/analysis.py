@@ -14,7 +14,7 @@ from pipeactor.compute.remat import RematGraph
 from pipeactor.compute.signature import is_inexact
 from pipeactor.model import work
 from pipeactor.rows import calls, control, derivatives, draws, indexing, rules, sums
-from pipeactor.rows.facts import TERM, WHOLE, Axis, Fact, Kind, Link, MixesError, Mixing, Step
+from pipeactor.rows.facts import TERM, WHOLE, Axis, Fact, MixesError, Mixing, Origin, RowStep, Views
 
 _INLINED = frozenset({"jit", "closed_call"})
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
@@ -50,7 +50,7 @@ class RowGraph(RematGraph):
         self.facts = dict(zip(self.inputs, facts, strict=True))
         self.maximized = {self.inputs[position] for position in maximized}
         self.makers: dict[int, Op] = {}
-        self.steps: dict[int, Step] = {}
+        self.steps: dict[int, RowStep] = {}
         self.between: dict[int, Mixing] = {}
         self.terms: list[int] = []
         self.outputs = self._add_body(jaxpr, self.inputs)
@@ -80,7 +80,7 @@ class RowGraph(RematGraph):
 
     def _new_constant(self, aval: Any, constant: Any) -> int:
         value = super()._new_constant(aval, constant)
-        self.facts[value] = Fact(Kind.CONSTANT)
+        self.facts[value] = Fact(Origin.CONSTANT)
         return value
 
     def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
@@ -102,7 +102,7 @@ class RowGraph(RematGraph):
             return found
         op = self._add_unknown(eqn, ins)
         gives = [fact.view for fact in found.facts]
-        self.steps[id(op)] = Step(op, found.needs, gives, found.run, found.positional)
+        self.steps[id(op)] = RowStep(op, found.needs, gives, found.run, found.positional)
         self.facts.update(zip(op.outs, found.facts, strict=True))
         return list(op.outs)
 
@@ -114,21 +114,21 @@ class RowGraph(RematGraph):
     def _add_op(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> Op:
         op, facts = self._add_unknown(eqn, ins), [self.facts[value] for value in ins]
         kinds = {fact.kind for fact in facts}
-        top = max(kinds, default=Kind.CONSTANT)
+        top = max(kinds, default=Origin.CONSTANT)
         if _has_effects(eqn):
             self._add_effect(op, facts)
-        elif top >= Kind.POOLED or {Kind.ROWS, Kind.SUM} <= kinds:
+        elif top >= Origin.POOLED or {Origin.ROWS, Origin.SUM} <= kinds:
             self._mix(op)
-        elif top is Kind.SUM:
+        elif top is Origin.SUM:
             self._take(op, sums.linear_step(self, op))
-        elif top is Kind.ROWS:
+        elif top is Origin.ROWS:
             step = indexing.step(self, op) or self._row_step(op, facts)
             if step is None and self._own_maxima and name_of(eqn) == "reduce_max":
-                self.steps[id(op)] = rules.step(op, Link((facts[0].view,), (WHOLE,)))
-                self._set(op, op.outs[0], Fact(Kind.WEIGHTS, mixing=Mixing.at(eqn)))
+                self.steps[id(op)] = rules.step(op, Views((facts[0].view,), (WHOLE,)))
+                self._set(op, op.outs[0], Fact(Origin.WEIGHTS, mixing=Mixing.at(eqn)))
             else:
                 self._take(op, step)
-        elif top is Kind.WEIGHTS and any(fact.axis for fact in facts):
+        elif top is Origin.WEIGHTS and any(fact.axis for fact in facts):
             self._begin_rows(op, facts)
         else:
             self._set_whole(op, top, facts)
@@ -137,13 +137,13 @@ class RowGraph(RematGraph):
     def _add_effect(self, op: Op, facts: Sequence[Fact]) -> None:
         """A callback without results, such as a print, sees one microbatch at a time."""
         on_arrays = all(isinstance(self.avals[value], jax.core.ShapedArray) for value in op.ins)
-        if op.outs or not on_arrays or any(fact.kind > Kind.ROWS for fact in facts):
+        if op.outs or not on_arrays or any(fact.kind > Origin.ROWS for fact in facts):
             self._mix(op, has_rows=True)
         else:
-            link = Link(tuple(fact.axis or WHOLE for fact in facts), ())
+            link = Views(tuple(fact.axis or WHOLE for fact in facts), ())
             self.steps[id(op)] = rules.step(op, link)
 
-    def _links(self, op: Op, facts: Sequence[Fact]) -> list[tuple[int, Link]]:
+    def _links(self, op: Op, facts: Sequence[Fact]) -> list[tuple[int, Views]]:
         """Of each operand with rows, the surest first: those that keep the rows, then the sums."""
         places = [i for i, fact in enumerate(facts) if fact.axis]
         places.sort(key=lambda i: (facts[i].is_guess, -self.avals[op.ins[i]].ndim))
@@ -154,11 +154,11 @@ class RowGraph(RematGraph):
         ]
         return sorted(found, key=lambda pair: (facts[pair[0]].is_guess, TERM in pair[1].outs))
 
-    def _row_step(self, op: Op, facts: Sequence[Fact]) -> Step | None:
-        place = next(i for i, fact in enumerate(facts) if fact.kind is Kind.ROWS)
+    def _row_step(self, op: Op, facts: Sequence[Fact]) -> RowStep | None:
+        place = next(i for i, fact in enumerate(facts) if fact.kind is Origin.ROWS)
         for link in rules.links(op.eqn, place, facts[place].axis or Axis(0), self.rows):
             pairs = zip(facts, link.ins, strict=True)
-            if all(fact.kind < Kind.ROWS or fact.axis == view for fact, view in pairs):
+            if all(fact.kind < Origin.ROWS or fact.axis == view for fact, view in pairs):
                 return rules.step(op, link)
         return None
 
@@ -171,31 +171,31 @@ class RowGraph(RematGraph):
             ):
                 return self._take(op, rules.step(op, link))
         if all(fact.is_guess for fact in facts if fact.axis):
-            return self._set_whole(op, Kind.WEIGHTS, [fact._replace(axis=None) for fact in facts])
+            return self._set_whole(op, Origin.WEIGHTS, [fact._replace(axis=None) for fact in facts])
         return self._mix(op, has_rows=True)
 
-    def _take(self, op: Op, step: Step | None) -> None:
+    def _take(self, op: Op, step: RowStep | None) -> None:
         if step is None:
             return self._mix(op)
         self.steps[id(op)] = step
         for value, view in zip(op.outs, step.gives, strict=True):
             if isinstance(view, Axis):
-                self._set(op, value, Fact(Kind.ROWS, view))
+                self._set(op, value, Fact(Origin.ROWS, view))
             else:
                 mixing = self.first_mixing(op.ins)
-                fact = Fact(Kind.SUM, grows=mixing is None, mixing=mixing or Mixing.at(op.eqn))
+                fact = Fact(Origin.SUM, grows=mixing is None, mixing=mixing or Mixing.at(op.eqn))
                 self._set(op, value, fact)
         return None
 
     def _mix(self, op: Op, mixing: Mixing | None = None, *, has_rows: bool = False) -> None:
         facts = [self.facts[value] for value in op.ins]
-        has_rows = has_rows or any(fact.kind in (Kind.ROWS, Kind.MIXED) for fact in facts)
+        has_rows = has_rows or any(fact.kind in (Origin.ROWS, Origin.MIXED) for fact in facts)
         mixing = self.first_mixing(op.ins) or mixing or Mixing.at(op.eqn)
         reads_weights = any(fact.is_weight for fact in facts)
         if has_rows and reads_weights:
             self.between[id(op)] = mixing
         fact = Fact(
-            Kind.MIXED if has_rows else Kind.POOLED,
+            Origin.MIXED if has_rows else Origin.POOLED,
             is_weight=reads_weights and not has_rows,
             grows=has_rows and name_of(op.eqn) == "reduce_sum",
             mixing=mixing,
@@ -203,7 +203,7 @@ class RowGraph(RematGraph):
         for value in op.outs:
             self._set(op, value, fact)
 
-    def _set_whole(self, op: Op, kind: Kind, facts: Sequence[Fact]) -> None:
+    def _set_whole(self, op: Op, kind: Origin, facts: Sequence[Fact]) -> None:
         fact = Fact(kind, is_weight=any(each.is_weight for each in facts))
         found = self._links(op, facts)
         for position, value in enumerate(op.outs):
@@ -220,12 +220,12 @@ class RowGraph(RematGraph):
         """Data that has been shuffled or drawn has rows again, if it has an axis that suits."""
         name, shape = name_of(op.eqn), getattr(self.avals[value], "shape", ())
         if name in draws.DRAWS:
-            is_noise = facts[0].kind in (Kind.DATA, Kind.RANDOM) and shape[:1] == (self.rows,)
+            is_noise = facts[0].kind in (Origin.DATA, Origin.RANDOM) and shape[:1] == (self.rows,)
             return {"axis": Axis(0), "is_guess": True} if is_noise else {}
         fact = next((each for each in facts if each.axis), None)
         if fact is None or fact.axis is None:
             # Groups of rows that are joined again have rows again.
-            joins = name == "reshape" and facts[0].kind is Kind.DATA and shape[:1] == (self.rows,)
+            joins = name == "reshape" and facts[0].kind is Origin.DATA and shape[:1] == (self.rows,)
             return {"axis": Axis(0), "is_guess": True} if joins else {}
         suit = [i for i, length in enumerate(shape) if length and length % self.rows == 0]
         if not suit or name.startswith(("reduce_", "argm")):
@@ -254,11 +254,11 @@ def _has_effects(eqn: JaxprEqn) -> bool:
 def _needs_a_look_inside(eqn: JaxprEqn, facts: Sequence[Fact]) -> bool:
     """Otherwise it is computed whole, before or after the microbatches or in each."""
     kinds = {fact.kind for fact in facts}
-    if Kind.ROWS in kinds or (Kind.WEIGHTS in kinds and any(fact.axis for fact in facts)):
+    if Origin.ROWS in kinds or (Origin.WEIGHTS in kinds and any(fact.axis for fact in facts)):
         return True
     if any(fact.is_late for fact in facts):
         return False
-    if Kind.SUM in kinds or _has_effects(eqn):
+    if Origin.SUM in kinds or _has_effects(eqn):
         return True
     # A custom gradient must see the sum of the microbatches' gradients, unless it is linear.
     has_rule = any(name_of(each) == "custom_vjp_call" for each, _ in nested([eqn]))

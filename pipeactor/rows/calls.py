@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.compute.graph import bind
 from pipeactor.rows.control import Nested, Rule, require_apart, result_of
-from pipeactor.rows.facts import Axis, Fact, Kind, MixesError, Span, View
+from pipeactor.rows.facts import Axis, Fact, MixesError, Origin, RowSpan, View
 from pipeactor.rows.microbatch import MicrobatchProgram
 
 if TYPE_CHECKING:
@@ -40,13 +40,13 @@ def _shard_map(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     if shards > 1 and (program.positional or exchanges or is_merged):
         raise MixesError
 
-    def run(span: Span, *operands: Any) -> Any:
+    def run(span: RowSpan, *operands: Any) -> Any:
         if span.size % shards:
             raise ValueError(
                 f"a shard_map divides the rows among {shards} devices, but a microbatch has "
                 f"{span.size}; choose the batch's size or microbatches so that they divide"
             )
-        own = Span(span.start, span.size // shards, span.rows // shards)
+        own = RowSpan(span.start, span.size // shards, span.rows // shards)
         return jax.shard_map(
             lambda *arrays: tuple(program(own, *arrays)),
             mesh=params["mesh"],
@@ -70,8 +70,8 @@ def _linear_solve(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Neste
     """A system for each row. Each of its four functions takes its own constants, and a vector."""
     facts, counts = [graph.facts[value] for value in ins], eqn.params["const_lengths"]
     axis = next((fact.axis for fact in facts[::-1] if fact.axis), None)
-    vectors = [Fact(Kind.ROWS, axis)] * (len(ins) - sum(counts))
-    if axis is None or len(eqn.outvars) != len(vectors) or any(f.kind > Kind.ROWS for f in facts):
+    vectors = [Fact(Origin.ROWS, axis)] * (len(ins) - sum(counts))
+    if axis is None or len(eqn.outvars) != len(vectors) or any(f.kind > Origin.ROWS for f in facts):
         raise MixesError
     views: list[View] = []
     bodies: list[tuple[RowGraph, MicrobatchProgram, slice] | None] = []
@@ -89,10 +89,10 @@ def _linear_solve(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Neste
         read = dict(program.needs)
         views += [read.get(v, fact.view) for v, fact in zip(body.inputs, facts[own], strict=False)]
         bodies.append((body, program, own))
-    if any(fact.kind is Kind.ROWS and fact.axis != axis for fact in facts[len(views) :]):
+    if any(fact.kind is Origin.ROWS and fact.axis != axis for fact in facts[len(views) :]):
         raise MixesError
 
-    def run(span: Span, *operands: Any) -> list[Any]:
+    def run(span: RowSpan, *operands: Any) -> list[Any]:
         def traced(body: RowGraph, program: MicrobatchProgram, own: slice) -> Any:
             def call(*arrays: Any) -> list[Any]:
                 given = dict(zip(body.inputs, arrays, strict=True))
@@ -103,7 +103,7 @@ def _linear_solve(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Neste
         jaxprs = type(eqn.params["jaxprs"])(*(each and traced(*each) for each in bodies))
         return bind(eqn.replace(params=eqn.params | {"jaxprs": jaxprs}), *operands)
 
-    result = Fact(Kind.ROWS, axis, active=any(fact.active for fact in facts))
+    result = Fact(Origin.ROWS, axis, active=any(fact.active for fact in facts))
     needs = list(zip(ins, [*views, *[axis] * len(vectors)], strict=True))
     return Nested(needs, [result] * len(vectors), run, False)
 

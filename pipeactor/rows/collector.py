@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeactor.compute.signature import Abstract, abstract, is_inexact
 from pipeactor.core import trees
-from pipeactor.rows.facts import TERM, Axis, Span
+from pipeactor.rows.facts import TERM, Axis, RowSpan
 from pipeactor.rows.phases import Collected, Phases
 
 _UNREAD_BYTES = 16 << 20
@@ -54,7 +54,7 @@ class Collector:
         avals = (self._avals[each.value] for each in self._collected)
         return [Abstract(aval.shape, aval.dtype, False) for aval in avals]
 
-    def part(self, position: int, gradient: Any, spans: Sequence[Span]) -> Any:
+    def part(self, position: int, gradient: Any, spans: Sequence[RowSpan]) -> Any:
         """For a stack of microbatches, their share of the gradient of a collected value."""
         view = self._collected[position].view
         if type(gradient) is Abstract:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeactor.compute.primitives import name_of
-from pipeactor.rows.facts import Kind
+from pipeactor.rows.facts import Origin
 
 if TYPE_CHECKING:
     from pipeactor.rows.analysis import RowGraph
@@ -37,7 +37,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 def value_of(graph: RowGraph, value: int) -> np.ndarray | None:
     """None unless it is a constant that is made in one of the usual ways."""
     aval = graph.avals[value]
-    if graph.facts[value].kind is not Kind.CONSTANT or not isinstance(aval.dtype, np.dtype):
+    if graph.facts[value].kind is not Origin.CONSTANT or not isinstance(aval.dtype, np.dtype):
         return None
     if value in graph.constants:
         return np.asarray(graph.constants[value], aval.dtype)

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from pipeactor.compute.graph import bind
 from pipeactor.compute.slicing import scan_counts
-from pipeactor.rows.facts import WHOLE, Axis, Fact, Kind, MixesError, Span, View
+from pipeactor.rows.facts import WHOLE, Axis, Fact, MixesError, Origin, RowSpan, View
 from pipeactor.rows.microbatch import MicrobatchProgram
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _LONGEST_UNROLLED = 256
 
 
 class Nested(NamedTuple):
-    """A `Step` for an operation with a body, and what is known about its results."""
+    """A `RowStep` for an operation with a body, and what is known about its results."""
 
     needs: Sequence[tuple[int, View]]
     facts: Sequence[Fact]
@@ -43,17 +43,17 @@ def require_apart(body: RowGraph) -> None:
 
 def result_of(fact: Fact) -> Fact:
     """What comes out of a body is made by the microbatch, even if it is only data."""
-    if fact.kind >= Kind.ROWS:
+    if fact.kind >= Origin.ROWS:
         return fact
     if fact.axis is not None:
-        return fact._replace(kind=Kind.ROWS, is_guess=False, is_weight=False)
-    return fact._replace(kind=Kind.WEIGHTS)
+        return fact._replace(kind=Origin.ROWS, is_guess=False, is_weight=False)
+    return fact._replace(kind=Origin.WEIGHTS)
 
 
 def joined(one: Fact, other: Fact) -> Fact:
     """What holds for a value that may be either."""
     low, high = sorted((one, other), key=lambda fact: (fact.kind, fact.axis is not None))
-    if low.kind >= Kind.ROWS and low.view != high.view:
+    if low.kind >= Origin.ROWS and low.view != high.view:
         raise MixesError(high.mixing)
     return high._replace(active=one.active or other.active)
 
@@ -84,7 +84,9 @@ def _scan(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list
     fixed, count = scan_counts(eqn)
     first, facts = fixed + count, [graph.facts[value] for value in ins]
     over_rows = [f for f in facts[first:] if f.axis and f.axis.dim == 0 and not f.is_guess]
-    if any(f.kind is Kind.ROWS for f in over_rows) or (over_rows and not _has_rows(facts[:first])):
+    if any(f.kind is Origin.ROWS for f in over_rows) or (
+        over_rows and not _has_rows(facts[:first])
+    ):
         return _map(graph, eqn, ins, over_rows)
     facts[first:] = [_sliced(fact) for fact in facts[first:]]
     start = list(facts)
@@ -106,7 +108,7 @@ def _scan(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list
     used = [value for value in body.inputs if value in views]
     position = {value: i for i, value in enumerate(body.inputs)}
 
-    def run(span: Span, *operands: Any) -> list[Any]:
+    def run(span: RowSpan, *operands: Any) -> list[Any]:
         given = dict(zip(used, operands, strict=True))
 
         def iterate(carry: list[Any], xs: dict[int, Any]) -> tuple[list[Any], list[Any]]:
@@ -157,17 +159,17 @@ def _map(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...], over: Sequence[Fa
     axis, facts = over[0].axis, [graph.facts[value] for value in ins]
     views = [WHOLE] * fixed + [axis or WHOLE] * (len(ins) - fixed)
     pairs = zip(facts, views, strict=True)
-    if count or any(fact.kind >= Kind.ROWS and fact.view != view for fact, view in pairs):
+    if count or any(fact.kind >= Origin.ROWS and fact.view != view for fact, view in pairs):
         raise MixesError
     if any(fact.is_late for fact in facts):
         raise MixesError
 
-    def run(span: Span, *operands: Any) -> list[Any]:
+    def run(span: RowSpan, *operands: Any) -> list[Any]:
         length = eqn.params["length"] // span.rows * span.size
         params = eqn.params | {"length": length, "unroll": min(eqn.params["unroll"], length)}
         return bind(eqn.replace(params=params), *operands)
 
-    result = Fact(Kind.ROWS, axis, active=any(fact.active for fact in facts))
+    result = Fact(Origin.ROWS, axis, active=any(fact.active for fact in facts))
     return Nested(list(zip(ins, views, strict=True)), [result] * len(eqn.outvars), run, False)
 
 
@@ -196,7 +198,7 @@ def _while(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
         require_apart(each)
     goes_on = test.facts[test.outputs[0]]
     by_row = test.avals[test.outputs[0]].ndim > 0
-    if any(fact.is_late for fact in facts) or goes_on.kind is Kind.SUM:
+    if any(fact.is_late for fact in facts) or goes_on.kind is Origin.SUM:
         raise MixesError(goes_on.mixing)
     if by_row and (goes_on.axis is None or any(fact.axis != goes_on.axis for fact in carry)):
         raise MixesError
@@ -208,9 +210,9 @@ def _while(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     views = [test_views.get(value, WHOLE) for value in test.inputs[:tested]]
     views += [body_views.get(value, WHOLE) for value in body.inputs[:fixed]]
     views += [fact.view for fact in carry]
-    views = [f.view if f.kind >= Kind.ROWS else v for f, v in zip(facts, views, strict=True)]
+    views = [f.view if f.kind >= Origin.ROWS else v for f, v in zip(facts, views, strict=True)]
 
-    def run(span: Span, *operands: Any) -> list[Any]:
+    def run(span: RowSpan, *operands: Any) -> list[Any]:
         def call(program: MicrobatchProgram, inputs: Sequence[int], *given: Any) -> list[Any]:
             arrays = dict(zip(inputs, given, strict=True))
             return program(span, *(arrays[value] for value, _ in program.needs))
@@ -235,7 +237,7 @@ def _while(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
 
 def _cond(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     index, *facts = (graph.facts[value] for value in ins)
-    if index.kind >= Kind.ROWS or any(fact.is_late for fact in facts):
+    if index.kind >= Origin.ROWS or any(fact.is_late for fact in facts):
         raise MixesError
     bodies = [graph.inner(branch, facts, ins[1:]) for branch in eqn.params["branches"]]
     for body in bodies:
@@ -255,7 +257,7 @@ def _cond(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     needs = list(dict.fromkeys(need for own in reads for need in own))
     positional = any(program.positional for program in programs)
 
-    def run(span: Span, index: Any, *operands: Any) -> list[Any]:
+    def run(span: RowSpan, index: Any, *operands: Any) -> list[Any]:
         def branch(program: MicrobatchProgram, own: list[tuple[int, View]]) -> Any:
             def call(start: Any, *arrays: Any) -> list[Any]:
                 given = dict(zip(needs, arrays, strict=True))

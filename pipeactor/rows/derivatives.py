@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from pipeactor.compute.graph import bind
 from pipeactor.compute.signature import is_inexact
 from pipeactor.rows.control import Nested, Rule, require_apart, result_of
-from pipeactor.rows.facts import WHOLE, Fact, Kind, MixesError, Span, View
+from pipeactor.rows.facts import WHOLE, Fact, MixesError, Origin, RowSpan, View
 from pipeactor.rows.microbatch import MicrobatchProgram
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class _Call:
     def whole(self, inputs: Sequence[int], positions: Sequence[int]) -> list[int]:
         """A derivative has the view of its operand, which for a weight is the whole of it."""
         pairs = zip(inputs, positions, strict=True)
-        return [value for value, i in pairs if self.facts[i].kind < Kind.ROWS]
+        return [value for value, i in pairs if self.facts[i].kind < Origin.ROWS]
 
     def views(self, body: RowGraph, program: MicrobatchProgram) -> list[View]:
         read = dict(program.needs)
@@ -58,7 +58,7 @@ class _Call:
         return [read.get(value, fact.view) for value, fact in pairs]
 
 
-def _call(program: MicrobatchProgram, body: RowGraph, span: Span, arrays: Sequence[Any]) -> Any:
+def _call(program: MicrobatchProgram, body: RowGraph, span: RowSpan, arrays: Sequence[Any]) -> Any:
     given = dict(zip(body.inputs, arrays, strict=False))
     return program(span, *(given[value] for value, _ in program.needs))
 
@@ -82,14 +82,14 @@ def _custom_jvp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     results = call.results(body)
     views = [fact.view for fact in (*results, *(results[i] for i in call.inexact))]
     wanted = list(zip(body.outputs, views, strict=True))
-    if any(body.facts[v].kind >= Kind.ROWS and body.facts[v].view != view for v, view in wanted):
+    if any(body.facts[v].kind >= Origin.ROWS and body.facts[v].view != view for v, view in wanted):
         raise MixesError(body.first_mixing(body.outputs))
     varied = [*(body.inputs[i] for i in active), *body.inputs[count:]]
     both = MicrobatchProgram(body, wanted, call.whole(varied, active * 2))
     given = [value for value, view in both.needs if view is WHOLE]
     primal = MicrobatchProgram(body, wanted[: len(results)], given)
 
-    def run(span: Span, *operands: Any) -> list[Any]:
+    def run(span: RowSpan, *operands: Any) -> list[Any]:
         def assemble(active_operands: Sequence[Any], others: Sequence[Any]) -> list[Any]:
             arrays = dict(zip(active, active_operands, strict=True))
             rest = iter(others)
@@ -158,15 +158,15 @@ class _Gradient:
         pairs = zip(call.active, self.backward.outputs, strict=True)
         self.cotangents = {i: self.backward.facts[value] for i, value in pairs}
         exact = [f for i, f in self.cotangents.items() if call.ins[i] not in call.graph.maximized]
-        if local := [f.mixing for f in (*self.results, *exact) if f.kind < Kind.SUM and f.mixing]:
+        if local := [f.mixing for f in (*self.results, *exact) if f.kind < Origin.SUM and f.mixing]:
             raise MixesError(local[0])
 
 
 def _of_cotangent(fact: Fact) -> Fact:
     """Each microbatch gives a weight a term of its gradient, and gives a sum the whole of it."""
-    if fact.kind is Kind.ROWS:
-        return Fact(Kind.ROWS, fact.axis)
-    return Fact(Kind.WEIGHTS if fact.kind is Kind.SUM else Kind.SUM)
+    if fact.kind is Origin.ROWS:
+        return Fact(Origin.ROWS, fact.axis)
+    return Fact(Origin.WEIGHTS if fact.kind is Origin.SUM else Origin.SUM)
 
 
 def _custom_vjp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list[int]:
@@ -178,7 +178,9 @@ def _custom_vjp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested 
         return _detach(call, rule)
     # A broadcast weight, or an initial state, has rows if its gradient has.
     found = rule.cotangents.items()
-    if rowed := {i: f for i, f in found if f.kind is Kind.ROWS and call.facts[i].kind < Kind.ROWS}:
+    if rowed := {
+        i: f for i, f in found if f.kind is Origin.ROWS and call.facts[i].kind < Origin.ROWS
+    }:
         call.facts = [rowed.get(i, fact) for i, fact in enumerate(call.facts)]
         rule.analyse()
     forward, backward = rule.forward, rule.backward
@@ -186,10 +188,10 @@ def _custom_vjp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested 
     scales = [i for i in call.active if ins[i] in graph.maximized]
     views = [WHOLE if i in scales else _of_cotangent(call.facts[i]).view for i in call.active]
     for fact, view in zip(rule.cotangents.values(), views, strict=True):
-        if fact.kind >= Kind.ROWS and fact.view != view:
+        if fact.kind >= Origin.ROWS and fact.view != view:
             raise MixesError(fact.mixing)
     cotangents = backward.inputs[len(rule.residuals) :]
-    given = [value for value in cotangents if backward.facts[value].kind < Kind.ROWS]
+    given = [value for value in cotangents if backward.facts[value].kind < Origin.ROWS]
     pull_back = MicrobatchProgram(backward, list(zip(backward.outputs, views, strict=True)), given)
     residual_of = dict(zip(backward.inputs, rule.residuals, strict=False))
     kept = [(value, view) for value, view in pull_back.needs if value in residual_of]
@@ -199,7 +201,7 @@ def _custom_vjp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested 
     push = MicrobatchProgram(forward, wanted, whole)
     positional, count = push.positional or pull_back.positional, len(rule.results)
 
-    def run(span: Span, *operands: Any) -> list[Any]:
+    def run(span: RowSpan, *operands: Any) -> list[Any]:
         def first_half(start: Any, *arrays: Any) -> tuple[list[Any], Any]:
             made = _call(push, forward, span._replace(start=start), arrays)
             return made[:count], (start, made[count:])
@@ -225,7 +227,9 @@ def _detach(call: _Call, rule: _Gradient) -> list[int]:
     graph, late = call.graph, [i for i, fact in enumerate(call.facts) if fact.is_late]
     attached = [i for i in late if i in call.active]
     rest = [fact for i, fact in rule.cotangents.items() if i not in late]
-    if any(f.is_late for f in rest) or any(rule.cotangents[i].kind >= Kind.ROWS for i in attached):
+    if any(f.is_late for f in rest) or any(
+        rule.cotangents[i].kind >= Origin.ROWS for i in attached
+    ):
         raise MixesError
 
     def apart(*operands: Any) -> list[Any]:

@@ -13,25 +13,25 @@ from pipeactor.compute.graph import Op
 from pipeactor.compute.primitives import name_of
 from pipeactor.compute.slicing import random
 from pipeactor.rows import rules
-from pipeactor.rows.facts import WHOLE, Axis, Kind, Link, Span, Step
+from pipeactor.rows.facts import WHOLE, Axis, Origin, RowSpan, RowStep, Views
 
 DRAWS = ("random_bits", "random_split")
 
 
-def step(op: Op, kind: Kind, axis: Axis) -> Step | None:
+def step(op: Op, kind: Origin, axis: Axis) -> RowStep | None:
     """From the microbatch's own key it is a smaller draw. From any other, a part of the whole."""
     name = name_of(op.eqn)
     key: Any = op.eqn.invars[0].aval
     result: Any = op.eqn.outvars[0].aval
     if name not in DRAWS or axis.dim < key.ndim:
         return None
-    if kind is Kind.RANDOM:
-        return rules.step(op, Link((WHOLE,), (axis,)))
+    if kind is Origin.RANDOM:
+        return rules.step(op, Views((WHOLE,), (axis,)))
     is_small = result.size < 2**32 and result.dtype.itemsize <= 4
     if name != "random_bits" or key.ndim or not is_small or not random.is_counted(op.eqn):
         return None
 
-    def run(span: Span, key: jax.Array) -> list[jax.Array]:
+    def run(span: RowSpan, key: jax.Array) -> list[jax.Array]:
         whole = axis.unmerged(result.shape, span.rows)
         own = (*whole[: axis.dim + 1], span.size, *whole[axis.dim + 2 :])
         strides = [np.uint32(math.prod(whole[i + 1 :])) for i in range(len(whole))]
@@ -42,4 +42,4 @@ def step(op: Op, kind: Kind, axis: Axis) -> Step | None:
         words = threefry2x32_p.bind(*jax.random.key_data(key), index ^ index, index)
         return [(words[0] ^ words[1]).astype(result.dtype).reshape(span.shape(result.shape, axis))]
 
-    return Step(op, [(op.ins[0], WHOLE)], [axis], run, positional=True)
+    return RowStep(op, [(op.ins[0], WHOLE)], [axis], run, positional=True)

@@ -42,7 +42,7 @@ WHOLE, TERM = Form.WHOLE, Form.TERM
 View = Axis | Form
 
 
-class Kind(enum.IntEnum):
+class Origin(enum.IntEnum):
     """What a value is made from. A microbatch can have any view of those before `ROWS`."""
 
     CONSTANT = enum.auto()
@@ -89,7 +89,7 @@ class Fact(NamedTuple):
         grows: Whether it is a total, which grows with the batch, rather than a mean.
     """
 
-    kind: Kind
+    kind: Origin
     axis: Axis | None = None
     is_guess: bool = False
     active: bool = False
@@ -100,17 +100,17 @@ class Fact(NamedTuple):
     @property
     def is_late(self) -> bool:
         """Whether it exists only once all microbatches have run."""
-        return self.kind >= Kind.POOLED
+        return self.kind >= Origin.POOLED
 
     @property
     def view(self) -> View:
         """The form in which a microbatch computes it."""
-        if self.kind is Kind.ROWS and self.axis is not None:
+        if self.kind is Origin.ROWS and self.axis is not None:
             return self.axis
-        return TERM if self.kind is Kind.SUM else WHOLE
+        return TERM if self.kind is Origin.SUM else WHOLE
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """A microbatch: `size` of the batch's `rows`, from `start` on, which may be traced."""
 
     start: Any
@@ -143,14 +143,14 @@ class Span(NamedTuple):
         return own.reshape(self.shape(whole.shape, axis))
 
 
-class Link(NamedTuple):
+class Views(NamedTuple):
     """An operation that is given these views of its operands makes these views of its results."""
 
     ins: tuple[View, ...]
     outs: tuple[View, ...]
 
 
-class Step(NamedTuple):
+class RowStep(NamedTuple):
     """An operation on one microbatch: `run(span, *needs)` gives its results in the views `gives`.
 
     Only if it is `positional` does it read `span.start`.

@@ -10,13 +10,13 @@ import numpy as np
 from pipeactor.compute.graph import Op, bind
 from pipeactor.compute.primitives import name_of
 from pipeactor.rows import constants
-from pipeactor.rows.facts import Axis, Kind, Span, Step
+from pipeactor.rows.facts import Axis, Origin, RowSpan, RowStep
 
 if TYPE_CHECKING:
     from pipeactor.rows.analysis import RowGraph
 
 
-def step(graph: RowGraph, op: Op) -> Step | None:
+def step(graph: RowGraph, op: Op) -> RowStep | None:
     """For a gather or a scatter of that form."""
     name = name_of(op.eqn)
     numbers: Any = op.eqn.params.get("dimension_numbers")
@@ -39,15 +39,15 @@ def step(graph: RowGraph, op: Op) -> Step | None:
         needs = list(zip(op.ins, views, strict=False))
         facts = [graph.facts[value] for value in op.ins]
         pairs = zip(facts, views, strict=False)
-        if all(fact.kind < Kind.ROWS or fact.view == view for fact, view in pairs):
+        if all(fact.kind < Origin.ROWS or fact.view == view for fact, view in pairs):
             shift = length // graph.rows * (np.arange(len(indexed)) == column)
             gives = [views[2] if name == "gather" else views[0]]
-            return Step(op, needs, gives, _shifted(op, shift), positional=True)
+            return RowStep(op, needs, gives, _shifted(op, shift), positional=True)
     return None
 
 
 def _shifted(op: Op, shift: np.ndarray) -> Any:
-    def run(span: Span, operand: Any, indices: Any, *updates: Any) -> list[Any]:
+    def run(span: RowSpan, operand: Any, indices: Any, *updates: Any) -> list[Any]:
         by = jnp.broadcast_to(span.start * shift.astype(np.int32), indices.shape)
         return bind(op.eqn, operand, indices - by.astype(indices.dtype), *updates)
 

@@ -9,13 +9,13 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from pipeactor.compute.graph import nested
-from pipeactor.rows.facts import TERM, WHOLE, Axis, Link, Span, View
+from pipeactor.rows.facts import TERM, WHOLE, Axis, RowSpan, View, Views
 
 Shapes = Sequence[tuple[int, ...]]
 _PAGE_TABLES = slice(8, 10)
 
 
-def attention(eqn: JaxprEqn, shapes: Shapes, place: int, axis: Axis, rows: int) -> Link | None:
+def attention(eqn: JaxprEqn, shapes: Shapes, place: int, axis: Axis, rows: int) -> Views | None:
     """cuDNN's, forward or backward. Its dropout and its `score_mod` can see a row's number."""
     is_paged = any(0 not in shape for shape in shapes[_PAGE_TABLES])
     if axis.dim or is_paged or eqn.params["dropout_rate"] or eqn.params.get("score_mod"):
@@ -25,10 +25,10 @@ def attention(eqn: JaxprEqn, shapes: Shapes, place: int, axis: Axis, rows: int) 
     if not has_rows[place] or batch % (axis.outer * rows):
         return None
     ins = tuple(axis if each else WHOLE for each in has_rows[:count])
-    return Link(ins, tuple(axis if each else TERM for each in has_rows[count:]))
+    return Views(ins, tuple(axis if each else TERM for each in has_rows[count:]))
 
 
-def pallas(eqn: JaxprEqn, shapes: Shapes, place: int, axis: Axis, rows: int) -> Link | None:
+def pallas(eqn: JaxprEqn, shapes: Shapes, place: int, axis: Axis, rows: int) -> Views | None:
     """Each step along one axis of the grid must have a block of one row, and not know which."""
     mapping, along = eqn.params["grid_mapping"], _grid_axis(eqn, place, axis)
     if along is None or not all(isinstance(size, int) for size in mapping.grid):
@@ -50,10 +50,10 @@ def pallas(eqn: JaxprEqn, shapes: Shapes, place: int, axis: Axis, rows: int) -> 
                 return None
         views.append(axis._replace(dim=dims[0]) if dims else WHOLE)
     ins, outs = views[: len(eqn.invars)], views[len(eqn.invars) :]
-    return None if WHOLE in outs else Link(tuple(ins), tuple(outs))
+    return None if WHOLE in outs else Views(tuple(ins), tuple(outs))
 
 
-def pallas_params(eqn: JaxprEqn, link: Link, span: Span) -> dict[str, Any]:
+def pallas_params(eqn: JaxprEqn, link: Views, span: RowSpan) -> dict[str, Any]:
     """The parameters that change with the number of rows."""
     mapping, views = eqn.params["grid_mapping"], (*link.ins, *link.outs)
     if not isinstance(result := link.outs[0], Axis):

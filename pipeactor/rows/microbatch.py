@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from pipeactor.compute import remat
 from pipeactor.compute.graph import Op
 from pipeactor.rows import draws, rules
-from pipeactor.rows.facts import TERM, WHOLE, Axis, Kind, Link, Span, Step, View
+from pipeactor.rows.facts import TERM, WHOLE, Axis, Origin, RowSpan, RowStep, View, Views
 
 if TYPE_CHECKING:
     from pipeactor.rows.analysis import RowGraph
@@ -49,23 +49,23 @@ class MicrobatchProgram:
         wanted: Sequence[tuple[int, View]],
         whole: Collection[int] = (),
         hoist: bool = False,
-        steps: Mapping[int, Step] = {},
+        steps: Mapping[int, RowStep] = {},
     ) -> None:
         self._graph, self._wanted = graph, wanted
         self._read: dict[int, set[View]] = defaultdict(set)
         self._views: dict[int, View] = dict.fromkeys(graph.constants, WHOLE)
         self._note(wanted)
-        self.steps: list[Step] = []
+        self.steps: list[RowStep] = []
         hoisted = []
         for op in reversed(graph.ops):
             step = graph.steps.get(id(op)) or steps.get(id(op))
             read = [value for value in op.outs if value in self._read]
             if step is None and read:
                 step = self._by_rows(op, read)
-                if step is None and hoist and graph.facts[read[0]].kind is Kind.DATA:
+                if step is None and hoist and graph.facts[read[0]].kind is Origin.DATA:
                     hoisted += read
                     continue
-                link = Link((WHOLE,) * len(op.ins), (WHOLE,) * len(op.outs))
+                link = Views((WHOLE,) * len(op.ins), (WHOLE,) * len(op.outs))
                 step = step or rules.step(op, link)
             if step is not None and (read or op.eqn.effects):
                 self.steps.append(step)
@@ -87,11 +87,11 @@ class MicrobatchProgram:
     def _view_for(self, value: int) -> View:
         """The one from which all its readers can be served."""
         first, *others = self._read[value]
-        if (fact := self._graph.facts[value]).kind >= Kind.ROWS:
+        if (fact := self._graph.facts[value]).kind >= Origin.ROWS:
             return fact.view
         return WHOLE if others or first is TERM else first
 
-    def _by_rows(self, op: Op, read: Sequence[int]) -> Step | None:
+    def _by_rows(self, op: Op, read: Sequence[int]) -> RowStep | None:
         graph, axis = self._graph, self._view_for(read[0])
         if not isinstance(axis, Axis):
             return None
@@ -101,7 +101,7 @@ class MicrobatchProgram:
                 return rules.step(op, link)
         return draws.step(op, graph.facts[read[0]].kind, axis) if op.ins else None
 
-    def __call__(self, span: Span, *given: Any, effects: bool = True) -> list[Any]:
+    def __call__(self, span: RowSpan, *given: Any, effects: bool = True) -> list[Any]:
         arrays = dict(self._graph.constants)
         arrays.update(zip((value for value, _ in self.needs), given, strict=True))
         nodes = [
@@ -117,11 +117,11 @@ class MicrobatchProgram:
         remat.evaluate(nodes, arrays, {value for value, _ in self._wanted})
         return [self._as(span, v, view, self._typed(v, arrays[v])) for v, view in self._wanted]
 
-    def _run(self, step: Step, span: Span, *arrays: Any) -> Sequence[Any]:
+    def _run(self, step: RowStep, span: RowSpan, *arrays: Any) -> Sequence[Any]:
         pairs = zip(step.needs, arrays, strict=True)
         return step.run(span, *(self._as(span, *need, array) for need, array in pairs))
 
-    def _as(self, span: Span, value: int, view: View, array: Any) -> Any:
+    def _as(self, span: RowSpan, value: int, view: View, array: Any) -> Any:
         if view == self._views[value]:
             return array
         assert self._views[value] is WHOLE

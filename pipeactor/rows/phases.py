@@ -10,7 +10,7 @@ from pipeactor.compute.primitives import name_of
 from pipeactor.model import work
 from pipeactor.rows import rules
 from pipeactor.rows.analysis import RowGraph
-from pipeactor.rows.facts import TERM, WHOLE, Kind, Link, Mixing, Step, View
+from pipeactor.rows.facts import TERM, WHOLE, Mixing, Origin, RowStep, View, Views
 from pipeactor.rows.microbatch import MicrobatchProgram
 
 
@@ -89,7 +89,7 @@ class Phases:
         late_writes = [[values[i] for i in own.late] for values, own in edges]
         local = [*([] if loss is None else [loss]), *finals, *graph.terms]
         self.collected: list[Collected] = []
-        self._own_steps: dict[int, Step] = {}
+        self._own_steps: dict[int, RowStep] = {}
         if loss is not None and not graph.facts[loss].is_late:
             self.collected.append(Collected(loss, TERM))
         late_ops, late_reads = self._plan_late([*local, *(v for own in late_writes for v in own)])
@@ -101,7 +101,7 @@ class Phases:
             ),
             None,
         )
-        self.reads_key_late = any(graph.facts[value].kind is Kind.RANDOM for value in late_reads)
+        self.reads_key_late = any(graph.facts[value].kind is Origin.RANDOM for value in late_reads)
 
         self.sent = [[(values[i], view) for i, view in own.each] for values, own in edges]
         wanted = [*(each for own in self.sent for each in own), *(c[:2] for c in self.collected)]
@@ -147,22 +147,22 @@ class Phases:
         graph = self.graph
         of_data = graph.dependents(value for value in graph.inputs if value not in self.resident)
         return any(
-            graph.facts[v].kind is Kind.WEIGHTS and v in of_data for v in self.program.sliced
+            graph.facts[v].kind is Origin.WEIGHTS and v in of_data for v in self.program.sliced
         )
 
     def flops(self) -> tuple[float, float]:
         """The work that the microbatches divide among them, and that which each repeats."""
         divided = repeated = 0.0
         for op, _, gives, *_ in self.program.steps:
-            if op.outs and self.graph.facts[op.outs[0]].kind >= Kind.WEIGHTS:
+            if op.outs and self.graph.facts[op.outs[0]].kind >= Origin.WEIGHTS:
                 if all(view is WHOLE for view in gives):
                     repeated += work.flops(op.eqn)
-                elif self.graph.facts[op.outs[0]].kind is not Kind.SUM:
+                elif self.graph.facts[op.outs[0]].kind is not Origin.SUM:
                     divided += work.flops(op.eqn)
         return divided, repeated
 
     def _is_data(self, value: int) -> bool:
-        return self.graph.facts[value].kind is Kind.DATA
+        return self.graph.facts[value].kind is Origin.DATA
 
     def _plan_late(self, wanted: Sequence[int]) -> tuple[list[Op], list[int]]:
         """Its operations, and the values that it reads but neither computes nor collects."""
@@ -182,7 +182,7 @@ class Phases:
                 ops.append(op)
                 pending |= dict.fromkeys(op.ins)
         for value in filter(pending.__contains__, graph.inputs):
-            if graph.facts[value].kind in (Kind.ROWS, Kind.SUM):
+            if graph.facts[value].kind in (Origin.ROWS, Origin.SUM):
                 self.collected.append(Collected(value, graph.facts[value].view))
             else:
                 reads.append(value)
@@ -194,9 +194,9 @@ class Phases:
         name, graph = name_of(op.eqn), self.graph
         if name not in ("reduce_max", "reduce_min") or op.outs[0] in self.differentiated:
             return False
-        if (operand := graph.facts[op.ins[0]]).kind is not Kind.ROWS:
+        if (operand := graph.facts[op.ins[0]]).kind is not Origin.ROWS:
             return False
-        self._own_steps[id(op)] = rules.step(op, Link((operand.view,), (WHOLE,)))
+        self._own_steps[id(op)] = rules.step(op, Views((operand.view,), (WHOLE,)))
         self.collected.append(Collected(op.outs[0], WHOLE, name))
         return True
 

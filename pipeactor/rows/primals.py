@@ -14,7 +14,7 @@ from pipeactor.compute.primal import Primal
 from pipeactor.compute.segments import LayerGroup
 from pipeactor.compute.signature import Signature
 from pipeactor.rows import tail
-from pipeactor.rows.facts import Span
+from pipeactor.rows.facts import RowSpan
 from pipeactor.rows.phases import Phases
 
 
@@ -48,7 +48,7 @@ class MicrobatchPrimal(Primal):
     def single(self, *args: Any) -> list[Any]:
         phases, graph = self._phases, self._phases.graph
         x, resident, (targets, start, hoisted) = _arguments(self, args, 3)
-        span = Span(start[0][0] if start else None, self._size, graph.rows)
+        span = RowSpan(start[0][0] if start else None, self._size, graph.rows)
         states: list[Any] = []
         received = [value for own in phases.received for value, _ in own]
         if self._after is not None:

@@ -14,7 +14,7 @@ from pipeactor.compute.graph import Op, bind
 from pipeactor.compute.primitives import name_of
 from pipeactor.compute.slicing.dimensions import Dimension, dimensions
 from pipeactor.rows import kernels
-from pipeactor.rows.facts import TERM, WHOLE, Axis, Link, Span, Step
+from pipeactor.rows.facts import TERM, WHOLE, Axis, RowSpan, RowStep, Views
 
 Shape = tuple[int, ...]
 
@@ -33,7 +33,7 @@ _SHAPE_PARAMETERS = {
 }
 
 
-def links(eqn: JaxprEqn, place: int, axis: Axis, rows: int) -> list[Link]:
+def links(eqn: JaxprEqn, place: int, axis: Axis, rows: int) -> list[Views]:
     """The ways to run on a microbatch, if the operand or, after those, the result has that axis."""
     shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
     if rule := _ALONG_THE_ROWS.get(name_of(eqn)):
@@ -49,7 +49,7 @@ def links(eqn: JaxprEqn, place: int, axis: Axis, rows: int) -> list[Link]:
             outs = tuple(TERM if i is None else axis._replace(dim=i) for i in each.outs)
             if each.combine and name_of(eqn) == "scatter-add":
                 ins[0] = TERM
-            made.append(Link(tuple(ins), outs))
+            made.append(Views(tuple(ins), outs))
     return made
 
 
@@ -59,12 +59,12 @@ def dimensions_of(eqn: JaxprEqn, shapes: Sequence[Shape]) -> Sequence[Dimension]
     return dimensions(eqn) if rule is None else list(rule(eqn, shapes[:count], shapes[count]))
 
 
-def step(op: Op, link: Link) -> Step:
+def step(op: Op, link: Views) -> RowStep:
     needs = list(zip(op.ins, link.ins, strict=True))
-    return Step(op, needs, link.outs, functools.partial(run, op.eqn, link))
+    return RowStep(op, needs, link.outs, functools.partial(run, op.eqn, link))
 
 
-def run(eqn: JaxprEqn, link: Link, span: Span, *operands: Any) -> list[Any]:
+def run(eqn: JaxprEqn, link: Views, span: RowSpan, *operands: Any) -> list[Any]:
     """The operation on a microbatch, with the shapes among its parameters made to fit."""
     name, params = name_of(eqn), dict(eqn.params)
     avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
@@ -182,7 +182,7 @@ _RULES: dict[str, Callable[[JaxprEqn, Sequence[Shape], Shape], Iterator[Dimensio
 }
 
 
-def _reshape(eqn: JaxprEqn, shapes: list[Shape], place: int, axis: Axis, rows: int) -> Link | None:
+def _reshape(eqn: JaxprEqn, shapes: list[Shape], place: int, axis: Axis, rows: int) -> Views | None:
     if eqn.params["dimensions"] is not None or len(shapes) > 2 or 0 in shapes[0]:
         return None
     before, other = math.prod(shapes[place][: axis.dim]) * axis.outer, shapes[1 - place]
@@ -190,13 +190,13 @@ def _reshape(eqn: JaxprEqn, shapes: list[Shape], place: int, axis: Axis, rows: i
         outer, rest = divmod(before, math.prod(other[:index]))
         if not rest and size % (outer * rows) == 0:
             views = (Axis(index, outer), axis) if place else (axis, Axis(index, outer))
-            return Link(views[:1], views[1:])
+            return Views(views[:1], views[1:])
     return None
 
 
 def _blocks(
     key: str, eqn: JaxprEqn, shapes: list[Shape], place: int, axis: Axis, rows: int
-) -> Link | None:
+) -> Views | None:
     """Joining or splitting arrays that each have all the rows, such as two views of an image."""
     if eqn.params[key] != axis.dim:
         return None
@@ -204,20 +204,20 @@ def _blocks(
     if any(shape[axis.dim] % block or not shape[axis.dim] for shape in shapes):
         return None
     views = tuple(Axis(axis.dim, shape[axis.dim] // block) for shape in shapes)
-    return Link(views[: len(eqn.invars)], views[len(eqn.invars) :])
+    return Views(views[: len(eqn.invars)], views[len(eqn.invars) :])
 
 
-def _slice(eqn: JaxprEqn, shapes: list[Shape], place: int, axis: Axis, rows: int) -> Link | None:
+def _slice(eqn: JaxprEqn, shapes: list[Shape], place: int, axis: Axis, rows: int) -> Views | None:
     block, strides = shapes[place][axis.dim] // axis.outer, eqn.params["strides"]
     lengths = [shape[axis.dim] for shape in shapes]
     edges = [*lengths, eqn.params["start_indices"][axis.dim]]
     if (strides and strides[axis.dim] != 1) or not lengths[1] or any(n % block for n in edges):
         return None
     operand, result = (Axis(axis.dim, length // block) for length in lengths)
-    return Link((operand,), (result,))
+    return Views((operand,), (result,))
 
 
-_ALONG_THE_ROWS: dict[str, Callable[[JaxprEqn, list[Shape], int, Axis, int], Link | None]] = {
+_ALONG_THE_ROWS: dict[str, Callable[[JaxprEqn, list[Shape], int, Axis, int], Views | None]] = {
     "reshape": _reshape,
     "concatenate": functools.partial(_blocks, "dimension"),
     "split": functools.partial(_blocks, "axis"),

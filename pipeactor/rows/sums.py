@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from pipeactor.compute.graph import Op
 from pipeactor.compute.primitives import name_of
 from pipeactor.rows import constants, rules
-from pipeactor.rows.facts import TERM, WHOLE, Kind, Link, Step
+from pipeactor.rows.facts import TERM, WHOLE, Origin, RowStep, Views
 
 if TYPE_CHECKING:
     from pipeactor.rows.analysis import RowGraph
@@ -29,10 +29,10 @@ _LINEAR_IN = {
 _BILINEAR = ("mul", "dot_general")
 
 
-def linear_step(graph: RowGraph, op: Op) -> Step | None:
+def linear_step(graph: RowGraph, op: Op) -> RowStep | None:
     """If the operation gives the same on each microbatch's terms, summed, as on the sums."""
     name, places = name_of(op.eqn), range(len(op.ins))
-    sums = [i for i in places if graph.facts[op.ins[i]].kind is Kind.SUM]
+    sums = [i for i in places if graph.facts[op.ins[i]].kind is Origin.SUM]
     linear = sums[:1] if name in _BILINEAR else places[_LINEAR_IN.get(name, slice(0))]
     if not set(sums) <= set(linear):
         return None
@@ -40,7 +40,7 @@ def linear_step(graph: RowGraph, op: Op) -> Step | None:
     if not jnp.issubdtype(after, jnp.inexact) and (name == "div" or before != after):
         return None  # it rounds
     views = tuple(TERM if i in linear else WHOLE for i in places)
-    return rules.step(op, Link(views, (TERM,) * len(op.outs)))
+    return rules.step(op, Views(views, (TERM,) * len(op.outs)))
 
 
 def grows(graph: RowGraph, op: Op) -> bool:

@@ -24,7 +24,7 @@ from pipeactor.model import derivatives
 from pipeactor.rows import tail
 from pipeactor.rows.analysis import RowGraph
 from pipeactor.rows.closures import closure_converted
-from pipeactor.rows.facts import Fact, Kind, Mixing
+from pipeactor.rows.facts import Fact, Mixing, Origin
 from pipeactor.rows.phases import Needs, Phases
 
 _UNFIXED = "a custom derivative that closes over a traced or a changing value"
@@ -109,7 +109,7 @@ class Survey:
         ]
         self._loss, self._obstacle, self.weighs = None, trace.obstacle, False
         if not edges:
-            self.weighs = graph.facts[y[1]].kind is not Kind.CONSTANT
+            self.weighs = graph.facts[y[1]].kind is not Origin.CONSTANT
             self._loss, self._finals = y[0], [*y[2 - self.weighs :], *self._finals]
             _require_a_weight(graph.facts[y[1]])
 
@@ -152,12 +152,12 @@ class Surveyor:
             trace = self._traces.get(key, lambda: self._trace(*shapes))
         given = [note.facts for note in notes] if trace.facts is None else [trace.facts]
         infos = [group.weights.infos[slot] for slot in group.slots]
-        resident = [Fact(Kind.DATA)] * sum(each.array_count for each in (own or whole or [])[1:])
+        resident = [Fact(Origin.DATA)] * sum(each.array_count for each in (own or whole or [])[1:])
         if group.wants_key and not terms.one_key:
-            resident[-1] = Fact(Kind.RANDOM)
+            resident[-1] = Fact(Origin.RANDOM)
         facts = [
             Fact(
-                Kind.DATA if i.is_constant else Kind.WEIGHTS,
+                Origin.DATA if i.is_constant else Origin.WEIGHTS,
                 active=i.trainable and terms.train,
                 is_weight=i.is_weight,
             )
@@ -287,7 +287,7 @@ def _traced(
 
 
 def _require_a_weight(fact: Fact) -> None:
-    if fact.kind >= Kind.WEIGHTS and not fact.grows:
+    if fact.kind >= Origin.WEIGHTS and not fact.grows:
         with blame("loss", LOSS, argument=True):
             raise ValueError(
                 "loss returned a pair, which means (total, weight), but the second value depends "
@@ -298,7 +298,7 @@ def _require_a_weight(fact: Fact) -> None:
 
 def _across_an_edge(fact: Fact) -> Fact:
     """The next chunk cannot make a constant by itself, so it asks for it as it does for data."""
-    return fact._replace(kind=max(fact.kind, Kind.DATA))
+    return fact._replace(kind=max(fact.kind, Origin.DATA))
 
 
 def _abstract(layout: Signature) -> Flat:

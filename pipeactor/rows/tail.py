@@ -16,7 +16,7 @@ from pipeactor.compute.segments import LayerGroup
 from pipeactor.compute.signature import Signature, is_inexact, shape_of
 from pipeactor.core import trees
 from pipeactor.model import work
-from pipeactor.rows.facts import TERM, Axis, Fact, Kind, Mixing, Span, View
+from pipeactor.rows.facts import TERM, Axis, Fact, Mixing, Origin, RowSpan, View
 
 _AVERAGED = Mixing("the mean over the microbatches", "the layers' output")
 
@@ -103,11 +103,11 @@ def whole_of(own: Any, whole: Any | None, size: int, rows: int) -> tuple[Any, Fa
         shape = (own.shape[0] // size * rows, *own.shape[1:]) if has_rows else own.shape
         whole = jax.ShapeDtypeStruct(shape, own.dtype, weak_type=own.weak_type)
     if own.shape == whole.shape:
-        return whole, Fact(Kind.SUM, active=is_inexact(own), grows=True, mixing=_AVERAGED)
+        return whole, Fact(Origin.SUM, active=is_inexact(own), grows=True, mixing=_AVERAGED)
     for axis in map(Axis, range(whole.ndim)):
         fits = whole.shape[axis.dim] % rows == 0
-        if fits and Span(0, size, rows).shape(whole.shape, axis) == own.shape:
-            return whole, Fact(Kind.ROWS, axis, active=is_inexact(own))
+        if fits and RowSpan(0, size, rows).shape(whole.shape, axis) == own.shape:
+            return whole, Fact(Origin.ROWS, axis, active=is_inexact(own))
     raise ValueError(
         f"with per_microbatch=True, the loss gets the layers' outputs of all microbatches, but one "
         f"has the shape {own.shape} for {size} rows and {whole.shape} for {rows}, so they cannot "
@@ -115,7 +115,7 @@ def whole_of(own: Any, whole: Any | None, size: int, rows: int) -> tuple[Any, Fa
     )
 
 
-def in_view(span: Span, output: Any, view: View) -> Any:
+def in_view(span: RowSpan, output: Any, view: View) -> Any:
     """An output of the layers, as the program of the loss takes it."""
     if view is not TERM:
         return output

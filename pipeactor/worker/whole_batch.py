@@ -28,7 +28,7 @@ from pipeactor.plan.schedules.actions import Kind
 from pipeactor.plan.steps import ALL_ROWS, plan_once
 from pipeactor.protocol.messages import Split, Step
 from pipeactor.rows.collector import Collector
-from pipeactor.rows.facts import Span
+from pipeactor.rows.facts import RowSpan
 from pipeactor.rows.phases import Phase
 from pipeactor.rows.primals import MicrobatchPrimal, WholePrimal
 from pipeactor.transport.collectives import agreement
@@ -106,10 +106,10 @@ class WholeBatch:
         options = phases, spans[0].size, seeded, call.differentiate, self._after
         return Substitute(MicrobatchPrimal, options, more)
 
-    def _spans(self, index: int, count: int) -> list[Span]:
+    def _spans(self, index: int, count: int) -> list[RowSpan]:
         first, bounds = self._step.first_microbatch + index, self._split.bounds
         pairs = itertools.pairwise(bounds[first : first + count + 1])
-        return [Span(start, stop - start, bounds[-1]) for start, stop in pairs]
+        return [RowSpan(start, stop - start, bounds[-1]) for start, stop in pairs]
 
     def _run_once(self, name: str, number: int, run_pass: Any, *, backward: bool) -> None:
         """Only the edges that carry something in this phase get a message."""

@@ -7,13 +7,16 @@ import jax.numpy as jnp
 
 from pipeactor.controller.batches import bounds
 from pipeactor.rows.analysis import RowGraph
-from pipeactor.rows.facts import Axis, Fact, Kind, Span
+from pipeactor.rows.facts import Axis, Fact, Origin, RowSpan
 from pipeactor.rows.microbatch import MicrobatchProgram
 
 
 def analysed(fn, w, x):
     """The graph of `fn(w, x)`, where x has its rows on axis 0, and what is known of its result."""
-    facts = [Fact(Kind.WEIGHTS, active=True, is_weight=True), Fact(Kind.ROWS, Axis(0), active=True)]
+    facts = [
+        Fact(Origin.WEIGHTS, active=True, is_weight=True),
+        Fact(Origin.ROWS, Axis(0), active=True),
+    ]
     graph = RowGraph(jax.make_jaxpr(fn)(w, x), facts, len(x))
     return graph, graph.facts[graph.outputs[0]]
 
@@ -21,13 +24,13 @@ def analysed(fn, w, x):
 def by_microbatch(fn, w, x, count=3):
     """`fn`, as a function of the same arguments that takes the rows of x a few at a time."""
     graph, fact = analysed(fn, w, x)
-    assert fact.kind is Kind.ROWS, fact
+    assert fact.kind is Origin.ROWS, fact
     program = MicrobatchProgram(graph, [(graph.outputs[0], fact.axis)], graph.inputs[:1])
 
     def run(w, x):
         parts = []
         for start, stop in itertools.pairwise(bounds(len(x), count)):
-            span = Span(jnp.int32(start), stop - start, len(x))
+            span = RowSpan(jnp.int32(start), stop - start, len(x))
             given = dict(zip(graph.inputs, [w, x[start:stop]], strict=True))
             (y,) = program(span, *(given[value] for value, _ in program.needs))
             parts.append(y.reshape(fact.axis.unmerged(y.shape, span.size)))

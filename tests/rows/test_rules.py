@@ -9,7 +9,7 @@ import pytest
 from jax import P, lax
 from jax.experimental import pallas as pl
 
-from pipeactor.rows.facts import Kind
+from pipeactor.rows.facts import Origin
 from tests.rows.cases import normal
 from tests.rows.harness import analysed, by_microbatch
 from tests.support import assert_close
@@ -112,7 +112,7 @@ def test_an_operation_that_keeps_the_rows_apart_runs_on_microbatches(name):
 @pytest.mark.parametrize("name", MIXING)
 def test_an_operation_that_mixes_the_rows_is_found(name):
     _, fact = analysed(MIXING[name], W, X)
-    assert fact.kind is Kind.MIXED
+    assert fact.kind is Origin.MIXED
     assert "test_rules.py" in fact.mixing.line or "shards" in name
 
 
