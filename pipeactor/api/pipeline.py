@@ -14,7 +14,8 @@ from pipeactor.api import cautions, options, streaming
 from pipeactor.api.arrangement import Arrangement, Arranger
 from pipeactor.api.sequence import Sequence
 from pipeactor.checkpoint import arguments
-from pipeactor.controller import deadlines, replay, startup, tracing, transactions, warmup, weights
+from pipeactor.compute.train_config import TrainConfig
+from pipeactor.controller import deadlines, replay, startup, tracing, warmup, weights
 from pipeactor.controller.admission import AdmissionQueue
 from pipeactor.controller.checkpoints import Checkpointer
 from pipeactor.controller.deployment import Deployment, Worker
@@ -33,7 +34,6 @@ from pipeactor.model.model import Model
 from pipeactor.observe.stats import RankStats, Stats
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Ready
-from pipeactor.worker.training import TrainConfig
 
 
 class Pipeline:
@@ -316,7 +316,7 @@ class Pipeline:
             size = sum(payload.nbytes for payload in by_rank) // self._arranger.stage.size
             kept = trees.map_leaves(copy.deepcopy, tree) if snapshots.enabled else None
             change = replay.assignment(deployment, pack, kept, size)
-            await transactions.set_params(driver, by_rank, lambda: snapshots.record(change))
+            await weights.assign(driver, by_rank, lambda: snapshots.record(change))
             if snapshots.is_overfull:
                 whole = await deployment.params()
                 snapshots.supersede(replay.assignment(deployment, weights.pack, whole, size))

@@ -17,6 +17,7 @@ from pipeactor.api.skipping import SkippedSteps
 from pipeactor.checkpoint import arguments
 from pipeactor.compute import keys
 from pipeactor.compute.objective import Objective
+from pipeactor.compute.train_config import TrainConfig
 from pipeactor.controller import batches, optimizer_state, replay, warmup
 from pipeactor.controller.batch_axes import checked_axes
 from pipeactor.controller.steps import StepRequest, Steps
@@ -25,7 +26,6 @@ from pipeactor.core.layer import Layer
 from pipeactor.errors import PipelineError
 from pipeactor.model.model import Model
 from pipeactor.protocol.events import Resize
-from pipeactor.worker.training import TrainConfig
 
 _MISSING: Any = object()
 

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import flatten_one_level, is_tree_node
 
 from pipeactor.checkpoint import arrays
 from pipeactor.core import trees
+from pipeactor.core.trees import as_kind, kind_of
 from pipeactor.errors import CheckpointError
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -138,19 +138,6 @@ def combine(present: Any, stored: Any) -> tuple[Any, list[str]]:
     leaves = [values.get(path, leaf) for path, leaf in zip(paths, ours.leaves, strict=True)]
     missing = [f"state{path}" for path in paths if path not in values]
     return trees.unflatten(trees.Flat(ours.skeleton, leaves)), missing
-
-
-def kind_of(array: Any) -> str:
-    """Which sort of array it is, beyond shape and dtype."""
-    if isinstance(array, jax.Array):
-        return "weak" if getattr(array, "weak_type", False) else "jax"
-    return "scalar" if isinstance(array, np.generic) else "numpy"
-
-
-def as_kind(array: Any, kind: str) -> Any:
-    if kind == "weak":
-        return trees.with_weak_type(jnp.asarray(array))
-    return jnp.asarray(array) if kind == "jax" else array[()] if kind == "scalar" else array
 
 
 def _is_array(leaf: Any) -> bool:

@@ -285,3 +285,12 @@ def _rows(x: _Argument, targets: _Argument) -> int | None:
     """The loss is a mean over the targets' rows, so they come first. Without arrays, one row."""
     sizes = [_lengths(argument) - {0} for argument in (targets, x)]
     return next((size.pop() for size in sizes if len(size) == 1), None if any(sizes) else 1)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two microbatches have the very same leaf."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, (np.ndarray, np.generic)):
+        return (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())
+    return isinstance(one, (str, int, float)) and repr(one) == repr(other)

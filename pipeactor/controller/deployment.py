@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from pipeactor.compute.catalog import Catalog, Entry
-from pipeactor.compute.objective import WHOLE_BATCH, Share
-from pipeactor.controller import batches, stacking, startup
+from pipeactor.compute.train_config import TrainConfig
+from pipeactor.controller import startup
 from pipeactor.controller.driver import Driver
 from pipeactor.controller.inits import InitComparison
-from pipeactor.controller.surveys import Surveys
 from pipeactor.core import layer as layer_module
 from pipeactor.core.layer import Layer
 from pipeactor.model.prepared import CutModel
 from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
-from pipeactor.transport.codec.payload import Payload, pack_tree
+from pipeactor.transport.codec.payload import pack_tree
 from pipeactor.transport.codec.shared_memory import SharedMemoryPool
-from pipeactor.worker.training import TrainConfig
 
 Route = Callable[[Any, bool], Mapping[int, Any]]
 """From an input, and whether it is for training, to a tree for each edge from the caller."""
@@ -51,20 +49,6 @@ class Worker:
     leaves: list[str] = field(default_factory=list, repr=False)
 
 
-class RankBatch(NamedTuple):
-    """What one rank is sent of a batch. It owns a copy of its data, so it can be sent again."""
-
-    first_microbatch: int
-    shares: list[Share]
-    payload: Payload
-    signature: Hashable | None
-    """What its microbatches have in common, if they may be stacked."""
-    split: m.Split | None
-    is_whole: bool
-    layout: object
-    prelude: str = "with"
-
-
 class Deployment:
     """The layers, where they go, and what the ranks have made of them.
 
@@ -72,6 +56,7 @@ class Deployment:
         model: The `Model` whose chunks the layers are, if they are not the user's own.
         compare_inits: Whether a replacement will rely on `init` giving the same parameters again.
         step_count: The number of updates applied so far.
+        loads: How often ranks have been loaded. A new rank knows nothing of earlier batches.
         pool: Memory shared with the ranks, or None where ZeroMQ frames have to do.
     """
 
@@ -82,7 +67,7 @@ class Deployment:
         self.workers: list[Worker] = []
         self.compare_inits, self.max_batch, self.step_count = False, 1, 0
         self.pool: SharedMemoryPool | None = None
-        self.surveys = Surveys(self)
+        self.loads = 0
 
     def place(self, layers: Sequence[Layer], partition: Partition, model: CutModel | None) -> None:
         """Take a cut, for ranks that have loaded nothing yet."""
@@ -91,8 +76,7 @@ class Deployment:
         self._entries: dict[int, Entry] = {}
         self._inits = InitComparison()
         self.ranks_with = functools.cache(self._ranks_with)
-        self.stacks = stacking.StackSizes(self)
-        self._may_stack = (
+        self.may_stack = (
             self.train_config is not None
             and self.train_config.stack != 1
             and self.driver.topology.shards == 1
@@ -119,7 +103,7 @@ class Deployment:
     async def load(self, ranks: Sequence[int], *, recovering: bool = False) -> None:
         """Give these ranks their layers, and then tell every rank about the whole model."""
         driver, topology = self.driver, self.driver.topology
-        self.surveys.known.clear()
+        self.loads += 1
         shipment = functools.lru_cache(1)(lambda stage: pack_tree((self.ship(stage),)))
         answers = await driver.ask(
             lambda id, _: m.Load(id, self.seed, self.compare_inits, self.max_batch),
@@ -166,56 +150,6 @@ class Deployment:
         else:
             leaves = self.model.cut.params.paths(layers)
         return Worker(hello.rank, stage, replica, shard, hello.pid, hello.host, layers, leaves)
-
-    def routed(self, batch: batches.Batch, train: bool) -> batches.Routed:
-        return batches.Routed([self.route(x, train) for x in batch.inputs], *batch[1:3])
-
-    def by_stage(self, batch: batches.Routed) -> list[list[list[Any]]]:
-        """For each stage: the microbatches on each edge from the caller, and then any targets."""
-        partition = self.partition
-        return [
-            [[trees[edge.target] for trees in batch.inputs] for edge in partition.inputs_on(stage)]
-            + [list(batch.targets)] * (stage == partition.chunk_stages[-1])
-            for stage in range(self.driver.topology.stages)
-        ]
-
-    def by_rank(self, batch: batches.Batch, train: bool) -> list[RankBatch]:
-        return self.deal(self.routed(batch, train), train)
-
-    def deal(self, batch: batches.Routed, train: bool) -> list[RankBatch]:
-        """A batch, dealt out to the replicas and packed for each rank."""
-        topology, stages, made = self.driver.topology, self.partition.chunk_stages, {}
-        for replica, span in enumerate(batches.even_spans(len(batch.shares), topology.replicas)):
-            own = batches.Routed(batch.inputs[span], batch.targets[span], batch.shares[span])
-            shares = list(own.shares)
-            alike = train and self._may_stack and len(shares) > 1 and len(set(shares)) == 1
-            for stage, data in enumerate(self.by_stage(own)):
-                joined = [stacking.join(column) for column in data] if alike else [None]
-                count, layouts = 0, None
-                if None not in joined:
-                    count, data = len(shares), [each[0] for each in joined if each]
-                    kind = batch.split.survey if batch.split else shares[0] is None
-                    layouts = (bool(batch.split), kind, *(each[1] for each in joined if each))
-                # The targets go under `CALLER`, which as an index is the last chunk.
-                wholes = {
-                    at: each for at, each in batch.wholes.items() if stages[at] == stage and each
-                }
-                payload = pack_tree([count, data, wholes] if wholes else [count, data])
-                is_whole = batch.shares[0] == WHOLE_BATCH
-                made[stage, replica] = RankBatch(
-                    span.start, shares, payload, layouts, batch.split, is_whole, batch.layout
-                )
-        return [made[key] for key in sorted(made) for _ in range(topology.shards)]
-
-    async def rehearse(self, by_rank: Sequence[RankBatch], request: m.WarmUp) -> dict[int, Any]:
-        """Send each rank `request`, filled in for its batch."""
-
-        def record(id: int, rank: int) -> m.WarmUp:
-            own = by_rank[rank]
-            filled = request._replace(id=id, first_microbatch=own.first_microbatch)
-            return filled._replace(shares=own.shares, split=own.split, prelude=own.prelude)
-
-        return await self.driver.ask(record, payload=lambda rank: by_rank[rank].payload)
 
     async def params(self) -> Any:
         """As the user gave them: a list by layer, or a model's own tree."""

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.controller import stacking
+from pipeactor.controller import batches
 from pipeactor.core import trees
 from pipeactor.core.trees import Flat
 
@@ -24,7 +24,7 @@ def join(outputs: Sequence[Any], bounds: Sequence[int]) -> tuple[Any] | None:
         shapes = [leaf.shape if isinstance(leaf, trees.ARRAYS) else () for leaf in column]
         if shapes == [(size, *shapes[0][1:]) for size in sizes]:
             leaves.append((jnp if trees.is_key(column[0]) else np).concatenate(column))
-        elif all(stacking.is_same(column[0], leaf) for leaf in column):
+        elif all(batches.is_same(column[0], leaf) for leaf in column):
             # One that is as long as several microbatches may have their rows, merged with more.
             if shapes[0] and len({*sizes}) == 1 and shapes[0][0] % sizes[0] == 0:
                 return None

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from pipeactor.controller import transactions
+from pipeactor.controller import transactions, weights
 from pipeactor.controller.deployment import Deployment
 from pipeactor.errors import CheckpointError, PipelineError, StageError
 from pipeactor.protocol import messages as m
@@ -42,7 +42,7 @@ def assignment(deployment: Deployment, pack: Pack, tree: Any, nbytes: int) -> Ch
     """A `set_params` or a `set_optimizer_state`."""
 
     async def attempt() -> None:
-        await transactions.set_params(deployment.driver, await pack(deployment, tree))
+        await weights.assign(deployment.driver, await pack(deployment, tree))
 
     return Change(functools.partial(_insisting, attempt), nbytes)
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeactor.controller import batches, preludes, transactions, warmup
+from pipeactor.controller import batches, dispatch, preludes, stacking
 from pipeactor.controller.batches import Splitting, Whole
-from pipeactor.controller.deployment import Deployment, RankBatch
-from pipeactor.controller.surveys import Inputs, RowLayout
+from pipeactor.controller.deployment import Deployment
+from pipeactor.controller.dispatch import RankBatch
+from pipeactor.controller.driver import Driver
+from pipeactor.controller.surveys import Inputs, RowLayout, Surveys
 from pipeactor.errors import StageError
+from pipeactor.protocol import messages as m
 from pipeactor.worker.surveys import StaleSurveyError
 
 logger = logging.getLogger("pipeactor")
@@ -41,6 +44,7 @@ class Steps:
     def __init__(self, deployment: Deployment, splitting: Splitting, takes_targets: bool) -> None:
         self._deployment, self._splitting = deployment, splitting
         self.takes_targets = takes_targets
+        self._surveys, self.stacks = Surveys(deployment), stacking.StackSizes(deployment)
         self.compile_ahead = self._has_warned = self._prelude_needs_all = False
         self._joined: weakref.WeakSet[Whole] = weakref.WeakSet()
         """The batches that the plain layers got in parts, as they must again in a replay."""
@@ -53,7 +57,7 @@ class Steps:
             return None  # a state may change its type, and then the survey is made again
         if (inputs := self._inputs(batch, train)) is None:
             return self._whole(batch, train)
-        known = self._deployment.surveys.known
+        known = self._surveys.known
         return self._by_layout(batch, inputs, known[inputs.key]) if inputs.key in known else None
 
     async def prepare(
@@ -69,7 +73,7 @@ class Steps:
             found = self._whole(batch, train)
         else:
             try:
-                layout = await self._deployment.surveys.layout(inputs, first_step)
+                layout = await self._surveys.layout(inputs, first_step)
             except StageError as error:
                 batch.explain_failure(error)
                 raise
@@ -92,7 +96,7 @@ class Steps:
         except StageError as error:
             if not isinstance(error.__cause__, StaleSurveyError):
                 raise
-        self._deployment.surveys.known.clear()
+        self._surveys.known.clear()
         return await self._run(batch, request, None, on_commit)
 
     async def _run(
@@ -104,18 +108,25 @@ class Steps:
     ) -> list[dict[str, Any]]:
         deployment = self._deployment
         by_rank = packed or await self.prepare(batch, request, first_step=True)
-        stack = await deployment.stacks.choose(by_rank)
+        stack = await self.stacks.choose(by_rank)
         if self.compile_ahead and request.train:
             self.compile_ahead = False
             if stack == 1:  # else choosing has compiled it
-                await warmup.compile_step(deployment, by_rank)
+                await self._compile(by_rank)
 
         def commit() -> None:
             on_commit(
                 sum(each.payload.nbytes for each in by_rank[:: deployment.driver.topology.shards])
             )
 
-        return await transactions.step(deployment.driver, *request, by_rank, stack, commit)
+        return await _transaction(deployment.driver, *request, by_rank, stack, commit)
+
+    async def _compile(self, by_rank: Sequence[RankBatch]) -> None:
+        """Have all stages compile at the same time, instead of each when its data arrives."""
+        answers = await dispatch.rehearse(self._deployment, by_rank, stacking.FOR_A_STEP)
+        for failure, _ in answers.values():
+            if failure is not None:
+                raise failure.error()
 
     async def guess_targets(self, x: Any) -> Whole | None:
         """The batch of x, and of zeros that the loss takes as its targets."""
@@ -124,7 +135,7 @@ class Steps:
             batch = await self._run_prelude(batch, StepRequest("grad", 0))
         if (inputs := self._inputs(batch, True)) is None:
             return given
-        shapes = await self._deployment.surveys.guess_targets(inputs)
+        shapes = await self._surveys.guess_targets(inputs)
         return None if shapes is None else self._splitting.batch(x, batches.zeros(shapes))
 
     @property
@@ -137,14 +148,14 @@ class Steps:
 
     def _without_survey(self, batch: Whole, train: bool) -> list[RankBatch] | None:
         if batch.given is not None:
-            return self._deployment.by_rank(batch.given, train)
+            return dispatch.pack(self._deployment, batch.given, train)
         as_they_are = self._has_prelude or self._splitting.per_microbatch
         if as_they_are and len(batch.cut(self._count).shares) == 1:
             return self._whole(batch, train)
         return None
 
     def _whole(self, batch: Whole, train: bool) -> list[RankBatch]:
-        return self._deployment.by_rank(batch.as_one(), train)
+        return dispatch.pack(self._deployment, batch.as_one(), train)
 
     def _inputs(self, batch: Whole, train: bool) -> Inputs | None:
         own = batch.cut(self._count) if self._splitting.per_microbatch else None
@@ -156,7 +167,7 @@ class Steps:
         if layout is None or self._count == 1:
             return self._whole(batch, inputs.train)
         if (mixing := layout.findings.between) is None:
-            return self._deployment.deal(layout.split(inputs, self._count), inputs.train)
+            return dispatch.deal(self._deployment, layout.split(inputs, self._count), inputs.train)
         replicas, asked = self._deployment.driver.topology.replicas, self._splitting.microbatches
         problem = f"the batch's rows mix between layers, or cannot be shown not to, in {mixing}"
         remedy = "with per_microbatch=True the layers see one microbatch at a time"
@@ -175,9 +186,11 @@ class Steps:
         """The batch after the plain layers."""
         is_whole = self._prelude_needs_all and batch not in self._joined
         own = batch.cut(1 if is_whole else self._count)
-        by_rank = self._deployment.by_rank(own._replace(targets=[None] * len(own.shares)), False)
+        by_rank = dispatch.pack(
+            self._deployment, own._replace(targets=[None] * len(own.shares)), False
+        )
         by_rank = [each._replace(prelude="only") for each in by_rank]
-        answers = await transactions.step(self._deployment.driver, *request, by_rank, 1)
+        answers = await _transaction(self._deployment.driver, *request, by_rank, 1)
         outputs = [y for each in answers for y in each["outputs"]]
         if joined := outputs if len(outputs) == 1 else preludes.join(outputs, own.bounds):
             if not is_whole:
@@ -190,3 +203,26 @@ class Steps:
             "now on they get each batch whole; have them pad to one shape, or pass Microbatches"
         )
         return await self._run_prelude(batch, request)
+
+
+async def _transaction(
+    driver: Driver,
+    mode: str,
+    number: int,
+    optimizer_args: Mapping[str, Any],
+    draw: int | bytes,
+    by_rank: Sequence[RankBatch],
+    stack: int,
+    on_commit: Callable[[], None] = lambda: None,
+) -> list[dict[str, Any]]:
+    """The results of the ranks that report one, by rank."""
+
+    def record(id: int, rank: int) -> m.Step:
+        own = by_rank[rank]
+        how = own.split, own.prelude, own.is_whole
+        return m.Step(
+            id, mode, number, own.first_microbatch, own.shares, stack, optimizer_args, draw, *how
+        )
+
+    answers = await driver.transaction(record, lambda r: by_rank[r].payload, lambda _: on_commit())
+    return [answer for _, answer in sorted(answers.items()) if answer is not None]

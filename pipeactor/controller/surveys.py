@@ -6,11 +6,12 @@ import itertools
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeactor.compute import signature
 from pipeactor.controller import batches
 from pipeactor.controller.batches import Batch, Routed
+from pipeactor.controller.deployment import Deployment
 from pipeactor.core import pickling, trees
 from pipeactor.core.recent import Recent
 from pipeactor.core.topology import CALLER
@@ -22,9 +23,6 @@ from pipeactor.rows.search import Choice, search
 from pipeactor.rows.survey import Findings, Note, Terms
 from pipeactor.transport.codec.payload import pack_tree
 from pipeactor.worker.surveys import Report
-
-if TYPE_CHECKING:
-    from pipeactor.controller.deployment import Deployment
 
 
 class Inputs:
@@ -127,7 +125,15 @@ class Surveys:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment, self._numbers = deployment, itertools.count()
         self._live: weakref.WeakSet[RowLayout] = weakref.WeakSet()
-        self.known: Recent[Hashable, RowLayout | None] = Recent()
+        self._known: Recent[Hashable, RowLayout | None] = Recent()
+        self._loads = deployment.loads
+
+    @property
+    def known(self) -> Recent[Hashable, RowLayout | None]:
+        if self._loads != self._deployment.loads:
+            self._loads = self._deployment.loads
+            self._known.clear()
+        return self._known
 
     async def layout(self, inputs: Inputs, first_step: bool) -> RowLayout | None:
         """None if the batch has no rows to split."""

@@ -1,15 +1,13 @@
-"""The transactions, as the caller begins them."""
+"""The caller's requests to save and to restore, each of which is a transaction."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pipeactor.controller.deployment import RankBatch
 from pipeactor.controller.driver import Driver
 from pipeactor.protocol import messages as m
-from pipeactor.transport.codec.payload import Payload
 
 
 class Restored(NamedTuple):
@@ -25,37 +23,6 @@ class Restored(NamedTuple):
     extra: Any
     is_whole: bool
     lacking: list[str]
-
-
-async def step(
-    driver: Driver,
-    mode: str,
-    number: int,
-    optimizer_args: Mapping[str, Any],
-    draw: int | bytes,
-    batches: Sequence[RankBatch],
-    stack: int,
-    on_commit: Callable[[], None] = lambda: None,
-) -> list[dict[str, Any]]:
-    """The results of the ranks that report one, by rank."""
-
-    def record(id: int, rank: int) -> m.Step:
-        own = batches[rank]
-        how = own.split, own.prelude, own.is_whole
-        return m.Step(
-            id, mode, number, own.first_microbatch, own.shares, stack, optimizer_args, draw, *how
-        )
-
-    answers = await driver.transaction(record, lambda r: batches[r].payload, lambda _: on_commit())
-    return [answer for _, answer in sorted(answers.items()) if answer is not None]
-
-
-async def set_params(
-    driver: Driver, by_rank: Sequence[Payload], on_commit: Callable[[], None] = lambda: None
-) -> None:
-    await driver.transaction(
-        lambda id, _: m.SetParams(id), by_rank.__getitem__, lambda _: on_commit()
-    )
 
 
 async def save(

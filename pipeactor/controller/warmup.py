@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from pipeactor.controller import batches, stacking
-from pipeactor.controller.deployment import Deployment, RankBatch
+from pipeactor.controller import batches, dispatch
+from pipeactor.controller.deployment import Deployment
+from pipeactor.controller.steps import Steps
 from pipeactor.core import layer as layer_module
 from pipeactor.core import trees
 from pipeactor.core.failure import LOSS, Failure
@@ -17,9 +18,6 @@ from pipeactor.plan.cut import cheapest_cut
 from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
 from pipeactor.transport.codec.payload import UnsendableError, pack_tree
-
-if TYPE_CHECKING:
-    from pipeactor.controller.steps import Steps
 
 logger = logging.getLogger("pipeactor")
 
@@ -79,7 +77,9 @@ async def fit(deployment: Deployment, example: Example) -> None:
         example.first(not all(each.jit for each in deployment.layers)),
         driver.topology.coords,
     )
-    data = deployment.by_stage(deployment.routed(first, deployment.train_config is not None))
+    data = dispatch.by_stage(
+        deployment, dispatch.routed(deployment, first, deployment.train_config is not None)
+    )
     with _sending_the_example():
         answers = await driver.ask(
             lambda id, _: m.Measure(id, deployment.seed, first.shares[0], example.targets is None),
@@ -116,19 +116,13 @@ async def warm_up(deployment: Deployment, example: Example, steps: Steps | None)
         raise _misfit(deployment, failure)
 
 
-async def compile_step(deployment: Deployment, by_rank: Sequence[RankBatch]) -> None:
-    """Have all stages compile a step at the same time, instead of each when its data arrives."""
-    if failure := _first_failure(await deployment.rehearse(by_rank, stacking.FOR_A_STEP)):
-        raise failure.error()
-
-
 async def _warm_up_call(deployment: Deployment, x: Any, mode: str) -> Failure | None:
     count = deployment.driver.topology.replicas
     with _sending_the_example():
-        by_rank = deployment.by_rank(
-            batches.Batch([x] * count, [None] * count, [1.0] * count), False
+        by_rank = dispatch.pack(
+            deployment, batches.Batch([x] * count, [None] * count, [1.0] * count), False
         )
-    return _first_failure(await deployment.rehearse(by_rank, m.WarmUp(0, mode, 0, [])))
+    return _first_failure(await dispatch.rehearse(deployment, by_rank, m.WarmUp(0, mode, 0, [])))
 
 
 async def _warm_up_step(deployment: Deployment, example: Example, steps: Steps) -> Failure | None:
@@ -140,15 +134,15 @@ async def _warm_up_step(deployment: Deployment, example: Example, steps: Steps) 
                 logger.warning(_NO_GUESS)
                 return None
             if batch is None:
-                by_rank = deployment.by_rank(example.first(), train=True)
+                by_rank = dispatch.pack(deployment, example.first(), train=True)
             else:
                 by_rank = await steps.prepare_example(batch)
     except StageError as error:
         return Failure.of(error, 0, deployment.driver.topology)
     request = m.WarmUp(0, "step", 0, [], guess=guess and (batch is None or bool(batch.given)))
-    if await deployment.stacks.choose(by_rank, request) > 1:
+    if await steps.stacks.choose(by_rank, request) > 1:
         return None
-    answers = await deployment.rehearse(by_rank, request)
+    answers = await dispatch.rehearse(deployment, by_rank, request)
     if not all(complete for _, complete in answers.values()):
         logger.warning(_NO_GUESS)
     return _first_failure(answers)

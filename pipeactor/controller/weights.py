@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from pipeactor.controller.deployment import Deployment
+from pipeactor.controller.driver import Driver
 from pipeactor.core import given, trees
 from pipeactor.core.given import GivenTree
 from pipeactor.core.topology import Topology
 from pipeactor.model.layout import Layout
 from pipeactor.model.prepared import CutModel
+from pipeactor.protocol import messages as m
 from pipeactor.transport.codec.payload import Payload, pack_tree
 from pipeactor.worker.assigning import NewValues, require_unchanged
 
@@ -127,3 +129,12 @@ def _statics(layout: Layout) -> dict[str, Any]:
 def refuse_array(name: str, leaf: Any, getter: str = "params") -> None:
     if trees.is_numeric(leaf):
         raise ValueError(f"the tree must be shaped like {getter}(), which has no array at {name}")
+
+
+async def assign(
+    driver: Driver, by_rank: Sequence[Payload], on_commit: Callable[[], None] = lambda: None
+) -> None:
+    """Have all ranks take their new values, in one transaction."""
+    await driver.transaction(
+        lambda id, _: m.SetParams(id), by_rank.__getitem__, lambda _: on_commit()
+    )

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import msgpack
 import numpy as np
 from jax import tree_util
@@ -288,3 +289,17 @@ def _walk(node: Any, path: str) -> Iterator[tuple[str, str]]:
     yield path, name
     for step, child in zip(steps, children, strict=True):
         yield from _walk(child, path + step)
+
+
+def kind_of(array: Any) -> str:
+    """Which sort of array it is, beyond shape and dtype."""
+    if isinstance(array, jax.Array):
+        return "weak" if getattr(array, "weak_type", False) else "jax"
+    return "scalar" if isinstance(array, np.generic) else "numpy"
+
+
+def as_kind(array: Any, kind: str) -> Any:
+    """A NumPy array as the sort that `kind_of` has named."""
+    if kind == "weak":
+        return with_weak_type(jnp.asarray(array))
+    return jnp.asarray(array) if kind == "jax" else array[()] if kind == "scalar" else array

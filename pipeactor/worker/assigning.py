@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeactor.checkpoint.state import as_kind, kind_of
 from pipeactor.core import given, pickling, trees
 from pipeactor.core.failure import blame
 from pipeactor.core.given import GivenTree
+from pipeactor.core.trees import as_kind, kind_of
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.commit import Prepared
 from pipeactor.protocol.events import Outgoing

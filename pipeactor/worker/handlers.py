@@ -11,6 +11,7 @@ import jax
 from pipeactor.checkpoint import arguments
 from pipeactor.compute import memory
 from pipeactor.compute.placement import Placement
+from pipeactor.compute.train_config import TrainConfig
 from pipeactor.core import pickling, settings
 from pipeactor.core.failure import blame
 from pipeactor.protocol import messages as m
@@ -27,7 +28,7 @@ from pipeactor.worker.rank_program import RankProgram
 from pipeactor.worker.saving import RestoreTransaction, SaveTransaction, Writer
 from pipeactor.worker.session import Session, done
 from pipeactor.worker.stage_model import StageModel
-from pipeactor.worker.training import TrainConfig, Training
+from pipeactor.worker.training import Training
 from pipeactor.worker.transactions import StepTransaction
 from pipeactor.worker.warmup import jobs as warmup
 

@@ -14,9 +14,10 @@ from pipeactor.checkpoint import arrays, files, manifest, tree
 from pipeactor.checkpoint.arrays import Record, record
 from pipeactor.checkpoint.manifest import MODEL_WIDE, Manifest, layer_part
 from pipeactor.checkpoint.matching import Matcher, omitted
-from pipeactor.checkpoint.state import StateCodec, as_kind, combine, kind_of
+from pipeactor.checkpoint.state import StateCodec, combine
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.core import trees
+from pipeactor.core.trees import as_kind, kind_of
 from pipeactor.errors import CheckpointError
 from pipeactor.worker.capture import Piece, detached
 from pipeactor.worker.frozen import OwnedLeaf

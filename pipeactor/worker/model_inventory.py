@@ -14,10 +14,10 @@ from pipeactor.checkpoint import arrays, manifest, zarr
 from pipeactor.checkpoint.arrays import Record
 from pipeactor.checkpoint.manifest import Manifest
 from pipeactor.checkpoint.matching import Matcher, omitted
-from pipeactor.checkpoint.state import as_kind
 from pipeactor.checkpoint.tree import StoredTree
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
+from pipeactor.core.trees import as_kind
 from pipeactor.model.layout import Layout, Part, describe_types
 from pipeactor.worker.capture import Piece, detached
 from pipeactor.worker.frozen import OwnedLeaf

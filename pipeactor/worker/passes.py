@@ -18,7 +18,6 @@ from pipeactor.compute import signature
 from pipeactor.compute.backward import WEIGHT
 from pipeactor.compute.chunk import Gradients, Microbatch, OnReady, TrainingChunk
 from pipeactor.compute.keys import Keys
-from pipeactor.compute.objective import LossAccumulator
 from pipeactor.compute.segments import Call
 from pipeactor.core import trees
 from pipeactor.core.topology import CALLER
@@ -26,6 +25,7 @@ from pipeactor.core.trees import Flat
 from pipeactor.plan.instructions import Run
 from pipeactor.plan.schedules.actions import Kind
 from pipeactor.protocol.messages import Step
+from pipeactor.worker.losses import LossAccumulator
 from pipeactor.worker.profiling.recorder import Recorder
 
 _UNREAD_BYTES = 16 << 20

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pipeactor.checkpoint.state import as_kind, kind_of
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
+from pipeactor.core.trees import as_kind, kind_of
 
 
 class Replacement(NamedTuple):

@@ -15,9 +15,9 @@ import numpy as np
 
 from pipeactor.compute import buckets, dispatch, memory
 from pipeactor.compute.chunk import OnReady, TrainingChunk
-from pipeactor.compute.objective import LossAccumulator, Objective
 from pipeactor.compute.programs import DryRun, Program
 from pipeactor.compute.segments import Call, Update
+from pipeactor.compute.train_config import TrainConfig
 from pipeactor.core.failure import Failure, blame
 from pipeactor.core.layouts import stays_on_device
 from pipeactor.core.trees import Flat
@@ -28,6 +28,7 @@ from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.worker import replication, ties
 from pipeactor.worker.executor import Executor
+from pipeactor.worker.losses import LossAccumulator
 from pipeactor.worker.optimizer_state import OptimizerState
 from pipeactor.worker.passes import Passes
 from pipeactor.worker.prelude import Prelude
@@ -39,17 +40,6 @@ from pipeactor.worker.surveys import StageSurveys, StaleSurveyError
 from pipeactor.worker.whole_batch import WholeBatch
 
 logger = logging.getLogger("pipeactor")
-
-
-class TrainConfig(NamedTuple):
-    """What a `Trainer` adds to a `Pipeline`."""
-
-    objective: Objective
-    optimizer: Any
-    schedule: str
-    chunks: int | None
-    stack: int | None = None
-    shard_optimizer: bool = False
 
 
 class Outcome(NamedTuple):

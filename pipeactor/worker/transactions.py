@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pipeactor.compute.objective import LossAccumulator
 from pipeactor.core.trees import Flat
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.commit import Prepared
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.transport.mailbox import AbortedError
+from pipeactor.worker.losses import LossAccumulator
 from pipeactor.worker.session import Session
 from pipeactor.worker.training import PendingStep, StepScalars, Training
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from pipeactor.compute.chunk import Gradients, Microbatch, OnReady, Substitute, TrainingChunk
-from pipeactor.compute.objective import LossAccumulator, Objective
+from pipeactor.compute.objective import Objective
 from pipeactor.compute.segments import Call
 from pipeactor.compute.signature import Abstract
 from pipeactor.core import trees
@@ -35,6 +35,7 @@ from pipeactor.transport.collectives import agreement
 from pipeactor.transport.collectives.team import complete
 from pipeactor.transport.mailbox import AbortedError
 from pipeactor.worker.executor import Executor
+from pipeactor.worker.losses import LossAccumulator
 from pipeactor.worker.passes import Passes, key_for
 from pipeactor.worker.session import Session
 from pipeactor.worker.stage_model import StageModel

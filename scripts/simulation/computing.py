@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from pipeactor import schedules
-from pipeactor.compute.objective import LossAccumulator
+from pipeactor.compute.train_config import TrainConfig
 from pipeactor.core import trees
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
@@ -27,8 +27,9 @@ from pipeactor.transport.collectives import agreement
 from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.transport.collectives.team import complete
 from pipeactor.worker.executor import Executor
+from pipeactor.worker.losses import LossAccumulator
 from pipeactor.worker.session import Session
-from pipeactor.worker.training import Outcome, PendingStep, TrainConfig
+from pipeactor.worker.training import Outcome, PendingStep
 
 if TYPE_CHECKING:
     from scripts.simulation.ranks import Rank

@@ -18,6 +18,7 @@ from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import DryRun
 from pipeactor.compute.segments import Call, JittedSegment, Update
 from pipeactor.compute.signature import Abstract
+from pipeactor.compute.train_config import TrainConfig
 from pipeactor.core import trees
 from pipeactor.core.failure import Failure, blame
 from pipeactor.core.layer import Layer
@@ -31,7 +32,7 @@ from pipeactor.transport.codec.payload import Payload, pack_tree, to_device
 from pipeactor.worker.executor import Executor
 from pipeactor.worker.session import Session, done
 from pipeactor.worker.stage_model import StageModel
-from pipeactor.worker.training import TrainConfig, Training
+from pipeactor.worker.training import Training
 from pipeactor.worker.warmup import probing
 from pipeactor.worker.warmup.cost_estimator import CostEstimator
 from pipeactor.worker.warmup.guessing import TargetGuesser
