@@ -40,11 +40,11 @@ _MODULES = {
     "CheckpointError": "pipeactor.errors",
     "External": "pipeactor.launch.external",
     "Group": "pipeactor.transport.collectives.group",
-    "InProcess": "pipeactor.launch.in_process",
+    "InProcess": "pipeactor.stage.in_process",
     "Layer": "pipeactor.core.layer",
     "Local": "pipeactor.launch.local",
-    "Microbatches": "pipeactor.controller.batches",
-    "Model": "pipeactor.model.model",
+    "Microbatches": "pipeactor.train.caller.batches",
+    "Model": "pipeactor.frontend.model",
     "Pipeline": "pipeactor.api.pipeline",
     "PipelineClosed": "pipeactor.errors",
     "PipelineError": "pipeactor.errors",
@@ -56,7 +56,7 @@ _MODULES = {
     "Topology": "pipeactor.core.topology",
     "Trainer": "pipeactor.api.trainer",
     "balance": "pipeactor.api.balance",
-    "boundary": "pipeactor.model.boundary",
+    "boundary": "pipeactor.frontend.boundary",
     "explain": "pipeactor.api.explain",
     "spawn": "pipeactor.api.spawning",
 }
@@ -68,7 +68,6 @@ if TYPE_CHECKING:
     from pipeactor.api.pipeline import Pipeline
     from pipeactor.api.spawning import spawn
     from pipeactor.api.trainer import Trainer
-    from pipeactor.controller.batches import Microbatches
     from pipeactor.core.layer import Layer, Shared
     from pipeactor.core.topology import Topology
     from pipeactor.errors import (
@@ -79,12 +78,13 @@ if TYPE_CHECKING:
         StageLost,
         StageTimeout,
     )
+    from pipeactor.frontend.boundary import boundary
+    from pipeactor.frontend.model import Model
     from pipeactor.launch.external import External
-    from pipeactor.launch.in_process import InProcess
     from pipeactor.launch.local import Local
     from pipeactor.launch.ray import Ray
-    from pipeactor.model.boundary import boundary
-    from pipeactor.model.model import Model
+    from pipeactor.stage.in_process import InProcess
+    from pipeactor.train.caller.batches import Microbatches
     from pipeactor.transport.collectives.group import Group
 else:  # hidden from type checkers, which would accept any name
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeactor.api import options
-from pipeactor.controller.warmup import Example
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
+from pipeactor.frontend.model import Model
+from pipeactor.frontend.partitioned import CutModel
 from pipeactor.launch.base import Launcher
-from pipeactor.model.model import Model
-from pipeactor.model.prepared import CutModel
 from pipeactor.plan.cut import even_cut
 from pipeactor.plan.partition import Partition
+from pipeactor.warmup.caller import Example
 
 
 class Arrangement(NamedTuple):

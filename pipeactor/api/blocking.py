@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from pipeactor.api import cautions, pipeline, spawning, trainer
-from pipeactor.api.portal import Portal
+from pipeactor.api import pipeline, spawning, trainer, user_warnings
+from pipeactor.api.loop_thread import Portal
 from pipeactor.errors import PipelineClosed
 
 P = ParamSpec("P")
@@ -77,7 +77,7 @@ class Pipeline:
         return self.start()
 
     def __exit__(self, kind: object = None, *_: object) -> None:
-        with cautions.behind(kind):
+        with user_warnings.behind(kind):
             self.close()
 
     @property

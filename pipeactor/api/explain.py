@@ -12,21 +12,20 @@ import jax
 
 from pipeactor.api import options
 from pipeactor.api.explain_rows import any_output, verdict
-from pipeactor.compute import signature
-from pipeactor.compute.objective import Objective
 from pipeactor.compute.placement import Placement
-from pipeactor.controller.batch_axes import checked_axes
-from pipeactor.controller.batches import Splitting
-from pipeactor.controller.deployment import to_first_chunk
-from pipeactor.controller.warmup import Example
-from pipeactor.core import checks, trees
+from pipeactor.core import checks, signature, trees
 from pipeactor.core.failure import Blame
 from pipeactor.core.layer import Layer
-from pipeactor.model.model import Model
-from pipeactor.model.prepared import CutModel
-from pipeactor.model.tracing import Role
+from pipeactor.frontend.model import Model
+from pipeactor.frontend.objective import Objective
+from pipeactor.frontend.partitioned import CutModel
+from pipeactor.frontend.tracing import Role
 from pipeactor.plan.cut import cheapest_cut
-from pipeactor.worker.warmup.cost_estimator import CostEstimator
+from pipeactor.runtime.caller.deployment import to_first_chunk
+from pipeactor.train.caller.batch_axes import checked_axes
+from pipeactor.train.caller.batches import Splitting
+from pipeactor.warmup.caller import Example
+from pipeactor.warmup.cost_estimator import CostEstimator
 
 _NOT_GIVEN: Any = object()
 

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pipeactor.compute import segments, signature
+from pipeactor.compute import segments
 from pipeactor.compute.keys import Keys
-from pipeactor.compute.objective import Objective
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.weights import Weights
-from pipeactor.controller import batches
-from pipeactor.controller.batches import Splitting, Whole
-from pipeactor.controller.deployment import Route
-from pipeactor.controller.surveys import Inputs
-from pipeactor.core import trees
+from pipeactor.core import signature, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import CALLER
-from pipeactor.rows.survey import Findings, Surveyor
+from pipeactor.frontend.objective import Objective
+from pipeactor.runtime.caller.deployment import Route
+from pipeactor.train.caller import batches
+from pipeactor.train.caller.batches import Splitting, Whole
+from pipeactor.train.caller.surveys import Inputs
+from pipeactor.train.whole_batch.survey import Findings, Surveyor
 
 
 class Verdict(NamedTuple):

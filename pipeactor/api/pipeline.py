@@ -10,30 +10,35 @@ import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import Any, Self
 
-from pipeactor.api import cautions, options, streaming
+from pipeactor.api import options, user_warnings
 from pipeactor.api.arrangement import Arrangement, Arranger
-from pipeactor.api.sequence import Sequence
+from pipeactor.api.checkpointer import Checkpointer
 from pipeactor.checkpoint import arguments
-from pipeactor.compute.train_config import TrainConfig
-from pipeactor.controller import deadlines, replay, startup, tracing, warmup, weights
-from pipeactor.controller.admission import AdmissionQueue
-from pipeactor.controller.checkpoints import Checkpointer
-from pipeactor.controller.deployment import Deployment, Worker
-from pipeactor.controller.driver import Driver
-from pipeactor.controller.inference import Inference
-from pipeactor.controller.operations import Operations
-from pipeactor.controller.recovery import Recovery, retrying
-from pipeactor.controller.snapshots import Snapshots
-from pipeactor.controller.steps import Steps
 from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed, PipelineError
+from pipeactor.frontend.model import Model
+from pipeactor.frontend.train_config import TrainConfig
+from pipeactor.inference import streaming
+from pipeactor.inference.caller import Inference
+from pipeactor.inference.sequence import Sequence
 from pipeactor.launch.base import Launcher
-from pipeactor.model.model import Model
+from pipeactor.observe import tracing
 from pipeactor.observe.stats import RankStats, Stats
+from pipeactor.params import set_params
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Ready
+from pipeactor.recovery import replay
+from pipeactor.recovery.operations import Operations
+from pipeactor.recovery.recovery import Recovery, retrying
+from pipeactor.recovery.snapshots import Snapshots
+from pipeactor.runtime.caller import deadlines, startup
+from pipeactor.runtime.caller.admission import AdmissionQueue
+from pipeactor.runtime.caller.deployment import Deployment, Worker
+from pipeactor.runtime.caller.driver import Driver
+from pipeactor.train.caller.steps import Steps
+from pipeactor.warmup import caller as warmup
 
 
 class Pipeline:
@@ -93,7 +98,7 @@ class Pipeline:
     ) -> None:
         layers = layers.snapshot() if isinstance(layers, Model) else layers
         checked = options.checked_layers([layers.layer] if isinstance(layers, Model) else layers)
-        cautions.about_keywords(checked)
+        user_warnings.about_keywords(checked)
         self._launcher = options.checked_launcher(launcher)
         self._devices = checks.integer("devices", devices)
         self._seed = checks.integer("seed", seed, -(2**63), 2**64)
@@ -247,7 +252,7 @@ class Pipeline:
         return await self.start()
 
     async def __aexit__(self, kind: object = None, *_: object) -> None:
-        with cautions.behind(kind):
+        with user_warnings.behind(kind):
             await self.aclose()
 
     def _check_loop(self) -> None:
@@ -304,7 +309,7 @@ class Pipeline:
         None keeps a leaf, or all that is below it. Calls that came earlier use the old values.
         What a `Trainer`'s optimizer took from the old values in its `init`, it takes from the new.
         """
-        await self._assign("set_params()", weights.pack, params)
+        await self._assign("set_params()", set_params.pack, params)
 
     async def _assign(self, what: str, pack: replay.Pack, tree: Any) -> None:
         driver, deployment, snapshots = self._running_driver(), self._deployment, self._snapshots
@@ -316,10 +321,10 @@ class Pipeline:
             size = sum(payload.nbytes for payload in by_rank) // self._arranger.stage.size
             kept = trees.map_leaves(copy.deepcopy, tree) if snapshots.enabled else None
             change = replay.assignment(deployment, pack, kept, size)
-            await weights.assign(driver, by_rank, lambda: snapshots.record(change))
+            await set_params.assign(driver, by_rank, lambda: snapshots.record(change))
             if snapshots.is_overfull:
                 whole = await deployment.params()
-                snapshots.supersede(replay.assignment(deployment, weights.pack, whole, size))
+                snapshots.supersede(replay.assignment(deployment, set_params.pack, whole, size))
 
         await self._operations.on_disk(what, attempt)
 

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeactor.api import options
-from pipeactor.controller import deadlines, startup
-from pipeactor.controller.driver import Driver
 from pipeactor.core import checks
 from pipeactor.core.topology import Topology
 from pipeactor.errors import StageError
 from pipeactor.launch.base import Launcher
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import GiveUp
+from pipeactor.runtime.caller import deadlines, startup
+from pipeactor.runtime.caller.driver import Driver
 from pipeactor.transport.codec.payload import Payload, pack_tree
 from pipeactor.transport.collectives.group import Group
 

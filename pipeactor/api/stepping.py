@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
-from pipeactor.api.portal import Relay
+from pipeactor.api.loop_thread import Relay
 
 T = TypeVar("T")
 _END = object()

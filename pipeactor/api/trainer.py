@@ -11,21 +11,24 @@ from dataclasses import dataclass
 from typing import Any, Literal, overload
 
 from pipeactor import schedules
-from pipeactor.api import cautions, options, stepping
+from pipeactor.api import options, stepping, user_warnings
 from pipeactor.api.pipeline import Pipeline
-from pipeactor.api.skipping import SkippedSteps
+from pipeactor.api.skipped_steps import SkippedSteps
 from pipeactor.checkpoint import arguments
 from pipeactor.compute import keys
-from pipeactor.compute.objective import Objective
-from pipeactor.compute.train_config import TrainConfig
-from pipeactor.controller import batches, optimizer_state, replay, warmup
-from pipeactor.controller.batch_axes import checked_axes
-from pipeactor.controller.steps import StepRequest, Steps
 from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
 from pipeactor.errors import PipelineError
-from pipeactor.model.model import Model
+from pipeactor.frontend.model import Model
+from pipeactor.frontend.objective import Objective
+from pipeactor.frontend.train_config import TrainConfig
+from pipeactor.params import optimizer_state
 from pipeactor.protocol.events import Resize
+from pipeactor.recovery import replay
+from pipeactor.train.caller import batches
+from pipeactor.train.caller.batch_axes import checked_axes
+from pipeactor.train.caller.steps import StepRequest, Steps
+from pipeactor.warmup import caller as warmup
 
 _MISSING: Any = object()
 
@@ -148,7 +151,7 @@ class Trainer(Pipeline):
         cold = self._example is None and self._topology.stages > 1
         self._steps.compile_ahead = cold and all(layer.jit for layer in self._arranged.layers)
         await super()._load()
-        cautions.about_parameters(self._deployment.catalog)
+        user_warnings.about_parameters(self._deployment.catalog)
         if self._snapshots.enabled:
             await self._snapshots.take()
 

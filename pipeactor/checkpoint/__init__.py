@@ -1,1 +1,1 @@
-"""The checkpoint format. It knows folders, files and arrays, but no ranks or sockets."""
+"""Saving and restoring."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeactor.checkpoint import locations
+from pipeactor.checkpoint.format import locations
 
 _LARGEST_EXTRA = 1 << 20
 _STORES = ("gs", "s3", "az")

@@ -1,1 +1,1 @@
-"""Layers in, compiled programs out. Nothing here knows a socket."""
+"""A stage's weights, and the compiled programs that run its layers. It uses no sockets."""

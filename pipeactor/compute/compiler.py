@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from pipeactor.core import settings
-from pipeactor.core.recent import Recent
+from pipeactor.core.lru import Recent
 
 Compilation = Future[jax.stages.Compiled]
 

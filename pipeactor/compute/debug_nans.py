@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from pipeactor.compute.graph import CALLS, REMAT, Graph, bind
 from pipeactor.compute.placement import Placement
-from pipeactor.compute.primitives import name_of, params_of
-from pipeactor.compute.signature import is_inexact
-from pipeactor.compute.slicing.bodies import Body, scan_counts
 from pipeactor.core import user_code
+from pipeactor.core.signature import is_inexact
+from pipeactor.ir.graph import CALLS, REMAT, Graph, bind
+from pipeactor.ir.primitives import name_of, params_of
+from pipeactor.ir.slicing.bodies import Body, scan_counts
 
 
 def raise_at_source(

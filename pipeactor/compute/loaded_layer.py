@@ -11,11 +11,11 @@ from typing import Any
 import jax
 
 from pipeactor.compute import keys
-from pipeactor.compute.signature import split_traced
 from pipeactor.core import layer as layer_module
 from pipeactor.core import trees
 from pipeactor.core.failure import blame
 from pipeactor.core.layer import Layer
+from pipeactor.core.signature import split_traced
 
 _MUTATED = (
     "the layer changed its params, which no other process would see. Keep what changes (batch "

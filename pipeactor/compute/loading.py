@@ -12,13 +12,13 @@ import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
 from pipeactor.compute import fingerprints
-from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
 from pipeactor.compute.placement import MODEL_AXIS, Placement
-from pipeactor.compute.signature import is_inexact, shape_of
 from pipeactor.core import trees
 from pipeactor.core.layer import Layer, ModelLayer, Shared, check_tree
+from pipeactor.core.signature import is_inexact, shape_of
 from pipeactor.core.trees import is_numeric
+from pipeactor.ir.graph import Graph
 
 
 @dataclasses.dataclass

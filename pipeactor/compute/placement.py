@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from pipeactor.compute.compiler import Compilation, Compiler, usable_cores
 from pipeactor.core import trees
-from pipeactor.core.layouts import split_axis
+from pipeactor.core.sharding import split_axis
 
 MODEL_AXIS = "model"
 

@@ -13,8 +13,8 @@ import numpy as np
 from pipeactor.compute import debug_nans
 from pipeactor.compute.compiler import Compilation, has_failed
 from pipeactor.compute.placement import Placement
-from pipeactor.compute.signature import Abstract, abstract
-from pipeactor.core.recent import Recent
+from pipeactor.core.lru import Recent
+from pipeactor.core.signature import Abstract, abstract
 from pipeactor.core.trees import Flat
 
 T = TypeVar("T")

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pipeactor.compute import signature
 from pipeactor.compute.dispatch import InFlight
-from pipeactor.compute.graph import Graph
 from pipeactor.compute.loaded_layer import LoadedLayer
 from pipeactor.compute.programs import CompileContext, DryRun, Program, SignatureCache
-from pipeactor.compute.signature import Abstract, Signature
 from pipeactor.compute.weights import Weights
-from pipeactor.core import trees
+from pipeactor.core import signature, trees
 from pipeactor.core.failure import Blame, blame
+from pipeactor.core.signature import Abstract, Signature
 from pipeactor.core.trees import Flat
+from pipeactor.ir.graph import Graph
 
 
 class Update(enum.Enum):

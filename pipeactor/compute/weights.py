@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from pipeactor.compute import loading, signature
+from pipeactor.compute import loading
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.loaded_layer import LeafInfo, LoadedLayer
 from pipeactor.compute.placement import Placement
 from pipeactor.core import layer as layer_module
-from pipeactor.core import trees
+from pipeactor.core import signature, trees
 from pipeactor.core.failure import blame
 from pipeactor.core.layer import Layer
 from pipeactor.core.trees import Flat

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from pipeactor.api.trainer import Trainer
-from pipeactor.checkpoint import revisions
+from pipeactor.checkpoint.format import revisions
 from pipeactor.demo import model
 from pipeactor.demo.training import CONTEXT, deferred_stop_signals, sample, train
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeactor.core.topology import Topology
-from pipeactor.launch import assignment, caller, environment, resources, tpu
+from pipeactor.launch import assignment, caller, environment, output, resources, tpu
 from pipeactor.launch.base import ExitInfo, Fleet, Launcher
 from pipeactor.launch.environment import Assignment
 from pipeactor.launch.folder import PrivateFolder
@@ -20,7 +20,6 @@ from pipeactor.launch.process import StageProcess
 from pipeactor.launch.waiting import until
 from pipeactor.transport.sockets import token
 from pipeactor.transport.sockets.auth import SocketAuth
-from pipeactor.worker.process import output
 
 _EXIT_CODE_SECONDS = 0.4
 _KILL_SECONDS = 2.0

@@ -14,8 +14,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from pipeactor.launch.base import ExitInfo
+from pipeactor.launch.output import STDERR, STDOUT
 from pipeactor.transport.sockets import token
-from pipeactor.worker.process.output import STDERR, STDOUT
 
 STDERR_LINES = 40
 _LONGEST_LINE = 1 << 20
@@ -24,7 +24,7 @@ IDLE_SECONDS = 120
 """How long a process waits to be told its rank."""
 # `-m pipeactor.stage`, but importing JAX is faster without the collector, which `main` turns on.
 _PROGRAM = (
-    "import gc; gc.disable(); from pipeactor.worker.process.main import main_when_told; "
+    "import gc; gc.disable(); from pipeactor.stage.main import main_when_told; "
     f"main_when_told({IDLE_SECONDS})"
 )
 

@@ -12,24 +12,24 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from pipeactor import schedules
-from pipeactor.compute.train_config import TrainConfig
 from pipeactor.core import trees
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.errors import CheckpointError
+from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.plan.instructions import Run
 from pipeactor.plan.lower import lower
 from pipeactor.plan.partition import Partition
 from pipeactor.plan.schedules.actions import Kind
 from pipeactor.protocol import messages as m
+from pipeactor.runtime.stage.executor import Executor
+from pipeactor.runtime.stage.session import Session
+from pipeactor.train.stage.losses import LossAccumulator
+from pipeactor.train.stage.training import Outcome, PendingStep
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.collectives import agreement
 from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.transport.collectives.team import complete
-from pipeactor.worker.executor import Executor
-from pipeactor.worker.losses import LossAccumulator
-from pipeactor.worker.session import Session
-from pipeactor.worker.training import Outcome, PendingStep
 
 if TYPE_CHECKING:
     from scripts.simulation.ranks import Rank

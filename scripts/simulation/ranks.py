@@ -9,20 +9,20 @@ from typing import Any
 
 from greenlet import getcurrent
 
+from pipeactor.checkpoint.stage.saving import Writer
 from pipeactor.compute.catalog import Entry
 from pipeactor.core.topology import CALLER, Topology
+from pipeactor.inference.stage import CallRunner
 from pipeactor.launch.base import Fleet, Launcher
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Outgoing
 from pipeactor.protocol.roster import versions
+from pipeactor.runtime.stage.session import Session, done
+from pipeactor.stage.actor import Actor
+from pipeactor.stage.handlers import Handlers
+from pipeactor.stage.jobs import Job, Jobs
 from pipeactor.transport.channel import OnLost, OnMessage
 from pipeactor.transport.codec.payload import Payload, unpack_tree
-from pipeactor.worker.actor import Actor
-from pipeactor.worker.handlers import Handlers
-from pipeactor.worker.inference import CallRunner
-from pipeactor.worker.jobs import Job, Jobs
-from pipeactor.worker.saving import Writer
-from pipeactor.worker.session import Session, done
 from scripts.simulation.computing import Learner
 from scripts.simulation.world import Process, World
 

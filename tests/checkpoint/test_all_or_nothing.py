@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint import arrays, manifest, revisions
+from pipeactor.checkpoint.format import arrays, manifest, revisions
 from tests.checkpoint import toy
 from tests.scale import isolation
 from tests.support import assert_same_bits, eventually, python, script

@@ -9,8 +9,8 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint.digests import add_up, digest
-from pipeactor.checkpoint.zarr import LeafRange
+from pipeactor.checkpoint.format.digests import add_up, digest
+from pipeactor.checkpoint.format.zarr import LeafRange
 from tests import oracle
 from tests.support import assert_same_bits
 

@@ -13,8 +13,8 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint import arrays
-from pipeactor.checkpoint.state import StateCodec
+from pipeactor.checkpoint.format import arrays
+from pipeactor.checkpoint.format.state import StateCodec
 from pipeactor.core import trees
 from tests.support import assert_same_bits
 

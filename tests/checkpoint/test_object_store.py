@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint import arguments, locations, manifest, revisions
+from pipeactor.checkpoint import arguments
+from pipeactor.checkpoint.format import locations, manifest, revisions
 from tests.checkpoint import fake_gcs
 from tests.checkpoint.test_all_or_nothing import ONE, assert_at_step, tiny
 from tests.scale import isolation

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import pipeactor as pa
-from pipeactor.checkpoint import manifest
+from pipeactor.checkpoint.format import manifest
 from tests.checkpoint import toy, toy_model
 from tests.checkpoint.test_all_or_nothing import ONE, contents
 from tests.checkpoint.test_layouts import read_with_orbax

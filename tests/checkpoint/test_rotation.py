@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint import files, manifest
+from pipeactor.checkpoint.format import files, manifest
 from tests.checkpoint import toy_model
 from tests.checkpoint.test_all_or_nothing import ONE, assert_at_step, contents, tiny
 from tests.checkpoint.test_layouts import read_with_orbax

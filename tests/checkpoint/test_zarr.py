@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint import locations, manifest, zarr
+from pipeactor.checkpoint.format import locations, manifest, zarr
 
 VALUES = np.random.default_rng(0).normal(size=(3, 10, 5)).astype(np.float32)
 

@@ -2,7 +2,7 @@ import asyncio
 import re
 import signal
 
-from pipeactor.checkpoint import manifest
+from pipeactor.checkpoint.format import manifest
 from tests.support import finished, python
 
 

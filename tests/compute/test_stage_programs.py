@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import pipeactor as pa
-from pipeactor.compute.chunk import TrainingChunk
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Update
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
-from pipeactor.model.prepared import CutModel
+from pipeactor.frontend.partitioned import CutModel
+from pipeactor.train.programs.chunk import TrainingChunk
 
 pytestmark = pytest.mark.quick
 

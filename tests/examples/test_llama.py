@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import pipeactor as pa
-from pipeactor.api.sequence import Sequence
+from pipeactor.inference.sequence import Sequence
 from tests.examples import tiny_llama
 from tests.support import download_model_of
 

@@ -6,13 +6,13 @@ from collections import Counter
 
 import pytest
 
-from pipeactor.controller.checkpoints import Checkpointer
-from pipeactor.controller.deployment import Deployment
+from pipeactor.api.checkpointer import Checkpointer
 from pipeactor.protocol import commit
+from pipeactor.runtime.caller.deployment import Deployment
+from pipeactor.runtime.stage.barrier import ShardBarrier
+from pipeactor.stage.actor import Actor
+from pipeactor.train.stage.transaction import StepTransaction
 from pipeactor.transport.mailbox import AbortedError, Mailbox
-from pipeactor.worker.actor import Actor
-from pipeactor.worker.barrier import ShardBarrier
-from pipeactor.worker.transactions import StepTransaction
 from scripts.simulation import scenario
 
 

@@ -11,9 +11,9 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.compute import buckets
+from pipeactor.train.programs import buckets
+from pipeactor.train.stage import reducer
 from pipeactor.transport.pulls.receiver import Receiver
-from pipeactor.worker import reducer
 from tests import oracle
 from tests.scale import network
 from tests.support import assert_close, assert_same_bits

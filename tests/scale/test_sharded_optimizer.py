@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.worker.gradient_sum import ShareExchange
+from pipeactor.train.stage.gradient_sum import ShareExchange
 from tests import oracle
 from tests.scale import network
 from tests.support import Losable, assert_close, assert_same_bits, eventually

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import pipeactor as pa
-from pipeactor.compute import buckets
+from pipeactor.train.programs import buckets
 from tests.oracle import dense, dense_params
 from tests.support import assert_close, assert_same_bits
 

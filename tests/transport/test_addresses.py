@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
+from pipeactor.stage.main import find_auth, parse
 from pipeactor.transport.sockets import addresses
-from pipeactor.worker.process.main import find_auth, parse
 
 
 @pytest.mark.parametrize(

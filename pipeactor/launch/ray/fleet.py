@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed
-from pipeactor.launch import caller
+from pipeactor.launch import caller, output
 from pipeactor.launch.base import ExitInfo, Fleet
 from pipeactor.launch.environment import Assignment, Slice
 from pipeactor.launch.process import STDERR_LINES
@@ -26,7 +26,6 @@ from pipeactor.launch.ray.supervisor import Supervisor
 from pipeactor.launch.waiting import until
 from pipeactor.transport.sockets import addresses, token
 from pipeactor.transport.sockets.auth import SocketAuth
-from pipeactor.worker.process import output
 
 if TYPE_CHECKING:
     from pipeactor.launch.ray.launcher import Ray

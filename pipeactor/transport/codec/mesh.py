@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pipeactor.core.layouts import split_axis
+from pipeactor.core.sharding import split_axis
 
 
 class MeshParts(NamedTuple):

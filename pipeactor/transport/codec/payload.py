@@ -21,7 +21,7 @@ import numpy as np
 import zmq
 
 from pipeactor.core import pickling, trees
-from pipeactor.core.layouts import is_host, stays_on_device
+from pipeactor.core.sharding import is_host, stays_on_device
 from pipeactor.core.trees import Flat, nbytes, raw_bytes
 from pipeactor.transport.codec.mesh import StageMesh
 from pipeactor.transport.codec.shared_memory import Block

@@ -24,7 +24,7 @@ import numpy as np
 
 from pipeactor.core import compat
 from pipeactor.core.failure import is_out_of_memory
-from pipeactor.core.layouts import is_host
+from pipeactor.core.sharding import is_host
 from pipeactor.transport.codec.payload import Payload, to_device, unpack_tree
 from pipeactor.transport.codec.wire import Message, Offer
 from pipeactor.transport.pulls.window import Window

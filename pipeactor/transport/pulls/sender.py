@@ -19,7 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pipeactor.core.layouts import is_host
+from pipeactor.core.sharding import is_host
 from pipeactor.transport.codec.wire import Offer
 from pipeactor.transport.pulls import window as windows
 

@@ -1,0 +1,1 @@
+"""A stage's side of saving and restoring."""

@@ -1,0 +1,73 @@
+"""A model's cut: what stays fixed, whatever input the model is traced for later."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pipeactor.core.signature import Signature
+from pipeactor.frontend.cut.flow import DataRule
+from pipeactor.frontend.cut.scans import Bounds
+from pipeactor.frontend.layout import Layout
+from pipeactor.frontend.tracing import Function, Role, Source
+
+Edge = tuple[int, int]
+
+
+class Hints(NamedTuple):
+    """How the example was cut, for where the leaves' holders leave another trace a choice.
+
+    Attributes:
+        shares: The share of the work before each cut.
+        splits: Where loops were split, by their number.
+        readers: For a part that several chunks hold, the chunk of each of its readers in turn.
+    """
+
+    data: DataRule
+    train: bool
+    shares: tuple[float, ...]
+    splits: Mapping[int, Bounds]
+    readers: Mapping[Source, tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A model's chunks: the leaves that each holds, and the edges between them.
+
+    Attributes:
+        function: Its layouts say which chunks hold each part.
+        edges: Who sends to whom, in order. The caller feeds chunk 0, and each chunk the next.
+        routes: For the path of each array of the example, the chunks that read it.
+    """
+
+    function: Function
+    hints: Hints
+    example: Signature
+    edges: tuple[Edge, ...] = ()
+    routes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def chunks(self) -> int:
+        return len(self.hints.shares) + 1
+
+    @property
+    def params(self) -> Layout:
+        return self.function.layouts[Role.PARAM]
+
+    @property
+    def closed(self) -> Layout:
+        """The arrays that the function closes over."""
+        return self.function.layouts[Role.CLOSED]
+
+    @property
+    def state(self) -> Layout | None:
+        return self.function.layouts.get(Role.STATE)
+
+    def holders(self, source: Source) -> list[int]:
+        return self.function.layouts[source.role].holders(source.part)
+
+    def held(self, chunk: int, *roles: Role) -> list[Source]:
+        """What a chunk holds in these roles, in the order in which it keeps them."""
+        layouts = self.function.layouts
+        return [Source(k, part) for k in roles if k in layouts for part in layouts[k].parts[chunk]]

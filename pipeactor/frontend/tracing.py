@@ -1,0 +1,136 @@
+"""A model's function as one graph, traced on the shapes of its leaves and of an input."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from pipeactor.compute.loaded_layer import LoadedLayer
+from pipeactor.core import compat, trees
+from pipeactor.core.layer import Layer
+from pipeactor.core.signature import Signature, split_traced
+from pipeactor.frontend import leaf_shapes
+from pipeactor.frontend.closure import Closure
+from pipeactor.frontend.layout import Layout, Part
+from pipeactor.ir.remat import Remat, RematGraph
+
+_INLINED = frozenset({"jit", "closed_call"})
+
+
+class Role(enum.Enum):
+    """What an argument of the traced function is."""
+
+    PARAM = enum.auto()
+    CLOSED = enum.auto()
+    """An array that the function closes over."""
+    STATE = enum.auto()
+    INPUT = enum.auto()
+    """Its part's `leaf` counts the arrays of the input."""
+    KEY = enum.auto()
+
+
+class Source(NamedTuple):
+    role: Role
+    part: Part
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """All that a process needs to trace a model. It holds none of the model's weights."""
+
+    closure: Closure
+    layouts: Mapping[Role, Layout]
+    """Of the parameters, the closed-over arrays and, if there is one, the state."""
+    wants_key: bool
+    wants_train: bool
+    rounded: frozenset[int] = frozenset()
+    """The positions of the closed-over arrays that had 64 bits, and have 32 on the stages."""
+
+
+class ModelTrace(RematGraph):
+    """The model for one signature, with the bodies of `jit` and `checkpoint` inlined.
+
+    Its outputs are the arrays of `result`, and then those of the new state. `on_operation` is
+    called with each outermost operation while the model's function is still running.
+
+    Attributes:
+        sources: What each input of the graph is.
+        new_state: The value of each array of the new state, by its position.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        x: Signature,
+        train: bool,
+        key: Any = None,
+        state_types: Mapping[int, Any] | None = None,
+        on_operation: Callable[[JaxprEqn], None] | None = None,
+    ) -> None:
+        self.model, self.x, self._train = function, x, train
+        shapes: dict[Source, Any] = {
+            Source(role, Part(position)): leaf.abstract
+            for role, layout in function.layouts.items()
+            for position, leaf in layout.leaves.items()
+            if leaf.original == position
+        }
+        shapes |= {Source(Role.STATE, Part(i)): shape for i, shape in (state_types or {}).items()}
+        shapes |= {Source(Role.INPUT, Part(i)): shape for i, shape in enumerate(x.shapes())}
+        if function.wants_key:
+            key = jax.eval_shape(jax.random.key, 0) if key is None else key
+            shapes[Source(Role.KEY, Part(0))] = jax.ShapeDtypeStruct(key.shape, key.dtype)
+        self.remats = {}
+
+        def model(*arrays: Any) -> list[Any]:
+            if on_operation is not None:
+                compat.watch_operations(on_operation)
+            return self._call(dict(zip(shapes, arrays, strict=True)))
+
+        super().__init__(model, list(shapes.values()), _INLINED)
+        self.sources = dict(zip(self.inputs, shapes, strict=True))
+        positions = function.layouts[Role.STATE].leaves if Role.STATE in function.layouts else ()
+        self.new_state = dict(zip(positions, self.outputs[self.result.array_count :], strict=True))
+
+    def _call(self, arrays: Mapping[Source, Any]) -> list[Any]:
+        layouts = self.model.layouts
+        given = {
+            role: layout.tree(
+                {i: arrays[Source(role, Part(leaf.original))] for i, leaf in layout.leaves.items()}
+            )
+            for role, layout in layouts.items()
+        }
+        x = self.x.fill(array for source, array in arrays.items() if source.role is Role.INPUT)
+        fn = self.model.closure.fill(given[Role.CLOSED])
+        if self.model.wants_key:  # the stage has already made it the model's own
+            fn = functools.partial(fn, key=arrays[Source(Role.KEY, Part(0))])
+        layer = Layer(fn, state=() if Role.STATE in layouts else None)
+        loaded = LoadedLayer(0, layer, (), lambda _: given[Role.PARAM], (), {})
+        y, state = loaded.call((), trees.unflatten(x), given.get(Role.STATE), None, self._train)
+        self.result, results = split_traced(y)
+        return results + (_state_arrays(layouts[Role.STATE], state) if layer.state == () else [])
+
+    def add(self, fn: Any, ins: Sequence[int], remats: tuple[Remat, ...]) -> list[int]:
+        """Append the operations of `fn(*ins)`, inside these checkpoints."""
+        self._open = remats
+        return self._add_body(jax.make_jaxpr(fn)(*(self.avals[value] for value in ins)), ins)
+
+
+def _state_arrays(layout: Layout, state: Any) -> list[Any]:
+    """Each leaf has its stage for good, so the new state must have the leaves of the old one."""
+    leaves, treedef = jax.tree.flatten(leaf_shapes.with_arrays(state))
+    rule = "a Model's state may change its arrays, but nothing else"
+    if treedef != layout.treedef:
+        raise ValueError(f"{rule}: its structure was {layout.treedef}, and is now {treedef}")
+    for position, leaf in enumerate(leaves):
+        if position in layout.leaves and not trees.is_numeric(leaf):
+            raise ValueError(f"{rule}: state{layout.leaves[position].path} is now {leaf!r}")
+        old = layout.statics.get(position, leaf)
+        if old is not leaf and (trees.is_numeric(leaf) or old != leaf):
+            raise ValueError(f"{rule}: a leaf was {old!r}, and is now {leaf!r}")
+    return split_traced([leaves[position] for position in layout.leaves])[1]

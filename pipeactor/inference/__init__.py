@@ -1,0 +1,1 @@
+"""Inference calls and sequences, in the caller and on the stages."""

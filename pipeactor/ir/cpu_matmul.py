@@ -1,0 +1,74 @@
+"""The products that make weight gradients, in the form that XLA's CPU backend runs fastest."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from pipeactor.core.signature import shape_of
+from pipeactor.ir.graph import REMAT, Graph, bind, body_of, nested
+from pipeactor.ir.slicing.bodies import bodies
+
+# Before 0.12.1, XLA's fast kernels take no product that sums over its first operand's rows. The
+# others can be half as fast, so a transposed copy pays, unless the product is small.
+_WANTS_ROWS_FIRST = jax.version.__version_info__ < (0, 12, 1)
+_LEAST_TERMS, _LEAST_COLUMNS = 64, 128
+
+
+def rewrite(graph: Graph) -> None:
+    """Changes the functions that are made from `graph`, inside its scans and remats too."""
+    turned: set[int] = set()  # by an odd number of transposes: `x @ w.T` leads to two
+    for op in reversed(graph.ops):
+        if op.eqn.params.get("permutation") == (1, 0) and op.outs[0] not in turned:
+            turned.add(op.ins[0])
+    transposed = {id(op.eqn) for op in graph.ops if not turned.isdisjoint(op.outs)}
+
+    def apply(eqn: JaxprEqn, *args: Any) -> list[Any]:
+        if _summed_axes(eqn):
+            return [_product(eqn, *args, transposed=id(eqn) in transposed)]
+        is_open = eqn.primitive.name in {"scan", *REMAT} and not eqn.effects
+        if is_open and any(_summed_axes(inner) for inner, _ in nested([eqn])):
+            eqn = _with_rewritten_body(graph, eqn)
+        return bind(eqn, *args)
+
+    graph.bind = apply
+
+
+def _summed_axes(eqn: JaxprEqn) -> int:
+    """How many leading axes of both operands it sums over: a stack, its rows and their tokens."""
+    if eqn.primitive.name != "dot_general":
+        return 0
+    (left, right), (batch, _) = eqn.params["dimension_numbers"]
+    return len(left) * (not batch and tuple(left) == tuple(right) == tuple(range(len(left))))
+
+
+def _product(eqn: JaxprEqn, left: Any, right: Any, *, transposed: bool) -> Any:
+    """Differentiation gives a weight's gradient `transposed`, and turns it round afterwards."""
+
+    def dot(a: Any, b: Any, axis: int) -> Any:
+        params = {**eqn.params, "dimension_numbers": (((axis,), (0,)), ((), ()))}
+        return bind(eqn.replace(params=params), a, b)[0]
+
+    count = _summed_axes(eqn)  # XLA would transpose both operands to merge these axes
+    left, right = (a.reshape(math.prod(a.shape[:count]), *a.shape[count:]) for a in (left, right))
+    first, second = (right, left) if transposed else (left, right)
+    plain = all(a.ndim == 2 and a.dtype == "float32" for a in (left, right))
+    large = plain and len(second) >= _LEAST_TERMS and second.shape[1] >= _LEAST_COLUMNS
+    if not (_WANTS_ROWS_FIRST and large):
+        return dot(left, right, 0)
+    product = dot(jax.lax.optimization_barrier(first.T), second, 1)
+    return product.T if transposed else product
+
+
+def _with_rewritten_body(graph: Graph, eqn: JaxprEqn) -> JaxprEqn:
+    (body,) = bodies(graph, eqn)
+    rewrite(body)
+    shapes = [shape_of(body.avals[value]) for value in body.inputs]
+    traced: Any = jax.make_jaxpr(body.function(body.inputs, body.outputs))(*shapes)
+    if traced.consts:  # they would have to become operands
+        return eqn
+    same_form = traced if type(traced) is type(body_of(eqn)) else traced.jaxpr
+    return eqn.replace(params={**eqn.params, "jaxpr": same_form})

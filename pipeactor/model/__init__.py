@@ -1,1 +1,0 @@
-"""A whole model as one function: tracing it, and cutting it into chunks."""

@@ -1,0 +1,9 @@
+"""An Optax update over the whole model, of which each stage holds and computes its own share."""
+
+from pipeactor.optim.gradient import sum_dtype
+from pipeactor.optim.programs import Exchange
+from pipeactor.optim.sharding import Replicas
+from pipeactor.optim.split import SplitOptimizer
+from pipeactor.optim.update import PendingUpdate
+
+__all__ = ["Exchange", "PendingUpdate", "Replicas", "SplitOptimizer", "sum_dtype"]

@@ -1,0 +1,137 @@
+"""Divides each stage's share of an optimizer further, among the stage's replicas.
+
+A replica then counts as a stage of its own. Most leaves go to one replica whole. A few are sliced,
+to even out the shares, unless the optimizer would then have to send their tensors around.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from pipeactor.compute import replica_slices
+from pipeactor.compute.replica_slices import Share
+from pipeactor.ir.slicing import SlicedGraph, Slicing
+from pipeactor.optim import ownership
+from pipeactor.optim.slices import in_slices
+from pipeactor.optim.tracing import TracedOptimizer
+
+
+class Replicas(NamedTuple):
+    """`split_axes` has, for each parameter of every stage, the axis that the mesh splits."""
+
+    size: int
+    rank: int
+    split_axes: Sequence[int | None]
+
+
+class Division(NamedTuple):
+    """An optimizer whose parameters are the shares of those that the stages hold.
+
+    Attributes:
+        shares: Of each parameter that a stage holds. Together they are `traced.params`, in order.
+        state_homes: For each leaf of `traced.state`, the index of its share, or None.
+        state_parts: For each state leaf that a stage holds, its parts' names in `traced.state`.
+            Replicated leaves are left out.
+    """
+
+    traced: TracedOptimizer
+    shares: list[list[Share]]
+    state_homes: list[int | None]
+    state_parts: dict[str, dict[str, Share]]
+
+
+class Divider:
+    """Divides an optimizer in the same way on every rank.
+
+    `owners` has the stage of each of its parameters, and `homes` the parameter of each state leaf.
+    """
+
+    def __init__(
+        self,
+        staged: TracedOptimizer,
+        owners: Sequence[int],
+        homes: Sequence[int | None],
+        replicas: Replicas,
+    ) -> None:
+        self._staged, self._owners, self._replicas = staged, owners, replicas
+        self._homes = dict(zip(staged.state, homes, strict=True))
+        self._axes = [
+            replica_slices.slicing_axis(param.shape, split_axis, replicas.size)
+            if param.size
+            else None
+            for param, split_axis in zip(staged.params, replicas.split_axes, strict=True)
+        ]
+
+    def evenly(self) -> Division:
+        division, unfit = self._attempt(self._divide(()))
+        kept: set[int] = set()
+        if unfit:  # find all such leaves at once, since each attempt rewrites the whole graph
+            kept = self._attempt(list(map(self._halves, range(len(self._axes)))))[1]
+        while unfit:
+            kept |= unfit
+            division, unfit = self._attempt(self._divide(kept))
+        return division
+
+    def by_whole_leaves(self) -> Division:
+        return self._attempt(self._divide(range(len(self._axes))))[0]
+
+    def _halves(self, index: int) -> list[Share]:
+        if (axis := self._axes[index]) is None:
+            return [Share(0)]
+        size = self._staged.params[index].shape[axis]
+        return [Share(0, span) for span in Slicing(axis, (0, size // 2, size)).spans]
+
+    def _divide(self, kept: Collection[int]) -> list[list[Share]]:
+        divided: dict[int, list[Share]] = {}
+        for stage in set(self._owners):
+            own = [index for index, owner in enumerate(self._owners) if owner == stage]
+            shapes = [self._staged.params[index].shape for index in own]
+            axes = [None if index in kept else self._axes[index] for index in own]
+            divided.update(
+                zip(own, replica_slices.divide(shapes, axes, self._replicas.size), strict=True)
+            )
+        return [divided[index] for index in range(len(self._owners))]
+
+    def _attempt(self, divided: list[list[Share]]) -> tuple[Division, set[int]]:
+        """Also the parameters that must not be sliced like this."""
+        sources = [index for index, own in enumerate(divided) for _ in own]
+        replicas = [share.replica for own in divided for share in own]
+        slicings = {
+            index: Slicing(spans[0].axis, (0, *(span.stop for span in spans)))
+            for index, own in enumerate(divided)
+            if (spans := [share.span for share in own if share.span])
+        }
+        traced = in_slices(self._staged, slicings, strict=False)
+        homes = ownership.state_owners(traced, None)
+        unfit: set[int] = set()
+        parts: dict[str, dict[str, Share]] = defaultdict(dict)
+        for number, (name, (whole, _, span)) in enumerate(traced.state.items()):
+            source, home = self._homes[whole], homes[number]
+            if source is None and span is not None:
+                raise ValueError(f"state{whole}, which all stages keep, would be sliced")
+            if source is None:
+                homes[number] = None
+                continue
+            if home is None or sources[home] != source:
+                # A checkpoint has it with its parameter, so it must stay on that one's stage.
+                home = homes[number] = sources.index(source)
+                if traced.update.avals[traced.update.inputs[len(sources) + number]].size > 1:
+                    unfit.add(source)
+            parts[whole][name] = Share(replicas[home], span)
+        unfit |= {sources[share] for share in _sending_tensors(traced, homes)}
+        return Division(traced, divided, homes, parts), unfit & slicings.keys()
+
+
+def _sending_tensors(traced: TracedOptimizer, state_homes: list[int | None]) -> set[int]:
+    """The parameters for which a good part of their size would go to all other ranks."""
+    graph = traced.update
+    assert isinstance(graph, SlicedGraph)
+    homes = ownership.spread_homes(graph, ownership.update_input_homes(traced, state_homes))
+    return {
+        homes[value]
+        for value in graph.joined & homes.keys()
+        if math.prod(graph.avals[value].shape) > max(1, traced.params[homes[value]].size // 8)
+    }

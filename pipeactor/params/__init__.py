@@ -1,0 +1,1 @@
+"""Replacing the parameters or the optimizer's state of a running pipeline."""

@@ -1,0 +1,1 @@
+"""Starts the ranks, loads the model onto them, and drives the protocol."""

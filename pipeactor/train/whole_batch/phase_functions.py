@@ -1,0 +1,117 @@
+"""The phases of a chunk, as the functions that `TrainingChunk` compiles and differentiates."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pipeactor.compute.segments import LayerGroup
+from pipeactor.core.signature import Signature
+from pipeactor.frontend.objective import Objective
+from pipeactor.ir.rows.facts import RowSpan
+from pipeactor.ir.rows.phases import Phases
+from pipeactor.train.programs.chunk_function import Primal
+from pipeactor.train.whole_batch import tail
+
+
+class MicrobatchPrimal(Primal):
+    """A chunk on a microbatch of `size` rows.
+
+    After x, the states and the key, it takes the rows of the targets, the microbatch's start if it
+    needs that, and the hoisted values. Its y has a list for each edge and then the collected
+    values, of which the first is differentiated if it is `seeded`.
+
+    Args:
+        after: With `per_microbatch`, the objective that the phases compute after the layers.
+        effects: False for a pass that is followed by another on the same rows.
+    """
+
+    def __init__(
+        self,
+        group: LayerGroup,
+        layouts: Sequence[Signature],
+        train: bool,
+        phases: Phases,
+        size: int,
+        seeded: bool,
+        effects: bool,
+        after: Objective | None,
+    ) -> None:
+        super().__init__(group, None, layouts, train)
+        self.has_loss, self.shared = seeded, layouts[-1].array_count
+        self._phases, self._size, self._effects, self._after = phases, size, effects, after
+
+    def single(self, *args: Any) -> list[Any]:
+        phases, graph = self._phases, self._phases.graph
+        x, resident, (targets, start, hoisted) = _arguments(self, args, 3)
+        span = RowSpan(start[0][0] if start else None, self._size, graph.rows)
+        states: list[Any] = []
+        received = [value for own in phases.received for value, _ in own]
+        if self._after is not None:
+            outputs, states, _ = tail.run_layers(
+                self.group, self._after, self.layouts[:-3], args, self._train
+            )
+            first = graph.inputs[len(self.group.slots) :]
+            x = [
+                tail.in_view(span, outputs[first.index(v)], view) for v, view in phases.received[0]
+            ]
+        arrays = dict(zip(received, [*x, *targets], strict=True))
+        arrays.update(zip([*phases.resident, *phases.hoisted], [*resident, *hoisted], strict=True))
+        given = (arrays[value] for value, _ in phases.program.needs)
+        made = iter(phases.program(span, *given, effects=self._effects))
+        y = [list(itertools.islice(made, len(own))) for own in phases.sent]
+        y.append(
+            [
+                array if each.value in phases.differentiated else jax.lax.stop_gradient(array)
+                for each, array in zip(phases.collected, made, strict=True)
+            ]
+        )
+        return self._flat([y, *states] if self._train else [y])
+
+
+class WholePrimal(Primal):
+    """A chunk's early or late phase. Its y has a list for each edge, and then the local values.
+
+    Only with `trains` do the parameters get a gradient from it.
+    """
+
+    def __init__(
+        self,
+        group: LayerGroup,
+        layouts: Sequence[Signature],
+        train: bool,
+        phases: Phases,
+        name: str,
+        trains: bool,
+    ) -> None:
+        super().__init__(group, None, layouts, train)
+        self._phase, self._trains = getattr(phases, name), trains
+        self._avals = phases.graph.avals
+
+    def single(self, *args: Any) -> list[Any]:
+        phase, (x, resident, _) = self._phase, _arguments(self, args, 0)
+        made = iter(
+            phase.function(*(resident if self._trains else jax.lax.stop_gradient(resident)), *x)
+        )
+
+        def typed(value: int) -> Any:
+            array, aval = next(made), self._avals[value]
+            is_typed = isinstance(array, jax.Array)
+            return array if is_typed else jnp.asarray(array, None if aval.weak_type else aval.dtype)
+
+        return self._flat([[list(map(typed, own)) for own in (*phase.writes, phase.local)]])
+
+
+def _arguments(
+    primal: Primal, args: Sequence[Any], more: int
+) -> tuple[list[Any], list[Any], list[list[Any]]]:
+    """The arrays of x; the parameters, states and key; and those of each of the last trees."""
+    source = iter(args)
+    resident = list(itertools.islice(source, len(primal.group.slots)))
+    x, *others = (list(itertools.islice(source, each.array_count)) for each in primal.layouts)
+    held = len(others) - more
+    return x, [*resident, *itertools.chain(*others[:held])], others[held:]

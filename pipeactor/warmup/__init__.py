@@ -1,0 +1,1 @@
+"""Passes an example's shapes through the model, to balance the cut and to compile ahead."""

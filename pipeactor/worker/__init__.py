@@ -1,1 +1,0 @@
-"""The actor that every rank runs. It interprets the plan."""

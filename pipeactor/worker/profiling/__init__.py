@@ -1,1 +1,0 @@
-"""A worker's account of what it does and did."""

@@ -1,1 +1,0 @@
-"""Passing an example's shapes through the model, to estimate costs and compile ahead."""
