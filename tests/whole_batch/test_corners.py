@@ -51,7 +51,30 @@ def with_a_reference(p, b):
     return total[...].mean()
 
 
+def counts_the_misses(p, b):
+    hits = ((net(p, b["x"]) > 0) * b["mask"]).sum()
+    return errors(p, b).mean() + (b["mask"].sum() - hits) / ROWS
+
+
+def counts_the_pairs(p, b):
+    large = net(p, b["x"]) > 0
+    return errors(p, b).mean() + (large.T @ large).astype(jnp.float32).sum()
+
+
+def with_a_named_sum(p, b):
+    sums = jax.vmap(lambda h: jax.lax.psum(h, "rows"), out_axes=None, axis_name="rows")
+    return (sums(net(p, b["x"])) * jnp.arange(WIDTH)).sum()
+
+
 CORNERS = {
+    "an unsigned count": (counts_the_misses, PAIRS | {"mask": np.ones(X.shape, np.uint8)}),
+    "a product of booleans": (counts_the_pairs, PAIRS),
+    "a sum over a named axis": (with_a_named_sum, {"x": X[:WIDTH]}),
+    "a nuclear norm": (lambda p, b: jnp.linalg.norm(net(p, b["x"]), "nuc"), {"x": X[:WIDTH]}),
+    "a draw from the outputs": (
+        lambda p, b: jax.random.gamma(b["key"], jnp.exp(net(p, b["x"]))).mean(),
+        {"x": X, "key": jax.random.key(0)},
+    ),
     "weights in the layers and in the tail": (tied_in_the_tail, {"x": X}),
     "a closed-over table by row": (lambda p, b: errors(p, b, lambda h: h * TABLE).mean(), PAIRS),
     "a loss of the data alone": (lambda p, b: 0 * net(p, X[:1]).sum() + b["x"].std(), PAIRS),
@@ -97,6 +120,27 @@ async def test_under_other_settings(setting, name):
             close(await trainer.value_and_grad(batch), oracle(fn, PARAMS, batch))
     finally:
         jax.config.update(setting, False)
+
+
+async def test_a_random_mask_is_counted_as_it_was_drawn():
+    def masking(w, x, *, key):
+        return x @ w, jax.random.bernoulli(key, 0.5, x.shape)
+
+    def loss(y, _):
+        h, mask = y
+        return ((1 + 0 * h) * mask).sum() / mask.sum()
+
+    layers = [pa.Layer(masking, PARAMS["a"]), pa.Layer(lambda _, y: y)]
+    async with trainer_of(layers, loss) as trainer:
+        close((await trainer.step(X, None)).loss, 1.0)
+
+
+def test_a_draw_from_the_microbatchs_own_key_keeps_the_rows_apart():
+    def sample(w, x, *, key):
+        return jax.random.gamma(key, jnp.exp(x @ w))
+
+    layers = [pa.Layer(sample, PARAMS["a"])] * 2
+    assert pa.explain(layers, X, stages=2, loss=lambda y, _: y.mean()).step == "one pass"
 
 
 async def test_an_nnx_batch_norm_trains_as_in_one_process(caplog):

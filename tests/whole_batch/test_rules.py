@@ -17,6 +17,7 @@ from tests.whole_batch.harness import analysed, by_microbatch
 # All sizes are alike, so that no rule can tell the axes by their lengths.
 W, X = normal(4, 4), normal(4, 4, 4)
 PICKS = np.array([2, 0, 3, 3])
+KEY = jax.random.key(0)
 MESH = jax.make_mesh((2,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
 
 
@@ -35,6 +36,32 @@ def sharded(fn, x_spec, w_spec, out_spec):
 
 def convolve(w, x):
     return lax.conv_general_dilated(x, jnp.stack([w[:, :2]] * 4), (1,), "SAME")
+
+
+def named(fn, x, **axes):
+    return jax.vmap(fn, axis_name="named", **axes)(x)
+
+
+@jax.custom_jvp
+def quantized(w):
+    return jnp.round(4 * w) / 4
+
+
+quantized.defjvp(lambda primals, tangents: (quantized(*primals), *tangents))
+
+
+def solve_with_a_rule(w, x):
+    def scale():
+        return 3 + quantized(w) ** 2
+
+    return lax.custom_linear_solve(
+        lambda v: v * scale(), x, lambda _, b: b / scale(), symmetric=True
+    )
+
+
+def halved(a):
+    """How often it must be halved to be small."""
+    return lax.while_loop(lambda c: c[1].max() > 0.1, lambda c: (c[0] + 1, c[1] / 2), (0, a))[0]
 
 
 APART = {
@@ -59,6 +86,23 @@ APART = {
     "a transform": lambda w, x: jnp.abs(jnp.fft.rfft(x)),
     "a solve": lambda w, x: jnp.linalg.solve(x + 5 * jnp.eye(4), x @ w),
     "a factorization": lambda w, x: jnp.linalg.cholesky(x @ x.swapaxes(1, 2) + jnp.eye(4)),
+    "one solve for all": lambda w, x: jnp.linalg.solve(w + 5 * jnp.eye(4), x[:, 0].T),
+    "a solve with a custom derivative": solve_with_a_rule,
+    "a mean over a named axis": lambda w, x: named(
+        lambda a: a - lax.pmean(a, "named"), x.swapaxes(0, 1), out_axes=1
+    ),
+    "a draw from each row's key": lambda w, x: jax.vmap(jax.random.gamma)(
+        jax.random.split(KEY, 4), jnp.exp(x)
+    ),
+    "tiling": lambda w, x: jnp.tile(x, (2, 1, 2, 1)) * jnp.tile(x, (1, 2, 1)),
+    "copies of the rows": lambda w, x: jnp.tile(x, (3, 1, 1)) @ w,
+    "placing several arrays": lambda w, x: jnp.matmul(*jax.device_put((x, w), jax.devices()[0])),
+    "an approximate maximum": lambda w, x: (
+        x[..., :2] * lax.approx_max_k(lax.stop_gradient(x), 2)[0]
+    ),
+    "interpolation": lambda w, x: jnp.interp(x, jnp.arange(4.0), w[0]),
+    "powers of two": lambda w, x: jnp.ldexp(x, 2) * jnp.ldexp(w, 1),
+    "a loop with a counter": lambda w, x: x * jax.vmap(halved)(lax.stop_gradient(x))[:, None, None],
     "a barrier": lambda w, x: jnp.matmul(*lax.optimization_barrier((x, w))),
     "a loop": lambda w, x: lax.fori_loop(0, 3, lambda i, h: jnp.tanh(h @ w) + i, x),
     "a custom derivative": lambda w, x: jnp.logaddexp(jax.nn.relu(x), w[0]),
@@ -85,6 +129,15 @@ MIXING = {
     "a window": lambda w, x: lax.reduce_window(x, 0.0, lax.add, (2, 1, 1), (1, 1, 1), "SAME"),
     "a scan": lambda w, x: lax.scan(lambda c, a: (c + a, c), w, x)[1],
     "a branch": lambda w, x: lax.cond(x[0, 0, 0] > 0, jnp.sin, jnp.cos, x),
+    "a factorization of the batch": lambda w, x: jnp.linalg.qr(x[:, 0])[0],
+    "singular values": lambda w, x: jnp.linalg.svd(x[:, 0], compute_uv=False),
+    "a solve along the rows": lambda w, x: lax.linalg.triangular_solve(w, x[:, 0], left_side=True),
+    "a mean over named rows": lambda w, x: named(lambda a: a - lax.pmean(a, "named"), x),
+    "a maximum over named rows": lambda w, x: named(
+        lambda a: lax.pmax(a, "named"), x, out_axes=None
+    ),
+    "a gamma draw": lambda w, x: jax.random.gamma(KEY, jnp.exp(x)),
+    "a Poisson draw": lambda w, x: jax.random.poisson(KEY, jnp.exp(x)),
     "a callback": lambda w, x: jax.pure_callback(np.sin, x, x),
     "a kernel on two rows": lambda w, x: kernel(x, (2, 4, 4), (2,)),
     "a kernel that knows its row": lambda w, x: kernel(x, body=lambda a: a * pl.program_id(0)),

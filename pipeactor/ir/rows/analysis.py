@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.core.signature import is_inexact
 from pipeactor.ir import cost
-from pipeactor.ir.graph import REMAT, Op, body_of, nested
+from pipeactor.ir.graph import REMAT, Op, bind, body_of, nested
 from pipeactor.ir.primitives import name_of, params_of
 from pipeactor.ir.remat import RematGraph
 from pipeactor.ir.rows import calls, control, derivatives, draws, indexing, rules, sums
@@ -26,7 +26,7 @@ from pipeactor.ir.rows.facts import (
     Views,
 )
 
-_INLINED = frozenset({"jit", "closed_call"})
+_INLINED = frozenset({"jit", "closed_call", "eval_jaxpr"})
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _WITH_BODIES = calls.RULES | control.RULES | derivatives.RULES
 
@@ -100,6 +100,8 @@ class RowGraph(RematGraph):
             return self._add_body(body_of(eqn), ins, eqn)
         if name == "optimization_barrier" and len(ins) > 1:
             return self.add(lambda *xs: list(map(jax.lax.optimization_barrier, xs)), ins)
+        if name == "device_put" and len(ins) > 1:
+            return self.add(lambda *xs: [_put(eqn, i, x) for i, x in enumerate(xs)], ins)
         if name not in _WITH_BODIES or not _needs_a_look_inside(eqn, facts):
             return super()._add_eqn(eqn, ins)
         try:
@@ -133,6 +135,7 @@ class RowGraph(RematGraph):
             self._take(op, sums.linear_step(self, op))
         elif top is Origin.ROWS:
             step = indexing.step(self, op) or self._row_step(op, facts)
+            step = step or draws.of_activations(op, facts)
             if step is None and self._own_maxima and name_of(eqn) == "reduce_max":
                 self.steps[id(op)] = rules.step(op, Views((facts[0].view,), (WHOLE,)))
                 self._set(op, op.outs[0], Fact(Origin.WEIGHTS, mixing=Mixing.at(eqn)))
@@ -256,6 +259,12 @@ class RowGraph(RematGraph):
         )
 
 
+def _put(eqn: JaxprEqn, position: int, array: Any) -> Any:
+    """One of the arrays of a `device_put`, whose parameters each have an entry for every array."""
+    params = {name: each[position : position + 1] for name, each in eqn.params.items()}
+    return bind(eqn.replace(params=params), array)[0]
+
+
 def _has_effects(eqn: JaxprEqn) -> bool:
     """To use an axis of the mesh is an effect to JAX, but none that can be seen."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
@@ -271,5 +280,5 @@ def _needs_a_look_inside(eqn: JaxprEqn, facts: Sequence[Fact]) -> bool:
     if Origin.SUM in kinds or _has_effects(eqn):
         return True
     # A custom gradient must see the sum of the microbatches' gradients, unless it is linear.
-    has_rule = any(name_of(each) == "custom_vjp_call" for each, _ in nested([eqn]))
+    has_rule = any(derivatives.may_be_nonlinear(each) for each, _ in nested([eqn]))
     return has_rule and any(fact.active for fact in facts)

@@ -80,7 +80,9 @@ def _linear_solve(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Neste
         if jaxpr is None:
             bodies.append(None)
             continue
-        body = graph.inner(jaxpr, [*(fact._replace(active=False) for fact in facts[own]), *vectors])
+        # Only the first, the matrix's product, is differentiated with respect to its constants.
+        constants = [fact._replace(active=fact.active and not bodies) for fact in facts[own]]
+        body = graph.inner(jaxpr, [*constants, *vectors], ins[own])
         if any(body.facts[value].view != axis for value in body.outputs):
             raise MixesError(body.first_mixing(body.outputs))
         program = MicrobatchProgram(body, [(value, axis) for value in body.outputs])

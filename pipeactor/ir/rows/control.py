@@ -190,14 +190,20 @@ def _while(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     tested, fixed = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
     facts = [graph.facts[value] for value in ins]
     carried = slice(fixed, None)
-    body, carry = _with_carry(
-        graph, eqn.params["body_jaxpr"], ins[tested:], facts[tested:], carried
-    )
-    test = graph.inner(eqn.params["cond_jaxpr"], [*facts[:tested], *carry])
+
+    def analyse(given: list[Fact]) -> tuple[RowGraph, list[Fact], RowGraph]:
+        body, carry = _with_carry(graph, eqn.params["body_jaxpr"], ins[tested:], given, carried)
+        return body, carry, graph.inner(eqn.params["cond_jaxpr"], [*facts[:tested], *carry])
+
+    body, carry, test = analyse(facts[tested:])
+    by_row, axis = test.avals[test.outputs[0]].ndim > 0, test.facts[test.outputs[0]].axis
+    if by_row and axis and any(fact.kind < Origin.ROWS for fact in carry):
+        # Even a counter has rows, since each row stops it at another time.
+        own = (Fact(Origin.ROWS, axis) if fact.kind < Origin.ROWS else fact for fact in carry)
+        body, carry, test = analyse([*facts[tested : tested + fixed], *own])
     for each in (body, test):
         require_apart(each)
     goes_on = test.facts[test.outputs[0]]
-    by_row = test.avals[test.outputs[0]].ndim > 0
     if any(fact.is_late for fact in facts) or goes_on.kind is Origin.SUM:
         raise MixesError(goes_on.mixing)
     if by_row and (goes_on.axis is None or any(fact.axis != goes_on.axis for fact in carry)):

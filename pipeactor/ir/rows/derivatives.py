@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,20 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.core.signature import is_inexact
 from pipeactor.ir.graph import bind
+from pipeactor.ir.primitives import name_of
 from pipeactor.ir.rows.control import Nested, Rule, require_apart, result_of
 from pipeactor.ir.rows.facts import WHOLE, Fact, MixesError, Origin, RowSpan, View
 from pipeactor.ir.rows.microbatch import MicrobatchProgram
 
 if TYPE_CHECKING:
     from pipeactor.ir.rows.analysis import RowGraph
+
+
+def may_be_nonlinear(eqn: JaxprEqn) -> bool:
+    """Whether its gradient may be any function of its cotangents, as a clipped one is."""
+    if name_of(eqn) == "call_hi_primitive":
+        return not type(eqn.params.get("_prim")).__module__.startswith("jax._src.numpy.")
+    return name_of(eqn) == "custom_vjp_call"
 
 
 class _Call:
@@ -246,4 +254,22 @@ def _detach(call: _Call, rule: _Gradient) -> list[int]:
     return made[: len(rule.results)]
 
 
-RULES: dict[str, Rule] = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
+def _high_primitive(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list[int]:
+    """One that is defined by other primitives and has its own derivative, like `searchsorted`."""
+    call, primitive = _Call(graph, eqn, ins), cast(Any, eqn.primitive)
+    avals = [*call.avals, *(var.aval for var in eqn.outvars)]
+    if eqn.effects or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+        raise MixesError
+    if not (call.active and call.inexact):
+        return graph.add(lambda *operands: primitive.to_lojax(*operands, **eqn.params), ins)
+    try:
+        return _custom_vjp(graph, eqn, ins)
+    except NotImplementedError:  # it has no derivative, which the loss may not need
+        raise MixesError from None
+
+
+RULES: dict[str, Rule] = {
+    "custom_jvp_call": _custom_jvp,
+    "custom_vjp_call": _custom_vjp,
+    "call_hi_primitive": _high_primitive,
+}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,10 +13,20 @@ from jax.extend.random import threefry2x32_p
 from pipeactor.ir.graph import Op
 from pipeactor.ir.primitives import name_of
 from pipeactor.ir.rows import rules
-from pipeactor.ir.rows.facts import WHOLE, Axis, Origin, RowSpan, RowStep, Views
+from pipeactor.ir.rows.facts import WHOLE, Axis, Fact, Origin, RowSpan, RowStep, Views
 from pipeactor.ir.slicing import random
 
 DRAWS = ("random_bits", "random_split")
+
+
+def of_activations(op: Op, facts: Sequence[Fact]) -> RowStep | None:
+    """A draw whose parameter has rows. Only the microbatch's own key may make a smaller one."""
+    if name_of(op.eqn) not in ("random_gamma", "random_poisson"):
+        return None
+    key: Any = op.eqn.invars[0].aval
+    if key.ndim or facts[0].kind is not Origin.RANDOM:
+        return None
+    return rules.step(op, Views((WHOLE, facts[1].view), (facts[1].view,)))
 
 
 def step(op: Op, kind: Origin, axis: Axis) -> RowStep | None:

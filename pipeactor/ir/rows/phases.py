@@ -67,6 +67,8 @@ class Phases:
         late: Its `given` are the collected values, and then those of the early phase. Its `local`
             are the loss, the `finals` and the graph's terms.
         between: Where the rows have mixed, if that is before more layers.
+        reads_key_late: Whether a draw is read for all the rows: by the late phase, or by a
+            microbatch that also takes its own rows of it, as for the count of a random mask.
     """
 
     def __init__(
@@ -101,11 +103,13 @@ class Phases:
             ),
             None,
         )
-        self.reads_key_late = any(graph.facts[value].kind is Origin.RANDOM for value in late_reads)
 
         self.sent = [[(values[i], view) for i, view in own.each] for values, own in edges]
         wanted = [*(each for own in self.sent for each in own), *(c[:2] for c in self.collected)]
         self.program = MicrobatchProgram(graph, wanted, resident, True, self._own_steps)
+        keys = [value for value in graph.inputs if graph.facts[value].kind is Origin.RANDOM]
+        self.reads_key_late = any(graph.facts[value].kind is Origin.RANDOM for value in late_reads)
+        self.reads_key_late |= not graph.dependents(keys).isdisjoint(self.program.sliced)
         views = {value: view for value, view in self.program.needs if value not in resident}
         self.hoisted = [v for v, view in views.items() if view is WHOLE and self._is_data(v)]
         self.received = [

@@ -22,10 +22,15 @@ _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "exp", "log", "tanh", "logistic"),
     *("sqrt", "rsqrt", "square", "integer_pow", "eq", "ne", "lt", "le", "gt", "ge", "and", "or"),
     *("select_n", "convert_element_type", "stop_gradient", "name", "copy", "copy_p", "pvary"),
-    *("sharding_constraint", "layout_constraint", "reshard", "psum", "psum_invariant", "pmax"),
-    *("pmin", "ppermute"),
+    *("sharding_constraint", "layout_constraint", "reshard", "ppermute"),
 }
 """The general rule finds most of these too, but takes a trace to do so."""
+
+_ON_MATRICES = (
+    *("cholesky", "cholesky_update", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "lu", "ormqr"),
+    *("householder_product", "lu_pivots_to_permutation", "qr", "schur", "svd", "symmetric_product"),
+    *("triangular_solve", "tridiagonal", "tridiagonal_solve"),
+)
 
 _SHAPE_PARAMETERS = {
     **dict.fromkeys(("broadcast_in_dim", "iota", "random_bits", "random_split"), "shape"),
@@ -152,6 +157,32 @@ def _collective(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dim
             yield Dimension(size, (axis,), (axis,))
 
 
+def _all_reduce(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dimension]:
+    """An axis that `vmap` has named is one of the array's, and is given by its number."""
+    for axis, size in enumerate(ins[0] if len(ins) == 1 else ()):
+        reduced = [each for each in eqn.params["axes"] if isinstance(each, int)]
+        if axis not in reduced:
+            yield Dimension(size, (axis,), (axis - sum(each < axis for each in reduced),))
+        elif name_of(eqn).startswith("psum"):
+            yield Dimension(size, (axis,), (None,), jax.lax.add)
+
+
+def _matrices(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dimension]:
+    """Only the axes before a matrix's own, though `vmap` would accept any."""
+    name, rank = name_of(eqn), max(map(len, ins))
+    for axis in range(rank - (1 if name == "lu_pivots_to_permutation" else 2)):
+        yield Dimension(out[axis], (axis,) * len(ins), (axis,) * len(eqn.outvars))
+    if name == "triangular_solve":  # each right-hand side is solved alone
+        axis = rank - (1 if eqn.params["left_side"] else 2)
+        yield Dimension(out[axis], (None, axis), (axis,))
+
+
+def _approximate_top(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dimension]:
+    for axis, size in enumerate(out):
+        if axis != eqn.params["reduction_dimension"] % len(out):
+            yield Dimension(size, (axis,), (axis, axis))
+
+
 def _fft(eqn: JaxprEqn, ins: Sequence[Shape], out: Shape) -> Iterator[Dimension]:
     for axis, size in enumerate(out[: -len(eqn.params["fft_lengths"])]):
         yield Dimension(size, (axis,), (axis,))
@@ -170,9 +201,12 @@ _RULES: dict[str, Callable[[JaxprEqn, Sequence[Shape], Shape], Iterator[Dimensio
     "conv_general_dilated": _convolution,
     "reduce": _reduce,
     "dynamic_update_slice": _update_slice,
-    "random_bits": _draw,
+    "approx_top_k": _approximate_top,
     "iota": _iota,
     "fft": _fft,
+    **dict.fromkeys(("random_bits", "random_gamma", "random_poisson"), _draw),
+    **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), _all_reduce),
+    **dict.fromkeys(_ON_MATRICES, _matrices),
     **dict.fromkeys(
         ("all_gather", "all_gather_invariant", "reduce_scatter", "all_to_all"), _collective
     ),
@@ -217,11 +251,20 @@ def _slice(eqn: JaxprEqn, shapes: list[Shape], place: int, axis: Axis, rows: int
     return Views((operand,), (result,))
 
 
+def _tile(eqn: JaxprEqn, shapes: list[Shape], place: int, axis: Axis, rows: int) -> Views | None:
+    times = eqn.params["reps"][axis.dim]
+    if not times or (place and axis.outer % times):
+        return None
+    outer = axis.outer // times if place else axis.outer
+    return Views((Axis(axis.dim, outer),), (Axis(axis.dim, outer * times),))
+
+
 _ALONG_THE_ROWS: dict[str, Callable[[JaxprEqn, list[Shape], int, Axis, int], Views | None]] = {
     "reshape": _reshape,
     "concatenate": functools.partial(_blocks, "dimension"),
     "split": functools.partial(_blocks, "axis"),
     "slice": _slice,
+    "tile": _tile,
     "pallas_call": kernels.pallas,
     **{f"dot_product_attention_{way}_wrapper": kernels.attention for way in ("fwd", "bwd")},
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
@@ -39,8 +39,16 @@ def linear_step(graph: RowGraph, op: Op) -> RowStep | None:
     before, after = (graph.avals[value].dtype for value in (op.ins[sums[0]], op.outs[0]))
     if not jnp.issubdtype(after, jnp.inexact) and (name == "div" or before != after):
         return None  # it rounds
+    if before != after and not _holds_any_term(before):
+        return None
     views = tuple(TERM if i in linear else WHOLE for i in places)
     return rules.step(op, Views(views, (TERM,) * len(op.outs)))
+
+
+def _holds_any_term(dtype: Any) -> bool:
+    """Other terms add up only in their own type: booleans saturate, and the rest wrap around."""
+    is_wide = jnp.issubdtype(dtype, jnp.signedinteger) and dtype.itemsize >= 4
+    return is_wide or jnp.issubdtype(dtype, jnp.inexact)
 
 
 def grows(graph: RowGraph, op: Op) -> bool:
