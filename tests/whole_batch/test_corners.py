@@ -17,10 +17,13 @@ from tests.whole_batch.cases import (
     WIDTH,
     X,
     Y,
+    attach,
     errors,
+    experts,
     net,
     normal,
     oracle,
+    sparse,
 )
 
 TABLE = normal(ROWS, WIDTH)
@@ -66,7 +69,33 @@ def with_a_named_sum(p, b):
     return (sums(net(p, b["x"])) * jnp.arange(WIDTH)).sum()
 
 
+def balanced(p, h):
+    return attach(*experts(h, p["router"], p["stack"][0]))
+
+
+def with_a_teacher(p, b, between=balanced):
+    """No gradient reaches the teacher's custom rules, so they add nothing."""
+    targets = net(p, b["y"], lambda h: between(p, h))
+    return (net(p, b["x"]) - jax.lax.stop_gradient(targets - targets.mean(0))).std()
+
+
+@jax.custom_vjp
+def sum_and_term(h, term):
+    return h.sum()
+
+
+sum_and_term.defvjp(lambda h, term: (h.sum(), h), lambda h, g: (g * jnp.ones_like(h), 3 * g))
+
+
+def with_a_scaled_term(p, b):
+    h = net(p, b["x"])
+    return 2 * sum_and_term(h, h.std())
+
+
 CORNERS = {
+    "a teacher that attaches a term": (with_a_teacher, PAIRS),
+    "a teacher with a rule": (lambda p, b: with_a_teacher(p, b, lambda _, h: sparse(h)), PAIRS),
+    "a term attached to a sum": (with_a_scaled_term, PAIRS),
     "an unsigned count": (counts_the_misses, PAIRS | {"mask": np.ones(X.shape, np.uint8)}),
     "a product of booleans": (counts_the_pairs, PAIRS),
     "a sum over a named axis": (with_a_named_sum, {"x": X[:WIDTH]}),

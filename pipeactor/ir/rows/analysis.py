@@ -41,8 +41,8 @@ class RowGraph(RematGraph):
         steps: By the id of an operation, how it runs on a microbatch, if only a microbatch can run
             it.
         between: By the id of an operation that reads weights and mixed rows, where those mixed.
-        terms: Scalars whose gradient counts as if they were added to the loss. A custom gradient
-            can attach such a term.
+        terms: Scalars whose gradient counts as if they were added to the loss, each with the
+            results of the custom gradient that attaches it. The loss's must reach one of those.
         maximized: The values whose gradients are combined by their maximum.
     """
 
@@ -62,7 +62,7 @@ class RowGraph(RematGraph):
         self.makers: dict[int, Op] = {}
         self.steps: dict[int, RowStep] = {}
         self.between: dict[int, Mixing] = {}
-        self.terms: list[int] = []
+        self.terms: dict[int, Sequence[int]] = {}
         self.outputs = self._add_body(jaxpr, self.inputs)
 
     def inner(
@@ -87,6 +87,12 @@ class RowGraph(RematGraph):
     def first_mixing(self, values: Sequence[int]) -> Mixing | None:
         facts = sorted((self.facts[value] for value in values), key=lambda fact: not fact.is_late)
         return next((fact.mixing for fact in facts if fact.mixing), None)
+
+    def passes_gradient(self, op: Op, value: int) -> bool:
+        """Whether a gradient can go from this result of the operation to its operands."""
+        aval = self.avals[value]
+        has_one = not hasattr(aval, "dtype") or is_inexact(aval)
+        return has_one and name_of(op.eqn) != "stop_gradient"
 
     def _new_constant(self, aval: Any, constant: Any) -> int:
         value = super()._new_constant(aval, constant)
@@ -248,9 +254,7 @@ class RowGraph(RematGraph):
 
     def _set(self, op: Op, value: int, fact: Fact) -> None:
         aval, facts = self.avals[value], [self.facts[each] for each in op.ins]
-        passes = name_of(op.eqn) != "stop_gradient" and (
-            not hasattr(aval, "dtype") or is_inexact(aval)
-        )
+        passes = self.passes_gradient(op, value)
         self.facts[value] = fact._replace(
             active=passes and (_has_effects(op.eqn) or any(each.active for each in facts)),
             is_weight=fact.is_weight and cost.size(aval) > 1,

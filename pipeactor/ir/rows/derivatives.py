@@ -239,6 +239,8 @@ def _detach(call: _Call, rule: _Gradient) -> list[int]:
         rule.cotangents[i].kind >= Origin.ROWS for i in attached
     ):
         raise MixesError
+    if any(fact.kind is Origin.SUM for fact in rule.results):  # its cotangent would pass for fixed
+        raise MixesError
 
     def apart(*operands: Any) -> list[Any]:
         blind = [jnp.zeros_like(a) if i in late else a for i, a in enumerate(operands)]
@@ -250,8 +252,9 @@ def _detach(call: _Call, rule: _Gradient) -> list[int]:
         return [*bind(call.eqn, *blind), *((found[i] * operands[i]).sum() for i in attached)]
 
     made = graph.add(apart, call.ins)
-    graph.terms += made[len(rule.results) :]
-    return made[: len(rule.results)]
+    results = made[: len(rule.results)]
+    graph.terms.update(dict.fromkeys(made[len(results) :], results))
+    return results
 
 
 def _high_primitive(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list[int]:

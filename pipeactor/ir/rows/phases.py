@@ -17,13 +17,15 @@ from pipeactor.ir.rows.microbatch import MicrobatchProgram
 class Needs(NamedTuple):
     """What a chunk reads of the arrays on one edge, by their positions, in each phase.
 
-    `differentiated` has the arrays that the loss is made from.
+    `differentiated` has the arrays that the loss is made from, and `pulled` those of them that its
+    gradient reaches.
     """
 
     early: tuple[int, ...] = ()
     each: tuple[tuple[int, View], ...] = ()
     late: tuple[int, ...] = ()
     differentiated: frozenset[int] = frozenset()
+    pulled: frozenset[int] = frozenset()
 
 
 class Phase(NamedTuple):
@@ -66,6 +68,8 @@ class Phases:
         needs: What it needs of `inputs`.
         late: Its `given` are the collected values, and then those of the early phase. Its `local`
             are the loss, the `finals` and the graph's terms.
+        pulled: The values that the gradient reaches. The others must get none, not even zeros,
+            since a custom rule may make something of those.
         between: Where the rows have mixed, if that is before more layers.
         reads_key_late: Whether a draw is read for all the rows: by the late phase, or by a
             microbatch that also takes its own rows of it, as for the count of a random mask.
@@ -87,6 +91,8 @@ class Phases:
         losses += [values[i] for values, own in edges for i in own.differentiated]
         ops = graph.ops_for(losses, effects=True)  # a value may reach the loss through a ref
         self.differentiated = {*losses, *(value for op in ops for value in op.ins)}
+        ends = [values[i] for values, own in edges for i in own.pulled]
+        self.pulled = _pulled(graph, ends if loss is None else [loss, *ends])
 
         late_writes = [[values[i] for i in own.late] for values, own in edges]
         local = [*([] if loss is None else [loss]), *finals, *graph.terms]
@@ -133,6 +139,7 @@ class Phases:
                 tuple((own.index(value), view) for value, view in received),
                 tuple(map(own.index, late)),
                 frozenset(i for i, value in enumerate(own) if value in self.differentiated),
+                frozenset(i for i, value in enumerate(own) if value in self.pulled),
             )
             for own, early, received, late in zip(
                 inputs, self.early.reads, self.received, self.late.reads, strict=True
@@ -142,7 +149,7 @@ class Phases:
     @property
     def tail(self) -> Mixing | None:
         """Where the rows mix, if the gradient must wait for all microbatches' forward passes."""
-        facts = [self.graph.facts[v] for v in (self.loss, *self.graph.terms) if v is not None]
+        facts = [self.graph.facts[v] for v in (self.loss, *self.graph.terms) if v in self.pulled]
         return next((fact.mixing for fact in facts if fact.is_late), None)
 
     @property
@@ -218,3 +225,13 @@ class Phases:
         outs = [*(value for own in writes for value in own), *local]
         computes = bool(ops) or not {*ins[len(self.resident) :]}.issuperset(outs)
         return Phase(reads, given, writes, local, self.graph.program(ops, ins, outs), computes)
+
+
+def _pulled(graph: RowGraph, ends: Sequence[int]) -> set[int]:
+    """`ends`, and the values to which their gradients go back."""
+    reached = set(ends)
+    for op in reversed(graph.ops):
+        reached.update(v for v in op.outs if not reached.isdisjoint(graph.terms.get(v, ())))
+        if op.eqn.effects or any(v in reached and graph.passes_gradient(op, v) for v in op.outs):
+            reached.update(op.ins)
+    return reached

@@ -63,13 +63,8 @@ class MicrobatchPrimal(Primal):
         arrays.update(zip([*phases.resident, *phases.hoisted], [*resident, *hoisted], strict=True))
         given = (arrays[value] for value, _ in phases.program.needs)
         made = iter(phases.program(span, *given, effects=self._effects))
-        y = [list(itertools.islice(made, len(own))) for own in phases.sent]
-        y.append(
-            [
-                array if each.value in phases.differentiated else jax.lax.stop_gradient(array)
-                for each, array in zip(phases.collected, made, strict=True)
-            ]
-        )
+        y = [[_as_result(phases, value, next(made)) for value, _ in own] for own in phases.sent]
+        y.append([_as_result(phases, each.value, next(made)) for each in phases.collected])
         return self._flat([y, *states] if self._train else [y])
 
 
@@ -90,7 +85,7 @@ class WholePrimal(Primal):
     ) -> None:
         super().__init__(group, None, layouts, train)
         self._phase, self._trains = getattr(phases, name), trains
-        self._avals = phases.graph.avals
+        self._phases = phases
 
     def single(self, *args: Any) -> list[Any]:
         phase, (x, resident, _) = self._phase, _arguments(self, args, 0)
@@ -99,11 +94,16 @@ class WholePrimal(Primal):
         )
 
         def typed(value: int) -> Any:
-            array, aval = next(made), self._avals[value]
-            is_typed = isinstance(array, jax.Array)
-            return array if is_typed else jnp.asarray(array, None if aval.weak_type else aval.dtype)
+            array, aval = next(made), self._phases.graph.avals[value]
+            if not isinstance(array, jax.Array):
+                array = jnp.asarray(array, None if aval.weak_type else aval.dtype)
+            return _as_result(self._phases, value, array)
 
         return self._flat([[list(map(typed, own)) for own in (*phase.writes, phase.local)]])
+
+
+def _as_result(phases: Phases, value: int, array: Any) -> Any:
+    return array if value in phases.pulled else jax.lax.stop_gradient(array)
 
 
 def _arguments(
