@@ -139,7 +139,9 @@ def _of_model(
     sent = [0] * stages
     for (source, _), values in assignment.sent.items():
         if source >= 0:
-            sent[source] += sum(trees.nbytes(assignment.program.avals[value]) for value in values)
+            sent[source] += sum(
+                trees.nbytes(assignment.program.graph.avals[value]) for value in values
+            )
     layouts = cut.function.layouts
     return [
         Stage(

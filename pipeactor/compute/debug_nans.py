@@ -15,9 +15,9 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from pipeactor.compute.placement import Placement
 from pipeactor.core import user_code
 from pipeactor.core.signature import is_inexact
-from pipeactor.ir.graph import CALLS, REMAT, Graph, bind
-from pipeactor.ir.primitives import name_of, params_of
-from pipeactor.ir.slicing.bodies import Body, scan_counts
+from pipeactor.ir import builder
+from pipeactor.ir.graph import Graph, Op
+from pipeactor.ir.primitives import CALLS, REMAT, body_of, name_of, params_of, scan_counts
 
 
 def raise_at_source(
@@ -31,7 +31,7 @@ def raise_at_source(
         return
     search = _Search(nan=jax.debug_nans.value, inf=jax.debug_infs.value)
     with placement.tracing(), jax.debug_nans(False), jax.debug_infs(False):
-        search.run(Graph(fn, list(map(placement.abstract, args))), args, ())
+        search.run(builder.trace(fn, list(map(placement.abstract, args))), args, ())
 
 
 class _Search:
@@ -40,18 +40,17 @@ class _Search:
         self._tests |= {"inf": jnp.isinf} if inf else {}
 
     def run(self, graph: Graph, args: Sequence[Any], outer: tuple[JaxprEqn, ...]) -> list[Any]:
-        values = graph.constants | dict(zip(graph.inputs, args, strict=True))
-        for eqn, ins, outs in graph.ops_for(graph.outputs, effects=True):
-            operands = [values[value] for value in ins]
-            results = bind(eqn, *operands)
+        def apply(op: Op, operands: list[Any]) -> list[Any]:
+            eqn, results = op.eqn, op.apply(operands)
             if kind := self._invalid(results):
                 self._enter(eqn, operands, (*outer, eqn))
                 given = ", whose operand already has one" if self._invalid(operands) else ""
                 line = user_code.line_of((*outer, eqn)).rstrip()
                 message = f"invalid value ({kind}) encountered in {name_of(eqn)}{given}\n{line}"
                 raise FloatingPointError(message.rstrip()) from None
-            values.update(zip(outs, results, strict=True))
-        return [values[value] for value in graph.outputs]
+            return results
+
+        return graph(*args, apply=apply)
 
     def _invalid(self, values: Sequence[Any]) -> str | None:
         floats = [value for value in values if hasattr(value, "dtype") and is_inexact(value)]
@@ -62,18 +61,18 @@ class _Search:
         """Search the operation's body, if it has one."""
         name, params = name_of(eqn), params_of(eqn)
         if name in CALLS | REMAT:
-            self.run(Body(params.get("jaxpr") or params["call_jaxpr"], ()), args, outer)
+            self.run(builder.from_jaxpr(body_of(eqn)), args, outer)
         elif name == "cond":
-            self.run(Body(params["branches"][int(args[0])], ()), args[1:], outer)
+            self.run(builder.from_jaxpr(params["branches"][int(args[0])]), args[1:], outer)
         elif name == "scan":
-            body, (fixed, carried) = Body(params["jaxpr"], ()), scan_counts(eqn)
+            body, (fixed, carried) = builder.from_jaxpr(params["jaxpr"]), scan_counts(eqn)
             carry, xs = args[fixed : fixed + carried], args[fixed + carried :]
             for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
                 carry = self.run(body, [*args[:fixed], *carry, *(x[i] for x in xs)], outer)[
                     :carried
                 ]
         elif name == "while":
-            body, first = Body(params["body_jaxpr"], ()), params["cond_nconsts"]
+            body, first = builder.from_jaxpr(params["body_jaxpr"]), params["cond_nconsts"]
             last = first + params["body_nconsts"]
             carry = args[last:]
             while jaxpr_as_fun(params["cond_jaxpr"])(*args[:first], *carry)[0].any():

@@ -18,6 +18,7 @@ from pipeactor.core import trees
 from pipeactor.core.layer import Layer, ModelLayer, Shared, check_tree
 from pipeactor.core.signature import is_inexact, shape_of
 from pipeactor.core.trees import is_numeric
+from pipeactor.ir import builder
 from pipeactor.ir.graph import Graph
 
 
@@ -62,7 +63,7 @@ def draft(layer: Layer, key: Callable[[], jax.Array], *, postpone: bool = False)
         return tracers
 
     try:
-        recipe = Graph(traced, [key()])
+        recipe = builder.trace(traced, [key()])
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the key's value
         return _draft_of(layer, init(key()))
     return dataclasses.replace(drafts[0], recipe=recipe)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from pipeactor.compute.programs import CompileContext, Program
-from pipeactor.ir.slicing import AxisRange
+from pipeactor.ir.regions import AxisRange
 
 _SLACK = 1.01  # a replica may exceed its share by this factor, to keep a leaf whole
 _ROWS_PER_REPLICA = 32  # with as many, slices of the first axis are even enough

@@ -19,6 +19,7 @@ from pipeactor.core import signature, trees
 from pipeactor.core.failure import Blame, blame
 from pipeactor.core.signature import Abstract, Signature
 from pipeactor.core.trees import Flat
+from pipeactor.ir import builder
 from pipeactor.ir.graph import Graph
 
 
@@ -193,7 +194,7 @@ class JittedSegment:
                 results += arrays
             return results
 
-        graph = Graph(forward, group.shapes(layouts))
+        graph = builder.trace(forward, group.shapes(layouts))
         first = len(group.slots) + layouts[0].array_count
         count = sum(layout.array_count for layout in layouts[1 : 1 + len(group.stateful)])
         state, donate = range(first, first + count), []

@@ -9,8 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
 from pipeactor.core import trees
-from pipeactor.ir.graph import nested
-from pipeactor.ir.primitives import name_of, params_of
+from pipeactor.ir.primitives import name_of, nested, params_of
 
 T = TypeVar("T")
 

@@ -23,7 +23,8 @@ from pipeactor.frontend.layout import Layout, Part, describe_types
 from pipeactor.frontend.model import Model
 from pipeactor.frontend.routing import Header, message, read_message
 from pipeactor.frontend.tracing import ModelTrace, Role, Source
-from pipeactor.ir import remat
+from pipeactor.ir.graph import Op
+from pipeactor.ir.interpreter import evaluate, typed
 
 _TRACES_KEPT = 16
 
@@ -119,7 +120,7 @@ def _run(
     values = {source: value for value, source in traced.sources.items()}
     kept = [values[source] for source in cut.held(index, Role.STATE)]
 
-    arrays = dict(traced.constants)
+    arrays = dict(traced.graph.constants)
     weights = cut.held(index, Role.PARAM, Role.CLOSED)
     arrays.update(zip(map(values.__getitem__, weights), params, strict=True))
     arrays.update(zip(kept, state["arrays"] if state else (), strict=True))
@@ -130,8 +131,10 @@ def _run(
 
     sent = [assignment.sent[edge] for edge in outgoing] or [traced.results]
     written = [traced.writes[value] for value in kept]
-    remat.evaluate(assignment.nodes[index], arrays, {*written}.union(*sent))
-    results = [[_typed(arrays[value], traced.avals[value]) for value in each] for each in sent]
+    wanted = [*written, *(value for each in sent for value in each)]
+    made = zip(wanted, evaluate(assignment.nodes[index], Op.apply, arrays, wanted), strict=True)
+    arrays = {value: typed(array, traced.graph.avals[value]) for value, array in made}
+    results = [[arrays[value] for value in each] for each in sent]
     if outgoing:
         messages = [message(each, None if i else header) for i, each in enumerate(results)]
         y = tuple(messages) if len(outgoing) > 1 else messages[0]
@@ -139,15 +142,8 @@ def _run(
         y = trees.unflatten(traced.trace.result.fill(results[0]))
     if state is None:
         return y
-    types = describe_types(traced.trace.avals[value] for value in traced.trace.new_state.values())
-    return y, {"arrays": [_typed(arrays[v], traced.avals[v]) for v in written], "types": types}
-
-
-def _typed(array: Any, aval: Any) -> Any:
-    """A constant of the trace may be a Python number, which has lost its dtype."""
-    if isinstance(array, jax.Array):
-        return array
-    return jax.numpy.asarray(array, None if aval.weak_type else aval.dtype)
+    types = describe_types(traced.trace.new_state_types)
+    return y, {"arrays": [arrays[value] for value in written], "types": types}
 
 
 def _array(leaf: Any) -> Any:

@@ -20,8 +20,8 @@ from jax.extend.core import JaxprEqn
 from pipeactor.core import compat, settings, trees
 from pipeactor.core.signature import is_inexact
 from pipeactor.frontend.tracing import ModelTrace, Role
-from pipeactor.ir.graph import bind, nested
-from pipeactor.ir.primitives import name_of
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import CUSTOM_DERIVATIVES, name_of, nested
 
 logger = logging.getLogger("pipeactor")
 
@@ -46,15 +46,17 @@ def require_no_leak(trace: ModelTrace) -> None:
         for i, (role, part) in enumerate(trace.sources.values())
         if role is Role.PARAM and leaves[part.leaf].trainable
     ]
-    avals = [trace.avals[value] for value in trace.inputs]
-    traced = _gradient(trace.function(trace.inputs, trace.outputs), avals, trained)
+    avals = [trace.graph.avals[value] for value in trace.graph.inputs]
+    traced = _gradient(
+        trace.graph.function(trace.graph.inputs, trace.graph.outputs), avals, trained
+    )
     if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
         raise LeakError
 
 
 def require_fixed_rules(trace: ModelTrace, again: Callable[..., ModelTrace]) -> None:
     """`again(on_operation=None)` makes a new trace of the same model."""
-    if not any(_with_rules(op.eqn for op in trace.ops)):
+    if not any(_with_rules(op.eqn for op in trace.graph.ops)):
         return
     try:
         require_no_leak(trace)
@@ -64,7 +66,7 @@ def require_fixed_rules(trace: ModelTrace, again: Callable[..., ModelTrace]) -> 
         logger.debug("the model's outputs cannot all be differentiated", exc_info=True)
 
     def eqns(on_operation: OnOperation | None) -> list[JaxprEqn]:
-        return [op.eqn for op in again(on_operation=on_operation).ops]
+        return [op.eqn for op in again(on_operation=on_operation).graph.ops]
 
     if (eqn := first_changing(eqns)) is not None:
         raise ValueError(
@@ -124,7 +126,7 @@ def _with_rules(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
 
 def has_own_rule(eqn: JaxprEqn) -> bool:
     """Whether it has a custom derivative that is not one of JAX's."""
-    return name_of(eqn) in ("custom_jvp_call", "custom_vjp_call") and not compat.is_jaxs_rule(eqn)
+    return name_of(eqn) in CUSTOM_DERIVATIVES and not compat.is_jaxs_rule(eqn)
 
 
 def _derivative(eqn: JaxprEqn) -> tuple[str, list[bytes]] | None:

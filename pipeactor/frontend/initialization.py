@@ -11,13 +11,14 @@ import jax
 
 from pipeactor.core.layer import Shared
 from pipeactor.frontend.layout import Part
-from pipeactor.ir import slicing
-from pipeactor.ir.graph import REMAT, Graph
-from pipeactor.ir.slicing import AxisRange, Region
+from pipeactor.ir import builder, slicing
+from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import CUSTOM_DERIVATIVES, REMAT
+from pipeactor.ir.regions import AxisRange, Region
 
 logger = logging.getLogger("pipeactor")
 
-_INLINED = REMAT | {"custom_jvp_call", "custom_vjp_call"}
+_INLINED = REMAT | CUSTOM_DERIVATIVES
 """A `jit` stays a program of its own, so that XLA rounds as it does when `init` is called."""
 
 
@@ -57,7 +58,7 @@ def _trace(init: Callable[[Any], Any], key: Any) -> tuple[Graph, dict[int, Any]]
             )
             return [0 if i in concrete else leaf for i, leaf in enumerate(leaves)]
 
-        return Graph(traced, [key], _INLINED), concrete
+        return builder.trace(traced, [key], _INLINED), concrete
 
     with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         return trace(contextlib.nullcontext)
@@ -69,10 +70,10 @@ def _compute(graph: Graph, concrete: dict[int, Any], key: Any, parts: Sequence[P
     pending = [part for part in parts if part.leaf not in concrete]
     wanted = [Region(graph.outputs[part.leaf], _span(part)) for part in pending]
     steps = slicing.plan(graph, wanted)
-    # Waiting for each step keeps the temporaries of only one alive.
-    run = slicing.evaluator(graph, steps, wanted, after=jax.block_until_ready)
     keys = {region: region.span.take(key) if region.span else key for region in steps.inputs}
-    made = dict(zip(pending, run(keys), strict=True))
+    # Waiting for each step keeps the temporaries of only one alive.
+    arrays = steps.evaluate(graph, keys, wanted, after=jax.block_until_ready)
+    made = dict(zip(pending, arrays, strict=True))
     return [made[part] if part in made else _take(concrete[part.leaf], part) for part in parts]
 
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from pipeactor.frontend.tracing import ModelTrace, Role
-from pipeactor.ir.primitives import MOVES, name_of
+from pipeactor.ir.primitives import Category, name_of, traits_of
 
 
 def rounded(weights: Sequence[Any]) -> frozenset[int]:
@@ -40,7 +40,7 @@ def needing_numpy(
     `trace` has tracers for them, and `run(arrays)` traces the model with `arrays` in their place.
     """
     suspects = {i for i in _computed_on(trace) if isinstance(weights[i], np.ndarray)}
-    read = {*trace.outputs, *(value for op in trace.ops for value in op.ins)}
+    read = {*trace.graph.outputs, *(value for op in trace.graph.ops for value in op.ins)}
     unread = {leaf for value, leaf in _closed(trace).items() if value not in read}
     found = set(trace.model.rounded & (suspects | unread))
     if found or not suspects:
@@ -71,18 +71,18 @@ def _closed(trace: ModelTrace) -> dict[int, int]:
 def _computed_on(trace: ModelTrace) -> set[int]:
     """The closed-over arrays in arithmetic that reads no argument, and so may have been NumPy's."""
     closed = _closed(trace)
-    traced = trace.dependents(trace.sources.keys() - closed.keys())
-    ops = [op for op in trace.ops if traced.isdisjoint(op.ins) and not _is_exact(trace, op)]
+    traced = trace.graph.dependents(trace.sources.keys() - closed.keys())
+    ops = [op for op in trace.graph.ops if traced.isdisjoint(op.ins) and not _is_exact(trace, op)]
     read = {value for op in ops for value in op.ins}
-    read.update(value for op in trace.ops_for(read) for value in op.ins)
+    read.update(value for op in trace.graph.ops_for(read) for value in op.ins)
     return {closed[value] for value in read & closed.keys()}
 
 
 def _is_exact(trace: ModelTrace, op: Any) -> bool:
     """Whether it does not matter if its operand is rounded to 32 bits before it or after it."""
     if name_of(op.eqn) == "convert_element_type":
-        return jax.numpy.issubdtype(trace.avals[op.outs[0]].dtype, np.inexact)
-    return name_of(op.eqn) in MOVES
+        return jax.numpy.issubdtype(trace.graph.avals[op.outs[0]].dtype, np.inexact)
+    return traits_of(op.eqn).category <= Category.ARRANGEMENT
 
 
 def _is_wide(dtype: np.dtype) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,9 +18,8 @@ from pipeactor.core.signature import Signature, split_traced
 from pipeactor.frontend import leaf_shapes
 from pipeactor.frontend.closure import Closure
 from pipeactor.frontend.layout import Layout, Part
-from pipeactor.ir.remat import Remat, RematGraph
-
-_INLINED = frozenset({"jit", "closed_call"})
+from pipeactor.ir.builder import trace
+from pipeactor.ir.primitives import JIT
 
 
 class Role(enum.Enum):
@@ -53,15 +52,14 @@ class Function:
     """The positions of the closed-over arrays that had 64 bits, and have 32 on the stages."""
 
 
-class ModelTrace(RematGraph):
+class ModelTrace:
     """The model for one signature, with the bodies of `jit` and `checkpoint` inlined.
 
-    Its outputs are the arrays of `result`, and then those of the new state. `on_operation` is
-    called with each outermost operation while the model's function is still running.
+    Its graph's outputs are the arrays of `result`, and then those of the new state.
+    `on_operation` is called with each outermost operation while the function is still running.
 
     Attributes:
         sources: What each input of the graph is.
-        new_state: The value of each array of the new state, by its position.
     """
 
     def __init__(
@@ -85,17 +83,18 @@ class ModelTrace(RematGraph):
         if function.wants_key:
             key = jax.eval_shape(jax.random.key, 0) if key is None else key
             shapes[Source(Role.KEY, Part(0))] = jax.ShapeDtypeStruct(key.shape, key.dtype)
-        self.remats = {}
 
         def model(*arrays: Any) -> list[Any]:
             if on_operation is not None:
                 compat.watch_operations(on_operation)
             return self._call(dict(zip(shapes, arrays, strict=True)))
 
-        super().__init__(model, list(shapes.values()), _INLINED)
-        self.sources = dict(zip(self.inputs, shapes, strict=True))
-        positions = function.layouts[Role.STATE].leaves if Role.STATE in function.layouts else ()
-        self.new_state = dict(zip(positions, self.outputs[self.result.array_count :], strict=True))
+        self.graph = trace(model, list(shapes.values()), JIT, mark_remats=True)
+        self.sources = dict(zip(self.graph.inputs, shapes, strict=True))
+
+    @property
+    def new_state_types(self) -> list[Any]:
+        return [self.graph.avals[value] for value in self.graph.outputs[self.result.array_count :]]
 
     def _call(self, arrays: Mapping[Source, Any]) -> list[Any]:
         layouts = self.model.layouts
@@ -114,11 +113,6 @@ class ModelTrace(RematGraph):
         y, state = loaded.call((), trees.unflatten(x), given.get(Role.STATE), None, self._train)
         self.result, results = split_traced(y)
         return results + (_state_arrays(layouts[Role.STATE], state) if layer.state == () else [])
-
-    def add(self, fn: Any, ins: Sequence[int], remats: tuple[Remat, ...]) -> list[int]:
-        """Append the operations of `fn(*ins)`, inside these checkpoints."""
-        self._open = remats
-        return self._add_body(jax.make_jaxpr(fn)(*(self.avals[value] for value in ins)), ins)
 
 
 def _state_arrays(layout: Layout, state: Any) -> list[Any]:

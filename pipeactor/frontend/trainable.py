@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from pipeactor.frontend.layout import Layout
-from pipeactor.ir.slicing import Slicing
+from pipeactor.ir.regions import Slicing
 
 
 class Trained(NamedTuple):

@@ -16,8 +16,8 @@ from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import awaited
 from pipeactor.compute.segments import LayerGroup, TracedSegment
 from pipeactor.core import settings
-from pipeactor.ir import batching
-from pipeactor.ir.graph import CALLS, REMAT, Graph
+from pipeactor.ir import batching, builder
+from pipeactor.ir.primitives import CALLS, REMAT
 from pipeactor.plan.batching import BatchSizes
 
 logger = logging.getLogger("pipeactor")
@@ -77,7 +77,7 @@ class CallKind:
             lone = list(self.traced.program.out_shardings)
             options["out_shardings"] = lone[results:] * size + lone[:results] * size
         with placement.tracing():
-            graph = Graph(self.traced.program.fn, shapes, CALLS | REMAT)
+            graph = builder.trace(self.traced.program.fn, shapes, CALLS | REMAT)
             args = placement.abstract(np.int32(size)), *shapes[:weights], *shapes[weights:] * size
             return jax.jit(run, **options).trace(*args).lower().compile()
 

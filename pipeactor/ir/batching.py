@@ -15,15 +15,15 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
 
 from pipeactor.core import trees
-from pipeactor.ir.graph import Graph, Op, bind, nested
-from pipeactor.ir.primitives import NEVER_RAISE, SAME_VALUE_UNDER_VMAP, name_of
-from pipeactor.ir.slicing.bodies import bodies, scan_counts
+from pipeactor.ir.builder import bodies
+from pipeactor.ir.graph import Graph, Op
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import Cost, Vmap, nested, scan_counts, traits_of
 
 LARGE_STATE_BYTES = 16 << 10
 """A smaller leaf, such as a position, is cheaper to stack than to handle call by call."""
 
-_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
-_CONTRACTIONS = (*_PRODUCTS, "reduce", "argmax", "argmin")
+_REDUCTIONS = ("reduce", "argmax", "argmin")
 
 
 def can_batch(graph: Graph) -> bool:
@@ -31,7 +31,7 @@ def can_batch(graph: Graph) -> bool:
     if jax.debug_nans.value or jax.debug_infs.value:
         return False
     eqns = nested(op.eqn for op in graph.ops)
-    return not any(eqn.effects or name_of(eqn) not in NEVER_RAISE for eqn, _ in eqns)
+    return not any(eqn.effects or traits_of(eqn).vmap is Vmap.MAY_RAISE for eqn, _ in eqns)
 
 
 class Occupancy(NamedTuple):
@@ -68,11 +68,7 @@ def run_batch(graph: Graph, args: Sequence[Any], batch: Occupancy) -> list[list[
 
 
 def _evaluate(graph: Graph, args: Sequence[Any], batch: Occupancy) -> list[Any]:
-    values = graph.constants | dict(zip(graph.inputs, args, strict=True))
-    for op in graph.ops_for(graph.outputs):
-        results = _apply(graph, op, [values[value] for value in op.ins], batch)
-        values.update(zip(op.outs, results, strict=True))
-    return [values[value] for value in graph.outputs]
+    return graph(*args, apply=lambda op, operands: _apply(graph, op, operands, batch))
 
 
 def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]:
@@ -85,7 +81,8 @@ def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]
     state = max((graph.nbytes([v]) for v, arg in pairs if _is_state(arg)), default=0)
     common = graph.nbytes([v for v, arg in pairs if not isinstance(arg, PerCall)])
     inside = [each for each, _ in nested([eqn])]
-    reads_weights = name in _PRODUCTS and common > state
+    is_product = traits_of(eqn).cost is Cost.PRODUCT
+    reads_weights = is_product and common > state
     if (not state or reads_weights) and not any(map(_is_changed_by_vmap, inside)):
         axes = [0 if isinstance(arg, PerCall) else None for arg in args]
         stacked = [arg.stacked if isinstance(arg, PerCall) else arg for arg in args]
@@ -103,7 +100,7 @@ def _apply(graph: Graph, op: Op, args: list[Any], batch: Occupancy) -> list[Any]
         rows = [bind(eqn, *own) for _, own in calls]
     columns = zip(*rows, strict=True)
     # A part or a new version of the state is state too. Attention scores over it are not.
-    least = max(LARGE_STATE_BYTES, state // 2 if name.startswith(_CONTRACTIONS) else 0)
+    least = max(LARGE_STATE_BYTES, state // 2 if is_product or name.startswith(_REDUCTIONS) else 0)
     return [
         PerCall(list(column), is_state=bool(state) and graph.nbytes([value]) >= least)
         for value, column in zip(op.outs, columns, strict=True)
@@ -200,7 +197,7 @@ def _is_changed_by_vmap(eqn: JaxprEqn) -> bool:
     """A call might run the others' branches and iterations, or draw with the first one's key."""
     avals: Iterable[Any] = (var.aval for var in (*eqn.invars, *eqn.outvars))
     other_generator = any(map(trees.draws_otherwise_under_vmap, avals))
-    return other_generator or name_of(eqn) not in SAME_VALUE_UNDER_VMAP
+    return other_generator or traits_of(eqn).vmap < Vmap.SAME_VALUE
 
 
 def _typed(array: Any, aval: Any) -> Any:

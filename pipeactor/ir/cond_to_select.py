@@ -1,62 +1,52 @@
-"""Turns each `cond` into selects, so that one which wraps all leaves falls apart by leaf."""
+"""A pass that turns each `cond` into selects, so that one around all leaves falls apart by leaf."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from pipeactor.ir.graph import CALLS, REMAT, Graph, bind
-from pipeactor.ir.primitives import SIMPLE, name_of
+from pipeactor.ir.builder import GraphBuilder, from_jaxpr, rewrite
+from pipeactor.ir.graph import Graph, Op
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import Category, name_of, traits_of
+
+_Branch = tuple[int, int]
+"""The value that holds a `cond`'s index, and the number of one of its branches."""
 
 
-class BranchlessGraph(Graph):
-    """Computes all branches and selects among their results, which lets no NaN through.
+def cond_to_select(graph: Graph) -> Graph:
+    """The graph that computes all branches and selects among them, which lets no NaN through.
 
     An operation in a branch that may be slow, fail, never end or have a side effect keeps a small
     `cond` of its own.
     """
+    return rewrite(graph, functools.partial(_replace, ()))
 
-    def __init__(self, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> None:
-        self._enclosing: list[tuple[int, int]] = []  # (a cond's index value, the branch's number)
-        self._verbatim = False
-        super().__init__(fn, args, inline=CALLS | REMAT)
 
-    def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
-        name = name_of(eqn)
-        if self._verbatim or name in self._inline:
-            return super()._add_eqn(eqn, ins)
-        if name == "cond":
-            return self._add_branches(eqn.params["branches"], ins[0], ins[1:])
-        if self._enclosing and (name not in SIMPLE or eqn.effects):
-            indices, numbers = zip(*self._enclosing, strict=True)
-            return self._add_verbatim(functools.partial(_guarded, eqn, numbers), indices + ins)
-        return super()._add_eqn(eqn, ins)
-
-    def _add_branches(self, branches: Sequence[Any], index: int, args: Sequence[int]) -> list[int]:
+def _replace(
+    enclosing: tuple[_Branch, ...], builder: GraphBuilder, op: Op, ins: tuple[int, ...]
+) -> list[int] | None:
+    if name_of(op.eqn) == "cond":
         results = []
-        for number, branch in enumerate(branches):
-            self._enclosing.append((index, number))
-            results.append(self._add_body(branch, args))
-            self._enclosing.pop()
-        return [self._add_select(index, cases) for cases in zip(*results, strict=True)]
+        for number, branch in enumerate(op.eqn.params["branches"]):
+            rule = functools.partial(_replace, (*enclosing, (ins[0], number)))
+            results.append(builder.add_graph(from_jaxpr(branch, builder.inlined), ins[1:], rule))
+        return [_select(builder, ins[0], cases) for cases in zip(*results, strict=True)]
+    if enclosing and (traits_of(op.eqn).category > Category.ARITHMETIC or op.eqn.effects):
+        indices, numbers = zip(*enclosing, strict=True)
+        return builder.add_function(functools.partial(_guarded, op.eqn, numbers), indices + ins)
+    return None
 
-    def _add_select(self, index: int, cases: Sequence[int]) -> int:
-        if len(set(cases)) == 1:
-            return cases[0]
-        return self._add_verbatim(jax.lax.select_n, [index, *cases])[0]
 
-    def _add_verbatim(self, fn: Callable[..., Any], ins: Sequence[int]) -> list[int]:
-        """Append the operations of `fn`, leaving a `cond` among them whole."""
-        traced = jax.make_jaxpr(fn)(*(self.avals[value] for value in ins))
-        self._verbatim = True
-        outs = self._add_body(traced, ins)
-        self._verbatim = False
-        return outs
+def _select(builder: GraphBuilder, index: int, cases: Sequence[int]) -> int:
+    if len(set(cases)) == 1:
+        return cases[0]
+    return builder.add_function(jax.lax.select_n, [index, *cases])[0]
 
 
 def _guarded(eqn: JaxprEqn, numbers: Sequence[int], *args: jax.Array) -> list[jax.Array]:

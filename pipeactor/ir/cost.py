@@ -8,15 +8,8 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from pipeactor.ir import fused_kernels
-from pipeactor.ir.primitives import BUILT_IN, jaxprs_in, name_of
+from pipeactor.ir.primitives import Category, Cost, jaxprs_in, name_of, traits_of
 
-_MOVES = frozenset(
-    {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "unstack", "rev"}
-    | {"concatenate", "stack", "pad", "dynamic_slice", "convert_element_type", "copy", "iota"}
-    | {"name", "stop_gradient", "sharding_constraint", "device_put", "optimization_barrier"}
-)
-_PRODUCTS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
-_CUBIC = frozenset({"cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"})
 _HASH_FLOPS = 20
 
 
@@ -26,38 +19,34 @@ def size(aval: Any) -> int:
 
 def flops(eqn: JaxprEqn) -> float:
     """A `while_loop` counts as one iteration, since its length is data."""
-    name, params = name_of(eqn), eqn.params
-    if name in _MOVES:
+    formula = traits_of(eqn).cost
+    if formula is Cost.FREE:
         return 0
-    if name in _PRODUCTS:
+    if formula is Cost.PRODUCT:
         return 2 * size(eqn.outvars[0].aval) * _terms(eqn)
+    if formula is Cost.PER_UPDATE:
+        return size(eqn.invars[1 if name_of(eqn) == "dynamic_update_slice" else -1].aval)
     if fused := fused_kernels.flops(eqn):
         return fused
-    if (estimate := params.get("cost_estimate")) is not None:
+    if (estimate := eqn.params.get("cost_estimate")) is not None:
         return estimate.flops
-    if bodies := [sum(map(flops, body.eqns)) for body in jaxprs_in(eqn)]:
-        if name == "cond":
-            return max(bodies)
-        if name.startswith("scatter"):
-            return size(eqn.invars[-1].aval)
-        return sum(bodies) * _repeats(eqn)
-    if name == "dynamic_update_slice":
-        return size(eqn.invars[1].aval)
-    read = () if name == "gather" else eqn.invars
+    if traits_of(eqn).category is Category.OPAQUE and (bodies := list(jaxprs_in(eqn))):
+        counts = [sum(map(flops, body.eqns)) for body in bodies]
+        return max(counts) if name_of(eqn) == "cond" else sum(counts) * _repeats(eqn)
+    read = () if formula is Cost.PER_RESULT else eqn.invars
     largest: Any = max((var.aval for var in (*read, *eqn.outvars)), key=size, default=None)
-    if name in _CUBIC:
+    if formula is Cost.CUBIC:
         return size(largest) * largest.shape[-1]
-    if name in ("fft", "sort"):
+    if formula in (Cost.FFT, Cost.SORT):
         return 5 * size(largest) * math.log2(max(largest.shape[-1], 2))
-    return size(largest) * (_HASH_FLOPS if name == "random_bits" else 1)
+    return size(largest) * (_HASH_FLOPS if formula is Cost.HASH else 1)
 
 
 def is_product(eqn: JaxprEqn) -> bool:
     """Whether it is a matrix product, a convolution or the like. An outer product is not."""
-    name = eqn.primitive.name
-    if name in _PRODUCTS:
+    if (formula := traits_of(eqn).cost) is Cost.PRODUCT:
         return _terms(eqn) > 1
-    return name in _CUBIC or name == "fft" or fused_kernels.flops(eqn) > 0
+    return formula in (Cost.CUBIC, Cost.FFT) or fused_kernels.flops(eqn) > 0
 
 
 def is_opaque(eqn: JaxprEqn) -> bool:
@@ -65,7 +54,7 @@ def is_opaque(eqn: JaxprEqn) -> bool:
     if name_of(eqn) == "custom_jvp_call":  # most are activation functions
         inner = (each for body in jaxprs_in(eqn) for each in body.eqns)
         return any(is_product(each) or is_opaque(each) for each in inner)
-    return name_of(eqn) not in BUILT_IN | {"platform_index", "rng_bit_generator"}
+    return traits_of(eqn).category is Category.OPAQUE
 
 
 def _terms(eqn: JaxprEqn) -> int:

@@ -1,16 +1,20 @@
-"""The products that make weight gradients, in the form that XLA's CPU backend runs fastest."""
+"""A pass that puts the products of weight gradients in the form that XLA's CPU runs fastest."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
 from pipeactor.core.signature import shape_of
-from pipeactor.ir.graph import REMAT, Graph, bind, body_of, nested
-from pipeactor.ir.slicing.bodies import bodies
+from pipeactor.ir.builder import GraphBuilder, bodies, rewrite
+from pipeactor.ir.graph import Graph, Op
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import REMAT, body_of, nested
 
 # Before 0.12.1, XLA's fast kernels take no product that sums over its first operand's rows. The
 # others can be half as fast, so a transposed copy pays, unless the product is small.
@@ -18,23 +22,24 @@ _WANTS_ROWS_FIRST = jax.version.__version_info__ < (0, 12, 1)
 _LEAST_TERMS, _LEAST_COLUMNS = 64, 128
 
 
-def rewrite(graph: Graph) -> None:
-    """Changes the functions that are made from `graph`, inside its scans and remats too."""
+def flatten_products(graph: Graph) -> Graph:
+    """Makes each product that sums over leading axes sum over one, in scans and remats too."""
     turned: set[int] = set()  # by an odd number of transposes: `x @ w.T` leads to two
     for op in reversed(graph.ops):
         if op.eqn.params.get("permutation") == (1, 0) and op.outs[0] not in turned:
             turned.add(op.ins[0])
-    transposed = {id(op.eqn) for op in graph.ops if not turned.isdisjoint(op.outs)}
 
-    def apply(eqn: JaxprEqn, *args: Any) -> list[Any]:
+    def replace(builder: GraphBuilder, op: Op, ins: tuple[int, ...]) -> Sequence[int] | None:
+        eqn = op.eqn
         if _summed_axes(eqn):
-            return [_product(eqn, *args, transposed=id(eqn) in transposed)]
+            product = functools.partial(_product, eqn, transposed=op.outs[0] in turned)
+            return builder.add_function(product, ins)
         is_open = eqn.primitive.name in {"scan", *REMAT} and not eqn.effects
         if is_open and any(_summed_axes(inner) for inner, _ in nested([eqn])):
-            eqn = _with_rewritten_body(graph, eqn)
-        return bind(eqn, *args)
+            return builder.add_op(_with_rewritten_body(graph, eqn), ins).outs
+        return None
 
-    graph.bind = apply
+    return rewrite(graph, replace)
 
 
 def _summed_axes(eqn: JaxprEqn) -> int:
@@ -64,8 +69,7 @@ def _product(eqn: JaxprEqn, left: Any, right: Any, *, transposed: bool) -> Any:
 
 
 def _with_rewritten_body(graph: Graph, eqn: JaxprEqn) -> JaxprEqn:
-    (body,) = bodies(graph, eqn)
-    rewrite(body)
+    body = flatten_products(*bodies(graph, eqn))
     shapes = [shape_of(body.avals[value]) for value in body.inputs]
     traced: Any = jax.make_jaxpr(body.function(body.inputs, body.outputs))(*shapes)
     if traced.consts:  # they would have to become operands

@@ -10,7 +10,8 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from pipeactor.core.signature import shape_of
 from pipeactor.ir import fused_kernels
-from pipeactor.ir.graph import CALLS, REMAT, Graph
+from pipeactor.ir.builder import trace
+from pipeactor.ir.primitives import CALLS, REMAT
 
 _CONTROL_FLOW = ("scan", "while", "cond")
 _FLOPS_PER_TRANSCENDENTAL = 10
@@ -35,7 +36,7 @@ def seconds(fn: Callable[..., Sequence[Any]], shapes: Sequence[Any], platform: s
 
     XLA counts a loop's body once and a fused kernel not at all, so those are counted by themselves.
     """
-    graph = Graph(fn, shapes, CALLS | REMAT)
+    graph = trace(fn, shapes, CALLS | REMAT)
     ops = graph.ops_for(graph.outputs, effects=True)
     apart = [op for op in ops if _is_miscounted(op.eqn)]
     inputs = [*graph.inputs, *(value for op in apart for value in op.outs)]

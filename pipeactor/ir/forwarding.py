@@ -7,14 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
 
-from pipeactor.ir.graph import CALLS, REMAT, body_of
-from pipeactor.ir.primitives import name_of
-from pipeactor.ir.slicing.bodies import scan_counts
-
-_IDENTITIES = frozenset(
-    {"convert_element_type", "copy", "device_put", "name", "optimization_barrier", "pvary"}
-    | {"reshard", "sharding_constraint", "stop_gradient"}
-)
+from pipeactor.ir.primitives import CALLS, REMAT, Category, body_of, name_of, scan_counts, traits_of
 
 
 class _Origin(NamedTuple):
@@ -48,7 +41,7 @@ def _run(body: Any, ins: _Origins) -> _Origins:
 
 def _apply(eqn: JaxprEqn, ins: _Origins) -> _Origins:
     name, params = name_of(eqn), eqn.params
-    if name in _IDENTITIES:
+    if traits_of(eqn).category is Category.IDENTITY or name == "pvary":
         return ins
     if name == "transpose" and (origin := ins[0]):
         return [origin._replace(axes=tuple(origin.axes[i] for i in params["permutation"]))]

@@ -1,110 +1,70 @@
-"""A traced function as a flat list of operations, which can be cut into several programs."""
+"""A traced function as a flat list of operations, which every pass reads and writes."""
 
 from __future__ import annotations
 
-import inspect
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from pipeactor.core import trees
-from pipeactor.ir.primitives import jaxprs_in, name_of, params_of
-
-CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
-"""Primitives that only call a body. Once differentiation is over they can be inlined."""
-
-REMAT = frozenset({"remat2", "checkpoint"})
-
-_JAX = os.path.dirname(inspect.getfile(jax)) + os.sep
+from pipeactor.ir.interpreter import Remat, bind, evaluate
+from pipeactor.ir.primitives import name_of
 
 
 class Op(NamedTuple):
-    """One primitive. Values are numbered, since an inlined body may occur more than once."""
+    """One use of a primitive. Values are numbered, since an inlined body may occur many times.
+
+    `remats` are the calls of `jax.checkpoint` around it, from the outermost. As marks, and not
+    bodies, they let a cut pass through them.
+    """
 
     eqn: JaxprEqn
     ins: tuple[int, ...]
     outs: tuple[int, ...]
+    remats: tuple[Remat, ...] = ()
+
+    def apply(self, operands: Sequence[Any]) -> list[Any]:
+        return bind(self.eqn, *operands)
 
 
-def body_of(eqn: JaxprEqn) -> Any:
-    params = params_of(eqn)
-    return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+Apply = Callable[[Op, list[Any]], Sequence[Any]]
 
 
-def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
-    """Apply the equation's primitive to `args`. A new trace keeps the user's line for it."""
-    params = eqn.primitive.get_bind_params(eqn.params)
-    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-        result = eqn.primitive.bind(*args, **params)
-    return list(result) if eqn.primitive.multiple_results else [result]
-
-
-def nested(eqns: Iterable[JaxprEqn], times: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
-    """Each equation at any depth, with how often the scans around it run it."""
-    for eqn in eqns:
-        yield eqn, times
-        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        for body in jaxprs_in(eqn):
-            yield from nested(body.eqns, times * repeats)
-
-
+@dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """`fn(*arrays) -> sequence of arrays`, traced once on `args` (arrays or their shapes)."""
+    """A function from the values `inputs` to the values `outputs`. It prints as a listing.
 
-    bind: Callable[..., list[Any]] = staticmethod(bind)
-    """How the functions that are made from this graph apply an equation."""
+    Attributes:
+        avals, constants: By value.
+        inlined: The primitives whose bodies stand in their place.
+    """
 
-    def __init__(
-        self, fn: Callable[..., Sequence[Any]], args: Sequence[Any], inline: Collection[str] = ()
-    ) -> None:
-        self.avals: list[Any] = []
-        self.constants: dict[int, Any] = {}
-        self.ops: list[Op] = []
-        self._inline = inline
-        traced = jax.make_jaxpr(fn)(*args)
-        self.inputs = [self._new_value(aval) for aval in traced.in_avals]
-        self.outputs = self._add_body(traced, self.inputs)
+    avals: Sequence[Any]
+    constants: Mapping[int, Any]
+    ops: Sequence[Op]
+    inputs: list[int]
+    outputs: list[int]
+    inlined: frozenset[str]
 
-    def _new_value(self, aval: Any) -> int:
-        self.avals.append(aval)
-        return len(self.avals) - 1
+    def __repr__(self) -> str:
+        def declared(values: Iterable[int]) -> str:
+            return ", ".join(f"%{value}: {self.avals[value].str_short(True)}" for value in values)
 
-    def _new_constant(self, aval: Any, constant: Any) -> int:
-        value = self._new_value(aval)
-        self.constants[value] = constant
-        return value
+        def read(values: Iterable[int]) -> str:
+            return ", ".join("constant" if v in self.constants else f"%{v}" for v in values)
 
-    def _add_body(self, body: Any, args: Sequence[int], call: JaxprEqn | None = None) -> list[int]:
-        jaxpr = getattr(body, "jaxpr", body)
-        values = dict(zip(jaxpr.invars, args, strict=True))
-        for var, constant in zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True):
-            values[var] = self._new_constant(var.aval, constant)
+        lines = [f"graph({declared(self.inputs)})"]
+        for op in self.ops:
+            marks = "".join(f"  # checkpoint {remat.number}" for remat in op.remats)
+            lines.append(f"  {declared(op.outs) or '_'} = {name_of(op.eqn)}({read(op.ins)}){marks}")
+        return "\n".join([*lines, f"  return {read(self.outputs)}"])
 
-        def read(atom: Any) -> int:
-            if isinstance(atom, Literal):
-                return self._new_constant(atom.aval, atom.val)
-            return values[atom]
-
-        # The trace of a function like `jnp.mean` does not say who has called it.
-        is_jaxs = call is not None and str(jaxpr.debug_info.func_filename).startswith(_JAX)
-        for own in jaxpr.eqns:
-            eqn = own.replace(source_info=call.source_info) if call and is_jaxs else own
-            outs = self._add_eqn(eqn, tuple(map(read, eqn.invars)))
-            values.update(zip(eqn.outvars, outs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
-
-    def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
-        if name_of(eqn) in self._inline:
-            return self._add_body(body_of(eqn), ins, eqn)
-        return list(self._add_op(eqn, ins).outs)
-
-    def _add_op(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> Op:
-        self.ops.append(Op(eqn, ins, tuple(self._new_value(var.aval) for var in eqn.outvars)))
-        return self.ops[-1]
+    def __call__(self, *args: Any, apply: Apply = Op.apply) -> list[Any]:
+        """Run it, eagerly or inside a trace, without the operations that nothing needs."""
+        ops = self.ops_for(self.outputs, effects=True)
+        return self.program(ops, self.inputs, self.outputs, apply)(*args)
 
     def nbytes(self, values: Iterable[int]) -> int:
         return sum(trees.nbytes(self.avals[value]) for value in values)
@@ -141,15 +101,16 @@ class Graph:
         return self.program(self.ops_for(outputs, inputs, effects=effects), inputs, outputs)
 
     def program(
-        self, ops: Sequence[Op], inputs: Sequence[int], outputs: Sequence[int]
+        self,
+        ops: Sequence[Op],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        apply: Apply = Op.apply,
     ) -> Callable[..., list[Any]]:
         """`function`, by exactly these operations."""
 
         def run(*args: Any) -> list[Any]:
-            values = self.constants | dict(zip(inputs, args, strict=True))
-            for eqn, ins, outs in ops:
-                results = self.bind(eqn, *(values[value] for value in ins))
-                values.update(zip(outs, results, strict=True))
-            return [values[value] for value in outputs]
+            given = {**self.constants, **dict(zip(inputs, args, strict=True))}
+            return evaluate(ops, apply, given, outputs)
 
         return run

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import Category, traits_of
 
 _SMALLEST_SOURCE_BYTES = 64 << 10
-_SELECTIONS = frozenset({"slice", "dynamic_slice", "gather", "split", "unstack"})
 
 
 def worth_hoisting(graph: Graph, parameters: Sequence[int], varying: Collection[int]) -> list[int]:
@@ -24,7 +24,7 @@ def worth_hoisting(graph: Graph, parameters: Sequence[int], varying: Collection[
         if op.eqn.effects or any(value in varying for value in op.ins):
             wanted += sources
         elif sources:
-            selects = op.eqn.primitive.name in _SELECTIONS
+            selects = traits_of(op.eqn).category is Category.SELECTION
             for value in op.outs:
                 largest = max(map(source_bytes.__getitem__, sources))
                 source_bytes[value] = graph.nbytes([value]) if selects else largest

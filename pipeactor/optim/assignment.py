@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.compute.replica_slices import Share
-from pipeactor.ir.slicing import Slicing
+from pipeactor.ir.regions import Slicing
 from pipeactor.optim import ownership
 from pipeactor.optim.parts import UpdatePart, divide
 from pipeactor.optim.plan import ExchangePlan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -134,10 +134,9 @@ class StagePrograms:
         donate: Collection[int] = (),
         effects_of: UpdatePart | None = None,
     ) -> BoundProgram:
-        graph = copy.copy(self._plan.graph)
-        graph.ops = [
-            o for o in graph.ops if not o.eqn.effects or self._plan.runner(o) == effects_of
-        ]
+        plan = self._plan
+        own = [op for op in plan.graph.ops if not op.eqn.effects or plan.runner(op) == effects_of]
+        graph = dataclasses.replace(plan.graph, ops=own)
         packings = self._packings[:rounds_done]
         received = [value for packing in packings for value in packing.values]
         ops = graph.ops_for(outputs, received, effects=True)

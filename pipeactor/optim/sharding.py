@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from pipeactor.compute import replica_slices
 from pipeactor.compute.replica_slices import Share
-from pipeactor.ir.slicing import SlicedGraph, Slicing
+from pipeactor.ir.regions import Slicing
+from pipeactor.ir.slicing import SlicedGraph
 from pipeactor.optim import ownership
 from pipeactor.optim.slices import in_slices
 from pipeactor.optim.tracing import TracedOptimizer

@@ -7,7 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from pipeactor.ir.graph import Graph
-from pipeactor.ir.slicing import SlicedGraph, Slicing, propagate
+from pipeactor.ir.regions import Slicing
+from pipeactor.ir.slicing import SlicedGraph, propagate, slice_graph
 from pipeactor.optim.state import StateSlice
 from pipeactor.optim.tracing import TracedOptimizer
 
@@ -67,7 +68,7 @@ def _slice(
     strict: bool,
 ) -> SlicedGraph:
     given = _by_value(graph, inputs)
-    sliced = SlicedGraph(graph, given, dict(enumerate(outputs)))
+    sliced = slice_graph(graph, given, dict(enumerate(outputs)))
     for value, reader in sliced.gathers if strict else ():
         if math.prod(shape := graph.avals[value].shape) > LARGEST_GATHER:
             names = [*traced.names, *(f"state{path}" for path in traced.state), *traced.names]

@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.replica_slices import Share
-from pipeactor.ir.slicing import Slicing
+from pipeactor.ir.regions import Slicing
 from pipeactor.optim import arguments
 from pipeactor.optim.arguments import LOSS, Kinds, Scalar
 from pipeactor.optim.assignment import assign

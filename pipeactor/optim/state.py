@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.ir.slicing import AxisRange, Slicing
+from pipeactor.ir.regions import AxisRange, Slicing
 
 PYTHON_SCALARS = (bool, int, float, complex)
 

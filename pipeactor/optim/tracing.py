@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from pipeactor.ir.cond_to_select import BranchlessGraph
+from pipeactor.ir.builder import trace
+from pipeactor.ir.cond_to_select import cond_to_select
 from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import CALLS, REMAT
 from pipeactor.optim import arguments
 from pipeactor.optim.arguments import LOSS, Kinds
 from pipeactor.optim.gradient import gradient, sum_dtype
@@ -44,7 +47,7 @@ class TracedOptimizer:
         try:
             jax.eval_shape(self._find_initial_layout, self.params)
             self.update, self.layout, self.kinds = self._trace_with_or_without_loss()
-            self.init: Graph = BranchlessGraph(self._init, self.params)
+            self.init = _graph_of(self._init, self.params)
         except Exception as error:
             extra = "".join(f", {name}=..." for name in dict.fromkeys(self._asked_for))
             scalars = ", where each extra argument is a scalar" if extra else ""
@@ -158,7 +161,7 @@ class TracedOptimizer:
                 after = layout.after(state)
             return [*updated, *after.store(state)]
 
-        graph = BranchlessGraph(update, flat)
+        graph = _graph_of(update, flat)
         return graph, after
 
     def _apply(
@@ -173,3 +176,7 @@ class TracedOptimizer:
             if new.shape != old.shape:
                 raise ValueError(f"an update reshapes {name} from {old.shape} to {new.shape}")
         return updated, state
+
+
+def _graph_of(fn: Callable[..., list[jax.Array]], args: Sequence[Any]) -> Graph:
+    return cond_to_select(trace(fn, args, CALLS | REMAT))

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeactor.core import new_values, trees
 from pipeactor.core.new_values import GivenTree
-from pipeactor.ir.slicing import AxisRange
+from pipeactor.ir.regions import AxisRange
 from pipeactor.params import set_params
 from pipeactor.params.stage import NewValues, require_unchanged
 from pipeactor.protocol import messages as m

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipeactor.compute import replica_slices
 from pipeactor.compute.placement import Placement
-from pipeactor.ir.slicing import Slicing
+from pipeactor.ir.regions import Slicing
 from pipeactor.optim import Replicas, SplitOptimizer
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from pipeactor.ir import batching
-from pipeactor.ir.graph import CALLS, REMAT, Graph
+from pipeactor.ir.builder import trace
+from pipeactor.ir.primitives import CALLS, REMAT
 from tests.support import assert_close
 
 pytestmark = pytest.mark.quick
@@ -86,7 +87,7 @@ def batched(fn):
         (*(rng.normal(size=s).astype(np.float32) for s in (WIDTH, (LAYERS, CAPACITY, WIDTH))), i)
         for i in np.arange(3, 3 + CALLS_AT_ONCE, dtype=np.int32)
     ]
-    graph = Graph(fn, [ws, *calls[0]], CALLS | REMAT)
+    graph = trace(fn, [ws, *calls[0]], CALLS | REMAT)
 
     def run(ws, calls, count=CALLS_AT_ONCE):
         columns = enumerate(zip(*calls, strict=True))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pipeactor.ir import cpu_matmul
-from pipeactor.ir.graph import CALLS, Graph, nested
+from pipeactor.ir.builder import trace
+from pipeactor.ir.primitives import CALLS, nested
 
 pytestmark = pytest.mark.quick
 
@@ -33,8 +34,7 @@ def test_weight_gradients_sum_over_one_axis_and_equal_jaxs(form, rows_first, mon
     def gradients(up, down, x):
         return jax.grad(lambda weights: FORMS[form](weights, x).sum())((up, down))
 
-    graph = Graph(gradients, args, CALLS)
-    cpu_matmul.rewrite(graph)
+    graph = cpu_matmul.flatten_products(trace(gradients, args, CALLS))
     rewritten = jax.jit(graph.function(graph.inputs, graph.outputs))
     for ours, theirs in zip(rewritten(*args), jax.jit(gradients)(*args), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 import pipeactor as pa
 from pipeactor.ir.batching import can_batch
-from pipeactor.ir.graph import Graph
+from pipeactor.ir.builder import trace
 from tests.frontend.composition import Composed, check
 from tests.frontend.test_closures import RULES, in_a_loop
 from tests.oracle import dense, squared_error, value_and_grad
@@ -88,5 +88,5 @@ async def test_an_unknown_primitive_is_neither_split_nor_stacked_nor_batched():
         with pytest.raises(ValueError, match=r"not to, in of_a_later_jax.*in with_unknown"):
             await trainer.value_and_grad(*BATCH)
     x = jax.ShapeDtypeStruct((2, 4), np.float32)
-    assert can_batch(Graph(lambda x: [dense(PARAMS[0], x)], [x]))
-    assert not can_batch(Graph(lambda x: [with_unknown(PARAMS[0], x)], [x]))
+    assert can_batch(trace(lambda x: [dense(PARAMS[0], x)], [x]))
+    assert not can_batch(trace(lambda x: [with_unknown(PARAMS[0], x)], [x]))

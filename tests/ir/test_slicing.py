@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pipeactor.ir.graph import CALLS, Graph
-from pipeactor.ir.slicing import SlicedGraph, Slicing
+from pipeactor.ir.builder import trace
+from pipeactor.ir.primitives import CALLS
+from pipeactor.ir.regions import Slicing
+from pipeactor.ir.slicing import slice_graph
 
 W = np.random.default_rng(0).normal(size=(5, 4, 6)).astype(np.float32)
 SLICING = Slicing(0, (0, 2, 3, 5))
@@ -15,8 +17,8 @@ SLICING = Slicing(0, (0, 2, 3, 5))
 
 def sliced(fn, slicing=SLICING, inline=CALLS):
     """Checks the numbers, and gives the graph."""
-    graph = Graph(lambda w: [fn(w)], [W], inline)
-    result = SlicedGraph(graph, {graph.inputs[0]: slicing})
+    graph = trace(lambda w: [fn(w)], [W], inline)
+    result = slice_graph(graph, {graph.inputs[0]: slicing})
     pieces = np.split(W, slicing.bounds[1:-1], slicing.axis)
     run = result.function(result.inputs, result.outputs)
     outputs, expected = jax.jit(lambda: (run(*pieces), fn(jnp.asarray(W))))()

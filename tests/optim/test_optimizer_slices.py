@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from pipeactor.compute.placement import Placement
-from pipeactor.ir.slicing import Slicing
+from pipeactor.ir.regions import Slicing
 from pipeactor.optim import SplitOptimizer
 from tests.optim.harness import assert_equals_one_process, random_accumulators, random_like
 

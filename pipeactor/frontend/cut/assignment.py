@@ -8,9 +8,9 @@ from pipeactor.core.topology import CALLER
 from pipeactor.frontend.cut import retrace
 from pipeactor.frontend.cut.cut import Cut, Edge
 from pipeactor.frontend.cut.flow import Flow
-from pipeactor.frontend.cut.split_trace import Node
 from pipeactor.frontend.tracing import ModelTrace, Role
 from pipeactor.ir import cost
+from pipeactor.ir.graph import Op
 
 
 class ChunkAssignment:
@@ -40,19 +40,19 @@ class ChunkAssignment:
                 self._at[value] = everywhere if source.role is Role.KEY else cut.holders(source)
         self.flow = Flow(program, cut.hints.data)
         placed = retrace.chunks_of(cut, self.flow, self._at)
-        self._makers = {value: node for node in program.nodes for value in node.outs}
-        for node in program.nodes:
+        self._makers = {value: node for node in program.graph.ops for value in node.outs}
+        for node in program.graph.ops:
             if id(node) in placed:
                 self._at.update(dict.fromkeys(node.outs, (placed[id(node)],)))
 
         chain = [(chunk - 1, chunk) for chunk in everywhere]
         self._sent: dict[Edge, set[int]] = {edge: set() for edge in (*chain, *cut.edges)}
-        self.nodes: list[list[Node]] = []
+        self.nodes: list[list[Op]] = []
         read: list[set[int]] = []
         for chunk in everywhere:
-            own = {id(node): node for node in program.nodes if placed.get(id(node)) == chunk}
+            own = {id(node): node for node in program.graph.ops if placed.get(id(node)) == chunk}
             read.append(self._complete(chunk, own))
-            self.nodes.append([node for node in program.nodes if id(node) in own])
+            self.nodes.append([node for node in program.graph.ops if id(node) in own])
         if deliveries is None:
             readers = {v: tuple(c for c in everywhere if v in read[c]) for v in inputs}
             deliveries = {inputs[value]: chunks or (0,) for value, chunks in readers.items()}
@@ -62,7 +62,7 @@ class ChunkAssignment:
                 self._sent.setdefault((CALLER, chunk), set()).add(value)
         self.sent = {edge: sorted(self._sent[edge]) for edge in sorted(self._sent)}
 
-    def _complete(self, chunk: int, own: dict[int, Node]) -> set[int]:
+    def _complete(self, chunk: int, own: dict[int, Op]) -> set[int]:
         """Add to a chunk's nodes those that it repeats, and send it the rest of what it needs."""
         program = self.program
         pending = [value for node in own.values() for value in node.ins]
@@ -74,7 +74,7 @@ class ChunkAssignment:
         needed = set()
         while pending:
             value = pending.pop()
-            if value in needed or value in program.constants:
+            if value in needed or value in program.graph.constants:
                 continue
             needed.add(value)
             if value in self._at:
@@ -84,7 +84,7 @@ class ChunkAssignment:
             own[id(node)] = node
             pending += node.ins
             # A custom gradient need not be linear, so it must see the sum of its readers'.
-            if node.eqn is not None and cost.is_opaque(node.eqn):
+            if cost.is_opaque(node.eqn):
                 self._at.update(dict.fromkeys(node.outs, (chunk,)))
         return needed
 

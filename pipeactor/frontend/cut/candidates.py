@@ -16,24 +16,25 @@ from pipeactor.core import trees
 from pipeactor.frontend.boundary import has_boundary, is_boundary
 from pipeactor.frontend.cut import search
 from pipeactor.frontend.cut.flow import Flow
-from pipeactor.frontend.cut.split_trace import Node
+from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.tracing import Role
+from pipeactor.ir.graph import Op
 
 _TIED_SHARE = 1 / 4
 """A tied leaf travels twice in a step, where a value travels with each of some 8 microbatches."""
 _MOST_PLACES = 1024
 
 
-def marked(order: Sequence[Node]) -> set[int]:
+def marked(program: SplitTrace, order: Sequence[Op]) -> set[int]:
     """The positions at a `boundary`, and after each range of a loop that has one in its body."""
-    marks = [node.eqn is not None and is_boundary(node.eqn) for node in order]
+    marks = [is_boundary(node.eqn) for node in order]
     looped: dict[int, bool] = {}
     found = set()
     for i, node in enumerate(order):
-        if node.range is not None and node.eqn is not None:
-            if node.range.scan not in looped:
-                looped[node.range.scan] = has_boundary(node.eqn)
-            if looped[node.range.scan]:
+        if (part := program.range_of(node)) is not None:
+            if part.scan not in looped:
+                looped[part.scan] = has_boundary(node.eqn)
+            if looped[part.scan]:
                 found.add(i + 1)
         elif marks[i]:
             found.add(i + 1)
@@ -67,16 +68,18 @@ class Candidates:
                     self._readers[value].append(i)
         changes = np.zeros(len(trunk) + 2)
         for value, readers in self._readers.items():
-            changes[readers[0] + 1] += (nbytes := trees.nbytes(program.avals[value]))
+            changes[readers[0] + 1] += (nbytes := trees.nbytes(program.graph.avals[value]))
             changes[readers[-1] + 1] -= nbytes
         self._tied = _TIED_SHARE * changes.cumsum()[:-1]
-        self.has_boundaries = any(has_boundary(op.eqn) for op in program.trace.ops)
-        found = sorted(marked(trunk)) if self.has_boundaries else self._between_main_nodes()
+        self.has_boundaries = any(has_boundary(op.eqn) for op in program.trace.graph.ops)
+        found = (
+            sorted(marked(program, trunk)) if self.has_boundaries else self._between_main_nodes()
+        )
         self.positions = [position for position in found if self.sent[position] < math.inf]
 
     def keep_the_end_whole(self) -> None:
         """Allow no cut after the last layer, which is the last node that reads several weights."""
-        flow, avals = self.flow, self.flow.program.avals
+        flow, avals = self.flow, self.flow.program.graph.avals
         large = {value for value in flow.weights if math.prod(avals[value].shape) > 1}
         last = max(
             (i for i, node in enumerate(flow.trunk) if large & {*node.ins}), default=math.inf
@@ -107,7 +110,7 @@ class Candidates:
     def _between_main_nodes(self) -> list[int]:
         """The cheapest position between each two. The latest wins, so a bias stays by its layer."""
         trunk, price = self.flow.trunk, self.sent + self._tied
-        tests = (self.flow.is_main, self.flow.reads_weights, lambda node: node.flops > 0)
+        tests = (self.flow.is_main, self.flow.reads_weights, self.flow.program.flops_of)
         options = ([i for i, node in enumerate(trunk) if test(node)] for test in tests)
         main: list[int] = next(filter(None, options), [])
         return [b - int(price[b:a:-1].argmin()) for a, b in itertools.pairwise(main)]
@@ -136,5 +139,5 @@ class Candidates:
             gaps = sorted({gap_of[i] for i in self._readers.get(value, [0])})
             # A leaf counts for a chunk at the first of its gaps that reads it.
             for previous, gap in itertools.pairwise([-1, *gaps]):
-                added[previous + 1 : gap + 1, gap + 1] += trees.nbytes(program.avals[value])
+                added[previous + 1 : gap + 1, gap + 1] += trees.nbytes(program.graph.avals[value])
         return added.cumsum(axis=1)

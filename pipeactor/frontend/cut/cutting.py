@@ -41,7 +41,7 @@ class CutSurvey(NamedTuple):
 
 def survey(trace: ModelTrace, chunks: int, train: bool) -> CutSurvey:
     scans = Scans(trace)
-    total = sum(cost.flops(op.eqn) for op in trace.ops) if scans.ops else 0
+    total = sum(cost.flops(op.eqn) for op in trace.graph.ops) if scans.ops else 0
     finest, needed = {}, {}
     for number, op in enumerate(scans.ops):
         length = op.eqn.params["length"]
@@ -147,7 +147,7 @@ def _merge(
 
 def _splits(flow: Flow, fine: Mapping[int, Bounds], chunk_of: Sequence[int]) -> dict[int, Bounds]:
     """Of the bounds in `fine`, those between two chunks."""
-    chunks = {node.range: chunk_of[i] for i, node in enumerate(flow.trunk) if node.range}
+    chunks = {flow.program.range_of(node): chunk_of[i] for i, node in enumerate(flow.trunk)}
     found = {}
     for scan, bounds in fine.items():
         own = {start: chunks.get(Range(scan, start)) for start in bounds[:-1]}
@@ -165,6 +165,7 @@ def _readers(
     for i, node in enumerate(flow.trunk):
         for value in flow.origins(node.ins):
             if value in sources and sources[value] in tied:
-                reader = (node.range.scan, chunk_of[i]) if node.range else i
+                part = flow.program.range_of(node)
+                reader = (part.scan, chunk_of[i]) if part else i
                 readers[tied[sources[value]]][reader] = chunk_of[i]
     return {source: tuple(chunks.values()) for source, chunks in readers.items()}

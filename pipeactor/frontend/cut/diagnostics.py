@@ -49,10 +49,9 @@ def _reasons(candidates: Candidates, parts: int) -> list[str]:
             "that depends on the weights and the input, has work after it, and is outside any "
             "cond, while_loop or custom gradient"
         )
-    whole = [node for node in flow.trunk if node.eqn and cost.is_opaque(node.eqn)]
-    if whole := [node for node in whole if node.range is None]:
-        node = max(whole, key=lambda node: node.flops)
-        assert node.eqn is not None
+    whole = [node for node in flow.trunk if cost.is_opaque(node.eqn)]
+    if whole := [node for node in whole if program.range_of(node) is None]:
+        node = max(whole, key=program.flops_of)
         name, line = name_of(node.eqn), source_info_util.summarize(node.eqn.source_info)
         advice = ", unlike a scan or a Python loop" if name == "while" else ""
         reasons.append(f"the {_NAMES.get(name, name)} at {line} cannot be cut{advice}")
@@ -63,6 +62,6 @@ def _reasons(candidates: Candidates, parts: int) -> list[str]:
             f"everything between the reading of state{leaf.path} and its new value must be on "
             "one stage"
         )
-    if any(isinstance(aval, jax.ref.AbstractRef) for aval in program.avals):
+    if any(isinstance(aval, jax.ref.AbstractRef) for aval in program.graph.avals):
         reasons.append("all uses of a jax.new_ref must be on one stage")
     return reasons

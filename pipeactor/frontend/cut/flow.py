@@ -19,9 +19,10 @@ import numpy as np
 from pipeactor.core import trees
 from pipeactor.core.signature import is_inexact
 from pipeactor.frontend.cut import order
-from pipeactor.frontend.cut.split_trace import Node, SplitTrace
+from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.tracing import Role
 from pipeactor.ir import cost
+from pipeactor.ir.graph import Op
 
 LARGE_BYTES = 4 << 20
 """From this size on, any leaf is a weight. A smaller frozen one may be a mask or a table."""
@@ -52,8 +53,8 @@ class Flow:
 
     def __init__(self, program: SplitTrace, data: DataRule) -> None:
         self.program, self.data = program, data
-        self.trunk: list[Node] = []
-        self.summaries: list[Node] = []
+        self.trunk: list[Op] = []
+        self.summaries: list[Op] = []
         self.weights: set[int] = set()
         self.active: set[int] = set()
         self._origins: dict[int, frozenset[int]] = {}
@@ -63,11 +64,14 @@ class Flow:
         """For a value that depends on data alone: the work on the way, and the largest size."""
         for value in program.sources:
             self._add_source(value)
-        for node in program.nodes:
+        for node in program.graph.ops:
             self._add_node(node)
         held = {v for v, s in program.sources.items() if s.role in (Role.PARAM, Role.CLOSED)}
         reads = [self.origins(node.ins) & held for node in self.trunk]
-        self.trunk = order.with_early_writes(order.by_weights(self.trunk, reads), program.results)
+        self.trunk = order.with_early_writes(
+            order.by_weights(self.trunk, reads, list(map(program.flops_of, self.trunk))),
+            program.results,
+        )
 
     def origins(self, values: Iterable[int]) -> frozenset[int]:
         """What a chunk must have to compute `values`: sources, summaries and trunk values."""
@@ -78,7 +82,7 @@ class Flow:
         return found
 
     def _add_source(self, value: int) -> None:
-        (role, part), aval = self.program.sources[value], self.program.avals[value]
+        (role, part), aval = self.program.sources[value], self.program.graph.avals[value]
         if role is not Role.KEY:  # every chunk has that
             self._origins[value] = frozenset([value])
         if role in (Role.PARAM, Role.CLOSED):
@@ -90,18 +94,18 @@ class Flow:
         elif self.data > DataRule.ARRAYS or (role is Role.INPUT and aval.ndim):
             self._of_data[value] = 0, cost.size(aval)
 
-    def _add_node(self, node: Node) -> None:
+    def _add_node(self, node: Op) -> None:
         origins = self.origins(node.ins)
         of_weights = not self.weights.isdisjoint(node.ins)
         paths = [self._of_data[value] for value in node.ins if value in self._of_data]
         if paths:
             sizes = [size for _, size in paths] + [self._size(value) for value in node.outs]
-            paths = [(max(paths)[0] + node.flops, max(sizes))]
+            paths = [(max(paths)[0] + self.program.flops_of(node), max(sizes))]
         if not self.active.isdisjoint(node.ins):
             self.active.update(node.outs)
         if (
             not self._of_trunk.isdisjoint(node.ins)
-            or node.has_effects
+            or node.eqn.effects
             or (paths and (of_weights or _is_costly(node, *paths[0])))
             or (self.data is DataRule.ALL and (origins or paths))
         ):
@@ -118,37 +122,41 @@ class Flow:
         self._origins.update({value: frozenset([value]) for value in node.outs})
 
     def _size(self, value: int) -> int:
-        return cost.size(self.program.avals[value])
+        return cost.size(self.program.graph.avals[value])
 
-    def _is_summary(self, node: Node, origins: frozenset[int]) -> bool:
+    def _is_summary(self, node: Op, origins: frozenset[int]) -> bool:
         if not origins or any(self._size(value) != 1 for value in node.outs):
             return False
         sources = self.program.sources
         if any(sources[v].role in (Role.STATE, Role.INPUT) for v in origins if v in sources):
             return False
-        reduces = node.flops > 0 and any(self._size(value) > 1 for value in node.ins)
+        reduces = self.program.flops_of(node) > 0 and any(
+            self._size(value) > 1 for value in node.ins
+        )
         return reduces or not self._of_summaries.isdisjoint(origins)
 
-    def is_main(self, node: Node) -> bool:
+    def is_main(self, node: Op) -> bool:
         """Whether a node of the trunk is enough to make a chunk of: a layer, and not its bias."""
-        if node.eqn is None or not node.outs:
+        if not node.outs:
             return False
         if cost.is_product(node.eqn) or cost.is_opaque(node.eqn):
             return True
         return node.eqn.primitive.name not in ("add", "sub") and self.reads_weights(node)
 
-    def reads_weights(self, node: Node) -> bool:
+    def reads_weights(self, node: Op) -> bool:
         return not self.weights.isdisjoint(node.ins)
 
-    def effort(self, node: Node, train: bool) -> float:
+    def effort(self, node: Op, train: bool) -> float:
         """Its FLOPs. In training, a third of them if it has no backward pass."""
-        return node.flops / 3 if train and self.active.isdisjoint(node.ins) else node.flops
+        return self.program.flops_of(node) / (
+            3 if train and self.active.isdisjoint(node.ins) else 1
+        )
 
-    def reads(self, nodes: Sequence[Node]) -> list[frozenset[int]]:
+    def reads(self, nodes: Sequence[Op]) -> list[frozenset[int]]:
         """The origins of each node's operands, and at the end those of the model's results."""
         return [*(self.origins(node.ins) for node in nodes), self.origins(self.program.results)]
 
-    def crossing(self, nodes: Sequence[Node]) -> np.ndarray:
+    def crossing(self, nodes: Sequence[Op]) -> np.ndarray:
         """The bytes that a cut before each node, or at the end, would send. Infinite for a ref."""
         sources = self.program.sources
         spans = {value: [i, i] for i, node in enumerate(nodes) for value in node.outs}
@@ -158,7 +166,7 @@ class Flow:
                     spans.setdefault(value, [i, i])[1] = i
         changes = np.zeros((2, len(nodes) + 2))
         for value, (first, last) in spans.items():
-            aval = self.program.avals[value]
+            aval = self.program.graph.avals[value]
             change = trees.nbytes(aval), not _can_be_sent(aval)
             changes[:, first + 1] += change
             changes[:, last + 1] -= change
@@ -169,20 +177,16 @@ class Flow:
 def flow_of(program: SplitTrace) -> Flow:
     """The flow with the narrowest kind of data under which the trunk is the bulk of the model."""
     narrow = Flow(program, DataRule.ARRAYS)
-    if 2 * _flops(narrow.trunk) > _flops(program.nodes):
+    if 2 * program.flops(narrow.trunk) > program.flops(program.graph.ops):
         return narrow
     wide = Flow(program, DataRule.VARYING)
-    if _flops(wide.trunk) > 2 * _flops(narrow.trunk):
+    if program.flops(wide.trunk) > 2 * program.flops(narrow.trunk):
         return wide
-    return narrow if _flops(narrow.trunk) else Flow(program, DataRule.ALL)
+    return narrow if program.flops(narrow.trunk) else Flow(program, DataRule.ALL)
 
 
-def _flops(nodes: Iterable[Node]) -> float:
-    return sum(node.flops for node in nodes)
-
-
-def _is_costly(node: Node, flops: float, size: int) -> bool:
-    if node.eqn is not None and (cost.is_product(node.eqn) or cost.is_opaque(node.eqn)):
+def _is_costly(node: Op, flops: float, size: int) -> bool:
+    if cost.is_product(node.eqn) or cost.is_opaque(node.eqn):
         return True
     return flops > _FLOPS_WORTH_SENDING * size
 

@@ -14,9 +14,11 @@ from pipeactor.frontend.cut import candidates
 from pipeactor.frontend.cut.cut import Cut
 from pipeactor.frontend.cut.flow import Flow
 from pipeactor.frontend.cut.scans import Scans, scanned
-from pipeactor.frontend.cut.split_trace import Node, SplitTrace
+from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.tracing import ModelTrace, Role
-from pipeactor.ir.slicing import Slicing, propagate
+from pipeactor.ir.graph import Op
+from pipeactor.ir.regions import Slicing
+from pipeactor.ir.slicing import propagate
 
 _LEEWAY = 0.05
 """How far a cut may move from the example's to send less, as a share of a chunk's work."""
@@ -30,7 +32,7 @@ def program_of(cut: Cut, trace: ModelTrace) -> SplitTrace:
         parts = layout.parts_of(part.leaf) if layout else []
         if parts and (axis := parts[0].axis) is not None:
             sliced[value] = Slicing(axis, (0, *(each.stop for each in parts)))
-    scans, slicings, splits = Scans(trace), propagate(trace, sliced), {}
+    scans, slicings, splits = Scans(trace), propagate(trace.graph, sliced), {}
     for number, op in enumerate(scans.ops):
         length = op.eqn.params["length"]
         operands = [slicings[value] for value in scanned(op) if value in slicings]
@@ -89,7 +91,7 @@ def _limits(
     for node in flow.trunk:
         lows = [earliest[value] for value in flow.origins(node.ins)]
         low = max([0, *lows, *(low for low, _ in wishes[id(node)])])
-        if node.has_effects:
+        if node.eqn.effects:
             low = last_effect = max(low, last_effect)
         highs = [high for _, high in wishes[id(node)]]
         highs += [chunk for value in node.outs for chunk in written.get(value, ())]
@@ -99,7 +101,7 @@ def _limits(
 
 
 def _windows(
-    order: Sequence[Node], limits: Mapping[int, tuple[int, int]], chunks: int
+    order: Sequence[Op], limits: Mapping[int, tuple[int, int]], chunks: int
 ) -> list[tuple[int, int]]:
     """For the cut after each chunk, the first and the last position that suit every node."""
     lows, highs = np.array([limits[id(node)] for node in order], int).reshape(-1, 2).T
@@ -113,9 +115,9 @@ def _windows(
 
 
 def _positions(
-    cut: Cut, flow: Flow, order: Sequence[Node], windows: Sequence[tuple[int, int]]
+    cut: Cut, flow: Flow, order: Sequence[Op], windows: Sequence[tuple[int, int]]
 ) -> list[int]:
-    sent, marked = flow.crossing(order), candidates.marked(order)
+    sent, marked = flow.crossing(order), candidates.marked(flow.program, order)
     efforts = (flow.effort(node, cut.hints.train) for node in order)
     done = np.array(list(itertools.accumulate(efforts, initial=0.0)))
     done /= done[-1] or 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +13,11 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.frontend.tracing import ModelTrace, Role
 from pipeactor.ir import slicing
-from pipeactor.ir.graph import Op, bind
-from pipeactor.ir.slicing import AxisRange, Region, Slicing, scan_counts
+from pipeactor.ir.builder import GraphBuilder, rewrite
+from pipeactor.ir.graph import Graph, Op
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import scan_counts
+from pipeactor.ir.regions import AxisRange, Region, Slicing
 
 Bounds = tuple[int, ...]
 
@@ -30,23 +33,23 @@ class Scans:
     """The loops of a trace that can be cut between their iterations, in order."""
 
     def __init__(self, trace: ModelTrace) -> None:
-        self._trace = trace
+        self.trace = trace
 
         def following(*roles: Role) -> set[int]:
-            return trace.dependents(v for v, s in trace.sources.items() if s.role in roles)
+            return trace.graph.dependents(v for v, s in trace.sources.items() if s.role in roles)
 
         inputs = [v for v, s in trace.sources.items() if s.role is Role.INPUT]
-        data = [value for value in inputs if trace.avals[value].ndim]
-        self._data = trace.dependents([*data, *trace.effect_results()])
+        data = [value for value in inputs if trace.graph.avals[value].ndim]
+        self._data = trace.graph.dependents([*data, *trace.graph.effect_results()])
         self._weights = following(Role.PARAM, Role.CLOSED, Role.STATE) - self._data
         varying = following(Role.INPUT, Role.KEY, Role.STATE)
         self.ops = [
             op
-            for op in trace.ops
+            for op in trace.graph.ops
             if op.eqn.primitive.name == "scan"
             and op.eqn.params["length"] > 1
             and not varying.isdisjoint(op.ins)
-            and all(isinstance(trace.avals[value], jax.core.ShapedArray) for value in op.ins)
+            and all(isinstance(trace.graph.avals[value], jax.core.ShapedArray) for value in op.ins)
         ]
 
     def stacked(self, op: Op) -> list[int]:
@@ -68,16 +71,16 @@ class Scans:
         by_row = {
             value: found
             for value, found in self._origins(self._rows()).items()
-            if len(found.spans) == self._trace.avals[value].shape[found.axis]
+            if len(found.spans) == self.trace.graph.avals[value].shape[found.axis]
         }
         return by_row | by_scan, set(by_scan)
 
     def _rows(self) -> Iterable[Region]:
-        for op in self._trace.ops:
+        for op in self.trace.graph.ops:
             name, params = op.eqn.primitive.name, op.eqn.params
             if name not in ("slice", "unstack") or op.ins[0] not in self._weights:
                 continue
-            shape = self._trace.avals[op.ins[0]].shape
+            shape = self.trace.graph.avals[op.ins[0]].shape
             if name == "unstack":
                 rows = Slicing(params["axis"], tuple(range(shape[params["axis"]] + 1))).spans
             else:
@@ -88,10 +91,11 @@ class Scans:
 
     def _origins(self, wanted: Iterable[Region]) -> dict[int, Slicing]:
         """The slicing of each leaf of which these regions need only spans."""
-        trace = self._trace
-        ops = [op for op in trace.ops if not op.eqn.effects and self._data.isdisjoint(op.outs)]
-        graph = copy.copy(trace)
-        graph.ops = ops
+        trace = self.trace
+        ops = [
+            op for op in trace.graph.ops if not op.eqn.effects and self._data.isdisjoint(op.outs)
+        ]
+        graph = dataclasses.replace(trace.graph, ops=ops)
         spans = defaultdict(list)
         for value, span in slicing.plan(graph, list(wanted)).inputs:
             if span and value in self._weights and not self._is_sharded(value, span.axis):
@@ -99,49 +103,42 @@ class Scans:
         found = {}
         for value, (first, *others) in spans.items():
             edges = {edge for span in (first, *others) for edge in span[1:]}
-            bounds = tuple(sorted({0, *edges, trace.avals[value].shape[first.axis]}))
+            bounds = tuple(sorted({0, *edges, trace.graph.avals[value].shape[first.axis]}))
             if len(bounds) > 2 and all(span.axis == first.axis for span in others):
                 found[value] = Slicing(first.axis, bounds)
         return found
 
     def _is_sharded(self, value: int, axis: int) -> bool:
-        role, part = self._trace.sources[value]
-        spec = self._trace.model.layouts[role].leaves[part.leaf].spec
+        role, part = self.trace.sources[value]
+        spec = self.trace.model.layouts[role].leaves[part.leaf].spec
         return isinstance(spec, jax.P) and axis < len(spec) and spec[axis] is not None
 
     def split(
         self, splits: Mapping[int, Bounds]
-    ) -> tuple[ModelTrace, dict[int, Range], dict[int, Slicing]]:
-        """The trace with a loop for each range; the ranges by the ids of these operations; and the
+    ) -> tuple[Graph, dict[int, Range], dict[int, Slicing]]:
+        """The graph with a loop for each range; the ranges by the ids of these operations; and the
         slicing of each stacked operand that is computed, so that it never has to exist whole.
         """
-        old = self._trace
-        trace = copy.copy(old)
-        trace.avals, trace.constants = list(old.avals), dict(old.constants)
-        trace.ops, trace.remats = [], {}
         numbers = {id(self.ops[scan]): scan for scan in splits}
-        renamed: dict[int, int] = {}
+        whole = {*self.trace.sources, *(value for scan in splits for value in self.ops[scan].outs)}
         ranges: dict[int, Range] = {}
-        operands = {}
-        for original in old.ops:
-            op = original._replace(ins=tuple(renamed.get(value, value) for value in original.ins))
-            remats = old.remats[id(original)]
-            if (scan := numbers.get(id(original))) is None:
-                trace.ops.append(op)
-                trace.remats[id(op)] = remats
-                continue
+        operands: dict[int, Slicing] = {}
+
+        def replace(builder: GraphBuilder, op: Op, ins: tuple[int, ...]) -> list[int] | None:
+            if (scan := numbers.get(id(op))) is None:
+                return None
             spans = Slicing(0, splits[scan]).spans[:: -1 if op.eqn.params["reverse"] else 1]
-            first = len(trace.ops)
-            outs = trace.add(lambda *xs, e=op.eqn, s=spans: _in_ranges(e, s, xs), op.ins, remats)
-            renamed.update(zip(op.outs, outs, strict=True))
-            loops = [new for new in trace.ops[first:] if new.eqn.primitive.name == "scan"]
-            ranges |= {id(new): Range(scan, s.start) for new, s in zip(loops, spans, strict=True)}
-            for value in self.stacked(original):
-                if value not in old.sources and value not in renamed:
-                    operands[value] = Slicing(0, splits[scan])
-        trace.outputs = [renamed.get(value, value) for value in old.outputs]
-        trace.new_state = {i: renamed.get(value, value) for i, value in old.new_state.items()}
-        return trace, ranges, operands
+            first = len(builder.ops)
+            outs = builder.add_function(lambda *xs: _in_ranges(op.eqn, spans, xs), ins)
+            loops = [new for new in builder.ops[first:] if new.eqn.primitive.name == "scan"]
+            for loop, span in zip(loops, spans, strict=True):
+                ranges[id(loop)] = Range(scan, span.start)
+            for value in set(self.stacked(op)) - whole:
+                operands[ins[op.ins.index(value)]] = Slicing(0, splits[scan])
+            return outs
+
+        graph = self.trace.graph
+        return rewrite(graph, replace) if splits else graph, ranges, operands
 
 
 def scanned(op: Op) -> Sequence[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,9 +10,18 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.core.signature import is_inexact
 from pipeactor.ir import cost
-from pipeactor.ir.graph import REMAT, Op, bind, body_of, nested
-from pipeactor.ir.primitives import name_of, params_of
-from pipeactor.ir.remat import RematGraph
+from pipeactor.ir.builder import GraphBuilder
+from pipeactor.ir.graph import Op
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import (
+    CUSTOM_DERIVATIVES,
+    JIT,
+    REMAT,
+    body_of,
+    name_of,
+    nested,
+    params_of,
+)
 from pipeactor.ir.rows import calls, control, derivatives, draws, indexing, rules, sums
 from pipeactor.ir.rows.facts import (
     TERM,
@@ -26,12 +35,10 @@ from pipeactor.ir.rows.facts import (
     Views,
 )
 
-_INLINED = frozenset({"jit", "closed_call", "eval_jaxpr"})
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _WITH_BODIES = calls.RULES | control.RULES | derivatives.RULES
 
 
-class RowGraph(RematGraph):
+class RowGraph(GraphBuilder):
     """A jaxpr on a batch of that many `rows`, given what is known about its inputs.
 
     An operation keeps the rows apart only if a rule shows that. Nothing is computed.
@@ -54,16 +61,17 @@ class RowGraph(RematGraph):
         maximized: Sequence[int] = (),
         own_maxima: bool = False,
     ) -> None:
-        self.avals, self.constants, self.ops, self._inline = [], {}, [], _INLINED
-        self.rows, self.remats, self._own_maxima = rows, {}, own_maxima
-        self.inputs = [self._new_value(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        super().__init__(JIT, mark_remats=True)
+        self.rows, self._own_maxima = rows, own_maxima
+        self.inputs = self.inputs_of(jaxpr)
         self.facts = dict(zip(self.inputs, facts, strict=True))
         self.maximized = {self.inputs[position] for position in maximized}
         self.makers: dict[int, Op] = {}
         self.steps: dict[int, RowStep] = {}
         self.between: dict[int, Mixing] = {}
         self.terms: dict[int, Sequence[int]] = {}
-        self.outputs = self._add_body(jaxpr, self.inputs)
+        self.outputs = self.add_jaxpr(jaxpr, self.inputs)
+        self.graph = self.finish(self.inputs, self.outputs)
 
     def inner(
         self,
@@ -80,10 +88,6 @@ class RowGraph(RematGraph):
         maximized = [i for i, value in enumerate(ins) if value in self.maximized]
         return RowGraph(jaxpr, facts, rows or self.rows, maximized, own_maxima)
 
-    def add(self, fn: Callable[..., Sequence[Any]], ins: Sequence[int]) -> list[int]:
-        """Append the operations of `fn(*ins)`."""
-        return self._add_body(jax.make_jaxpr(fn)(*(self.avals[value] for value in ins)), ins)
-
     def first_mixing(self, values: Sequence[int]) -> Mixing | None:
         facts = sorted((self.facts[value] for value in values), key=lambda fact: not fact.is_late)
         return next((fact.mixing for fact in facts if fact.mixing), None)
@@ -94,22 +98,22 @@ class RowGraph(RematGraph):
         has_one = not hasattr(aval, "dtype") or is_inexact(aval)
         return has_one and name_of(op.eqn) != "stop_gradient"
 
-    def _new_constant(self, aval: Any, constant: Any) -> int:
-        value = super()._new_constant(aval, constant)
+    def new_constant(self, aval: Any, constant: Any) -> int:
+        value = super().new_constant(aval, constant)
         self.facts[value] = Fact(Origin.CONSTANT)
         return value
 
-    def _add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
+    def add_eqn(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> list[int]:
         name, facts = name_of(eqn), [self.facts[value] for value in ins]
-        is_plain = name in _CUSTOM and not any(fact.active for fact in facts)
+        is_plain = name in CUSTOM_DERIVATIVES and not any(fact.active for fact in facts)
         if is_plain or (name in REMAT and params_of(eqn)["differentiated"]):
-            return self._add_body(body_of(eqn), ins, eqn)
+            return self.add_jaxpr(body_of(eqn), ins, eqn)
         if name == "optimization_barrier" and len(ins) > 1:
-            return self.add(lambda *xs: list(map(jax.lax.optimization_barrier, xs)), ins)
+            return self.add_function(lambda *xs: list(map(jax.lax.optimization_barrier, xs)), ins)
         if name == "device_put" and len(ins) > 1:
-            return self.add(lambda *xs: [_put(eqn, i, x) for i, x in enumerate(xs)], ins)
+            return self.add_function(lambda *xs: [_put(eqn, i, x) for i, x in enumerate(xs)], ins)
         if name not in _WITH_BODIES or not _needs_a_look_inside(eqn, facts):
-            return super()._add_eqn(eqn, ins)
+            return super().add_eqn(eqn, ins)
         try:
             found = _WITH_BODIES[name](self, eqn, ins)
         except MixesError as error:
@@ -125,11 +129,11 @@ class RowGraph(RematGraph):
         return list(op.outs)
 
     def _add_unknown(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> Op:
-        op = super()._add_op(eqn, ins)
+        op = super().add_op(eqn, ins)
         self.makers.update(dict.fromkeys(op.outs, op))
         return op
 
-    def _add_op(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> Op:
+    def add_op(self, eqn: JaxprEqn, ins: tuple[int, ...]) -> Op:
         op, facts = self._add_unknown(eqn, ins), [self.facts[value] for value in ins]
         kinds = {fact.kind for fact in facts}
         top = max(kinds, default=Origin.CONSTANT)

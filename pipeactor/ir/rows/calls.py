@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from pipeactor.ir.graph import bind
+from pipeactor.ir.interpreter import bind
 from pipeactor.ir.rows.control import Nested, Rule, require_apart, result_of
 from pipeactor.ir.rows.facts import Axis, Fact, MixesError, Origin, RowSpan, View
 from pipeactor.ir.rows.microbatch import MicrobatchProgram

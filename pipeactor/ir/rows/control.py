@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from pipeactor.ir.graph import bind
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import scan_counts
 from pipeactor.ir.rows.facts import WHOLE, Axis, Fact, MixesError, Origin, RowSpan, View
 from pipeactor.ir.rows.microbatch import MicrobatchProgram
-from pipeactor.ir.slicing import scan_counts
 
 if TYPE_CHECKING:
     from pipeactor.ir.rows.analysis import RowGraph
@@ -99,7 +99,7 @@ def _scan(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list
         pairs = zip(start[fixed:first], carry, strict=True)
         stays_apart = not body.between and not any(a.axis and b.is_late for a, b in pairs)
         if stays_apart and 0 < eqn.params["length"] <= _LONGEST_UNROLLED:
-            return graph.add(lambda *operands: _unrolled(eqn, operands), ins)
+            return graph.add_function(lambda *operands: _unrolled(eqn, operands), ins)
         raise
     stacked = [result_of(body.facts[value]) for value in body.outputs[count:]]
     wanted = [(v, fact.view) for v, fact in zip(body.outputs, [*carry, *stacked], strict=True)]

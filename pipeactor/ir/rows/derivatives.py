@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from pipeactor.core.signature import is_inexact
-from pipeactor.ir.graph import bind
+from pipeactor.ir.interpreter import bind
 from pipeactor.ir.primitives import name_of
 from pipeactor.ir.rows.control import Nested, Rule, require_apart, result_of
 from pipeactor.ir.rows.facts import WHOLE, Fact, MixesError, Origin, RowSpan, View
@@ -251,7 +251,7 @@ def _detach(call: _Call, rule: _Gradient) -> list[int]:
         found = dict(zip(call.active, pullback(list(map(jnp.zeros_like, ys))), strict=True))
         return [*bind(call.eqn, *blind), *((found[i] * operands[i]).sum() for i in attached)]
 
-    made = graph.add(apart, call.ins)
+    made = graph.add_function(apart, call.ins)
     results = made[: len(rule.results)]
     graph.terms.update(dict.fromkeys(made[len(results) :], results))
     return results
@@ -264,7 +264,9 @@ def _high_primitive(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nes
     if eqn.effects or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
         raise MixesError
     if not (call.active and call.inexact):
-        return graph.add(lambda *operands: primitive.to_lojax(*operands, **eqn.params), ins)
+        return graph.add_function(
+            lambda *operands: primitive.to_lojax(*operands, **eqn.params), ins
+        )
     try:
         return _custom_vjp(graph, eqn, ins)
     except NotImplementedError:  # it has no derivative, which the loss may not need

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from jax.extend.random import threefry2x32_p
 
+from pipeactor.ir import threefry
 from pipeactor.ir.graph import Op
 from pipeactor.ir.primitives import name_of
 from pipeactor.ir.rows import rules
 from pipeactor.ir.rows.facts import WHOLE, Axis, Fact, Origin, RowSpan, RowStep, Views
-from pipeactor.ir.slicing import random
 
 DRAWS = ("random_bits", "random_split")
 
@@ -39,7 +39,7 @@ def step(op: Op, kind: Origin, axis: Axis) -> RowStep | None:
     if kind is Origin.RANDOM:
         return rules.step(op, Views((WHOLE,), (axis,)))
     is_small = result.size < 2**32 and result.dtype.itemsize <= 4
-    if name != "random_bits" or key.ndim or not is_small or not random.is_counted(op.eqn):
+    if name != "random_bits" or key.ndim or not is_small or not threefry.is_counted(op.eqn):
         return None
 
     def run(span: RowSpan, key: jax.Array) -> list[jax.Array]:

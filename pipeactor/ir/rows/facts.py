@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.core import user_code
 from pipeactor.ir.graph import Op
+from pipeactor.ir.interpreter import Remat
 from pipeactor.ir.primitives import name_of
 
 
@@ -161,6 +162,18 @@ class RowStep(NamedTuple):
     gives: Sequence[View]
     run: Callable[..., Sequence[Any]]
     positional: bool = False
+
+    @property
+    def ins(self) -> list[int]:
+        return [value for value, _ in self.needs]
+
+    @property
+    def outs(self) -> tuple[int, ...]:
+        return self.op.outs
+
+    @property
+    def remats(self) -> tuple[Remat, ...]:
+        return self.op.remats
 
 
 class MixesError(Exception):

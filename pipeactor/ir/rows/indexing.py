@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.ir.graph import Op, bind
+from pipeactor.ir.graph import Op
+from pipeactor.ir.interpreter import bind
 from pipeactor.ir.primitives import name_of
 from pipeactor.ir.rows import constants
 from pipeactor.ir.rows.facts import Axis, Origin, RowSpan, RowStep

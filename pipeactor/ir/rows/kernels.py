@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from pipeactor.ir.graph import nested
+from pipeactor.ir.primitives import nested
 from pipeactor.ir.rows.facts import TERM, WHOLE, Axis, RowSpan, View, Views
 
 Shapes = Sequence[tuple[int, ...]]

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
-
-from pipeactor.ir import remat
 from pipeactor.ir.graph import Op
+from pipeactor.ir.interpreter import evaluate, typed
 from pipeactor.ir.rows import draws, rules
 from pipeactor.ir.rows.facts import TERM, WHOLE, Axis, Origin, RowSpan, RowStep, View, Views
 
 if TYPE_CHECKING:
     from pipeactor.ir.rows.analysis import RowGraph
-
-
-class _Node(NamedTuple):
-    run: Callable[..., Sequence[Any]]
-    ins: tuple[int, ...]
-    outs: tuple[int, ...]
-    remats: tuple[remat.Remat, ...]
 
 
 class MicrobatchProgram:
@@ -104,32 +93,20 @@ class MicrobatchProgram:
     def __call__(self, span: RowSpan, *given: Any, effects: bool = True) -> list[Any]:
         arrays = dict(self._graph.constants)
         arrays.update(zip((value for value, _ in self.needs), given, strict=True))
-        nodes = [
-            _Node(
-                functools.partial(self._run, step, span),
-                tuple(value for value, _ in step.needs),
-                step.op.outs,
-                self._graph.remats[id(step.op)],
-            )
-            for step in self.steps
-            if effects or step.op.outs
-        ]
-        remat.evaluate(nodes, arrays, {value for value, _ in self._wanted})
-        return [self._as(span, v, view, self._typed(v, arrays[v])) for v, view in self._wanted]
+        steps = [step for step in self.steps if effects or step.op.outs]
 
-    def _run(self, step: RowStep, span: RowSpan, *arrays: Any) -> Sequence[Any]:
-        pairs = zip(step.needs, arrays, strict=True)
-        return step.run(span, *(self._as(span, *need, array) for need, array in pairs))
+        def apply(step: RowStep, operands: list[Any]) -> Sequence[Any]:
+            pairs = zip(step.needs, operands, strict=True)
+            return step.run(span, *(self._as(span, *need, array) for need, array in pairs))
+
+        results = evaluate(steps, apply, arrays, [value for value, _ in self._wanted])
+        return [
+            self._as(span, value, view, typed(array, self._graph.avals[value]))
+            for (value, view), array in zip(self._wanted, results, strict=True)
+        ]
 
     def _as(self, span: RowSpan, value: int, view: View, array: Any) -> Any:
         if view == self._views[value]:
             return array
         assert self._views[value] is WHOLE
-        return span.view_of(self._typed(value, array), view)
-
-    def _typed(self, value: int, array: Any) -> Any:
-        """A constant of the trace may be a Python number, which has lost its dtype."""
-        aval = self._graph.avals[value]
-        if isinstance(array, jax.Array) or aval.dtype == jax.dtypes.float0:
-            return array
-        return jnp.asarray(array, None if aval.weak_type else aval.dtype)
+        return span.view_of(typed(array, self._graph.avals[value]), view)

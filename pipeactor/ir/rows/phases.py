@@ -89,7 +89,7 @@ class Phases:
         edges = list(zip(outputs, needs, strict=True))
         losses = [*([] if loss is None else [loss]), *graph.terms]
         losses += [values[i] for values, own in edges for i in own.differentiated]
-        ops = graph.ops_for(losses, effects=True)  # a value may reach the loss through a ref
+        ops = graph.graph.ops_for(losses, effects=True)  # a value may reach the loss through a ref
         self.differentiated = {*losses, *(value for op in ops for value in op.ins)}
         ends = [values[i] for values, own in edges for i in own.pulled]
         self.pulled = _pulled(graph, ends if loss is None else [loss, *ends])
@@ -115,7 +115,7 @@ class Phases:
         self.program = MicrobatchProgram(graph, wanted, resident, True, self._own_steps)
         keys = [value for value in graph.inputs if graph.facts[value].kind is Origin.RANDOM]
         self.reads_key_late = any(graph.facts[value].kind is Origin.RANDOM for value in late_reads)
-        self.reads_key_late |= not graph.dependents(keys).isdisjoint(self.program.sliced)
+        self.reads_key_late |= not graph.graph.dependents(keys).isdisjoint(self.program.sliced)
         views = {value: view for value, view in self.program.needs if value not in resident}
         self.hoisted = [v for v, view in views.items() if view is WHOLE and self._is_data(v)]
         self.received = [
@@ -127,7 +127,7 @@ class Phases:
         early_writes = [[values[i] for i in own.early] for values, own in edges]
         kept = list(dict.fromkeys([*self.hoisted, *for_late]))
         wanted_early = [*kept, *(value for own in early_writes for value in own)]
-        early_ops = graph.ops_for(wanted_early)
+        early_ops = graph.graph.ops_for(wanted_early)
         read = {*wanted_early, *(value for op in early_ops for value in op.ins)}
         self.early = self._phase(inputs, read, [], early_writes, kept, early_ops)
         given = [*(each.value for each in self.collected), *for_late]
@@ -156,7 +156,9 @@ class Phases:
     def slices_activations(self) -> bool:
         """Whether each microbatch applies weights to all the rows, and then takes its own."""
         graph = self.graph
-        of_data = graph.dependents(value for value in graph.inputs if value not in self.resident)
+        of_data = graph.graph.dependents(
+            value for value in graph.inputs if value not in self.resident
+        )
         return any(
             graph.facts[v].kind is Origin.WEIGHTS and v in of_data for v in self.program.sliced
         )
@@ -224,7 +226,9 @@ class Phases:
         ins = [*self.resident, *(value for own in reads for value in own), *given]
         outs = [*(value for own in writes for value in own), *local]
         computes = bool(ops) or not {*ins[len(self.resident) :]}.issuperset(outs)
-        return Phase(reads, given, writes, local, self.graph.program(ops, ins, outs), computes)
+        return Phase(
+            reads, given, writes, local, self.graph.graph.program(ops, ins, outs), computes
+        )
 
 
 def _pulled(graph: RowGraph, ends: Sequence[int]) -> set[int]:

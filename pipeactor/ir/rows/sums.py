@@ -7,25 +7,13 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 
 from pipeactor.ir.graph import Op
-from pipeactor.ir.primitives import name_of
+from pipeactor.ir.primitives import name_of, traits_of
 from pipeactor.ir.rows import constants, rules
 from pipeactor.ir.rows.facts import TERM, WHOLE, Origin, RowStep, Views
 
 if TYPE_CHECKING:
     from pipeactor.ir.rows.analysis import RowGraph
 
-_ALL = slice(None)
-_LINEAR_IN = {
-    **dict.fromkeys(("add", "add_any", "sub", "neg", "concatenate", "stack", "pad"), _ALL),
-    **dict.fromkeys(("reduce_sum", "cumsum", "broadcast_in_dim", "reshape", "squeeze"), _ALL),
-    **dict.fromkeys(("transpose", "rev", "slice", "split", "unstack", "tile", "copy"), _ALL),
-    **dict.fromkeys(("name", "stop_gradient", "convert_element_type", "stage", "pvary"), _ALL),
-    **dict.fromkeys(("sharding_constraint", "psum", "psum_invariant"), _ALL),
-    **dict.fromkeys(("div", "dynamic_slice"), slice(1)),
-    "dynamic_update_slice": slice(2),
-    "select_n": slice(1, None),
-}
-"""The operands in which, taken together, an operation is linear."""
 _BILINEAR = ("mul", "dot_general")
 
 
@@ -33,7 +21,7 @@ def linear_step(graph: RowGraph, op: Op) -> RowStep | None:
     """If the operation gives the same on each microbatch's terms, summed, as on the sums."""
     name, places = name_of(op.eqn), range(len(op.ins))
     sums = [i for i in places if graph.facts[op.ins[i]].kind is Origin.SUM]
-    linear = sums[:1] if name in _BILINEAR else places[_LINEAR_IN.get(name, slice(0))]
+    linear = sums[:1] if name in _BILINEAR else places[traits_of(op.eqn).linear_in]
     if not set(sums) <= set(linear):
         return None
     before, after = (graph.avals[value].dtype for value in (op.ins[sums[0]], op.outs[0]))

@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 
-from pipeactor.ir.graph import Op, bind
-from pipeactor.ir.slicing.regions import AxisRange, Region, SliceStep
+from pipeactor.ir.graph import Op
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.regions import AxisRange, Region
+from pipeactor.ir.slicing.steps import SliceStep
 
 
 def cuts(op: Op, axis: int) -> list[AxisRange] | None:

@@ -12,9 +12,9 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from pipeactor.ir.graph import Graph
-from pipeactor.ir.slicing.bodies import scan_counts
-from pipeactor.ir.slicing.evaluation import evaluator
-from pipeactor.ir.slicing.regions import AxisRange, Region, SliceSteps
+from pipeactor.ir.primitives import scan_counts
+from pipeactor.ir.regions import AxisRange, Region
+from pipeactor.ir.slicing.steps import SliceSteps
 
 Plan = Callable[[Graph, Sequence[Region]], SliceSteps]
 
@@ -47,9 +47,12 @@ def excerpt(eqn: JaxprEqn, bodies: Sequence[Graph], wanted: list[Region], plan: 
 def _of_body(body: Graph, wanted: Sequence[Region], plan: Plan) -> Excerpt:
     results = [Region(body.outputs[position], span) for position, span in wanted]
     steps = plan(body, results)
-    evaluate = evaluator(body, steps, results)
     needs = [Region(body.inputs.index(value), span) for value, span in steps.inputs]
-    return Excerpt(needs, lambda *arrays: evaluate(dict(zip(steps.inputs, arrays, strict=True))))
+
+    def run(*arrays: Any) -> list[Any]:
+        return steps.evaluate(body, dict(zip(steps.inputs, arrays, strict=True)), results)
+
+    return Excerpt(needs, run)
 
 
 def _scan(eqn: JaxprEqn, body: Graph, wanted: list[Region], plan: Plan) -> Excerpt:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pipeactor.ir.graph import Graph, Op, bind
+from pipeactor.ir.builder import bodies
+from pipeactor.ir.dimensions import Dimension, run_on
+from pipeactor.ir.graph import Graph, Op
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.regions import AxisRange, Region, Slicing
 from pipeactor.ir.slicing import concatenation, control
-from pipeactor.ir.slicing.bodies import WITH_BODIES, bodies
-from pipeactor.ir.slicing.dimensions import Dimension, dimensions, run_on
-from pipeactor.ir.slicing.propagation import shared_dimension
-from pipeactor.ir.slicing.regions import AxisRange, Region, SliceStep, SliceSteps, Slicing
+from pipeactor.ir.slicing.propagation import WITH_BODIES, shared_dimension, sliceable_dimensions
+from pipeactor.ir.slicing.steps import SliceStep, SliceSteps
 
 
 class Gather(NamedTuple):
@@ -76,7 +78,7 @@ class Planner:
 
     def _add(self, step: SliceStep) -> None:
         self._reversed.append(step)
-        self._want(step.needs)
+        self._want(step.ins)
 
     def _settle(self, value: int) -> list[Region]:
         """The regions of a value that must be computed. Its other regions are taken from these."""
@@ -97,7 +99,7 @@ class Planner:
         return [Region(value, s) for s in slicing.spans if across or s in homes.values()]
 
     def _take(self, region: Region, source: Region, span: AxisRange) -> None:
-        self._reversed.append(SliceStep([source], [region], lambda array: [span.take(array)]))
+        self._reversed.append(SliceStep([source], [region], span.take_each))
 
     def _take_from_whole(self, regions: Sequence[Region]) -> list[Region]:
         for region in regions:
@@ -149,21 +151,21 @@ class Planner:
             SliceStep(partials, [result], lambda *xs: [functools.reduce(combine, xs)], joins=True)
         )
         for partial, span in zip(partials, Slicing(-1, bounds).spans, strict=True):
-            self._add(self._along(op, dimension, span.start, span.stop)._replace(gives=[partial]))
+            self._add(self._along(op, dimension, span.start, span.stop)._replace(outs=[partial]))
 
     def _span_steps(self, op: Op, regions: Sequence[Region]) -> list[SliceStep] | None:
-        """SliceSteps that make each of the regions without the rest. None if one cannot be."""
+        """Steps that make each of the regions without the rest. None if one cannot be."""
         steps: dict[Any, SliceStep] = {}
         for value, span in regions:
             step = span and self._span_step(op, value, span)
             if not step:
                 return None
-            steps[tuple(step.gives)] = step
+            steps[tuple(step.outs)] = step
         return list(steps.values())
 
     def _span_step(self, op: Op, value: int, span: AxisRange) -> SliceStep | None:
         avals = self._graph.avals
-        for dimension in dimensions(op.eqn):
+        for dimension in sliceable_dimensions(op.eqn):
             if dimension.outs[op.outs.index(value)] == span.axis:
                 indices = dimension.indices(span.axis, avals[value], span[1:])
                 return self._along(op, dimension, *indices) if indices else None

@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax.extend.core import JaxprEqn
+
+from pipeactor.ir.builder import bodies
+from pipeactor.ir.dimensions import Dimension, dimensions
 from pipeactor.ir.graph import Graph, Op
+from pipeactor.ir.primitives import JIT, Axes, Category, jaxprs_in, name_of, scan_counts, traits_of
+from pipeactor.ir.regions import AxisRange, Slicing
 from pipeactor.ir.slicing import concatenation
-from pipeactor.ir.slicing.bodies import WITH_BODIES, bodies, scan_counts
-from pipeactor.ir.slicing.dimensions import Dimension, dimensions
-from pipeactor.ir.slicing.regions import AxisRange, Slicing
+
+WITH_BODIES = JIT | {"cond", "scan"}
 
 Slicings = Sequence[Slicing | None]
 
@@ -33,11 +38,21 @@ def _propagate(graph: Graph, inputs: Mapping[int, Slicing]) -> tuple[dict[int, S
     return sliced, apart
 
 
+def sliceable_dimensions(eqn: JaxprEqn) -> list[Dimension]:
+    """Those of an operation that JAX itself defines, with no body and no layout of the whole."""
+    traits = traits_of(eqn)
+    if traits.category is Category.OPAQUE or traits.axes is Axes.CONSTRAINT:
+        return []
+    # The newer form of a primitive has its operands' shapes among its parameters.
+    is_plain = name_of(eqn) == eqn.primitive.name and not eqn.effects and not any(jaxprs_in(eqn))
+    return dimensions(eqn) if is_plain else []
+
+
 def shared_dimension(
     op: Op, avals: Sequence[Any], ins: Slicings
 ) -> tuple[Dimension, tuple[int, ...]] | None:
     """The dimension along which all of the sliced operands are sliced alike, and the bounds."""
-    for dimension in dimensions(op.eqn):
+    for dimension in sliceable_dimensions(op.eqn):
         found = {
             dimension.indices(s.axis, avals[value], s.bounds) if s.axis == axis else None
             for value, axis, s in zip(op.ins, dimension.ins, ins, strict=True)

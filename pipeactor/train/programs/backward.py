@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.programs import Program
 from pipeactor.core.signature import shape_of
-from pipeactor.ir import cpu_matmul
-from pipeactor.ir.graph import CALLS, REMAT, Graph
+from pipeactor.ir import builder, cpu_matmul
+from pipeactor.ir.primitives import CALLS, REMAT
 from pipeactor.train.programs.forward import Forward
 
 WEIGHT = -1
@@ -45,9 +45,10 @@ class Backward:
         shapes = [shape_of(avals[value]) for value in (*forward.fixed, *forward.saved)]
         shapes += [_FLAG if i == WEIGHT else shape_of(avals[forward.results[i]]) for i in given]
         args = [placement.abstract(array) for array in (*shapes, *accumulators)]
-        self.graph = graph = Graph(self._trace, args, CALLS | REMAT if split else CALLS)
+        graph = builder.trace(self._trace, args, CALLS | REMAT if split else CALLS)
         if placement.device.platform == "cpu" and not placement.uses_mesh:
-            cpu_matmul.rewrite(graph)
+            graph = cpu_matmul.flatten_products(graph)
+        self.graph = graph
 
         parameters, known = graph.inputs[:count], graph.inputs[: len(shapes)]
         old_accumulators = graph.inputs[len(shapes) :]

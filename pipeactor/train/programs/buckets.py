@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.compute.programs import Program
-from pipeactor.ir.graph import CALLS, Graph
+from pipeactor.ir import builder
+from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import CALLS
 
 BUCKET_BYTES = 16 << 20
 _MOST_BUCKETS = 8  # each is a program to compile and to launch
@@ -30,7 +32,7 @@ class Buckets:
 
     def __init__(self, program: Program, args: Sequence[Any], count: int, size: int) -> None:
         context = program.context
-        graph = Graph(program.fn, list(map(context.placement.abstract, args)), CALLS)
+        graph = builder.trace(program.fn, list(map(context.placement.abstract, args)), CALLS)
         self._inputs, self._results = graph.inputs, graph.outputs[: len(graph.outputs) - count]
         self._old = graph.inputs[len(graph.inputs) - count :]
         self._new = graph.outputs[len(self._results) :]

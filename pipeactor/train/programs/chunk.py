@@ -17,6 +17,7 @@ from pipeactor.core.failure import blame
 from pipeactor.core.signature import Signature, abstract
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import Objective, Share
+from pipeactor.ir import builder
 from pipeactor.ir.graph import Graph
 from pipeactor.train.programs.backward import Backward
 from pipeactor.train.programs.buckets import Buckets
@@ -169,7 +170,7 @@ class TrainingChunk:
         with blame(self._where, self._layer), context.compiling(), context.placement.tracing():
             layouts, _ = self._inputs(x, call, targets, part)
             primal = self._primal(layouts, call, part)
-            graph = Graph(primal.single, group.shapes(layouts))
+            graph = builder.trace(primal.single, group.shapes(layouts))
         y = primal.out_layouts[0]
         return y.fill(map(abstract, y.shapes())), ForwardTrace(graph, len(group.slots))
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from pipeactor.compute.programs import Program
 from pipeactor.core import signature
-from pipeactor.ir import hoisting
-from pipeactor.ir.graph import CALLS, Graph
+from pipeactor.ir import builder, hoisting
+from pipeactor.ir.primitives import CALLS
 from pipeactor.train.programs.chunk_function import Primal
 from pipeactor.train.programs.symbolic_zeros import Gate
 
@@ -48,7 +48,7 @@ class Forward:
         self._entry, self._exit = Gate(), Gate()
         self._pullback: Any = None
         self._inexact: list[int] = []
-        self.graph = graph = Graph(self._trace, self.group.shapes(primal.layouts), CALLS)
+        self.graph = graph = builder.trace(self._trace, self.group.shapes(primal.layouts), CALLS)
         count = sum(layout.array_count for layout in primal.out_layouts)
         self.results, self._residuals = graph.outputs[:count], graph.outputs[count:]
         self.active_out = tuple(self._inexact[i] for i in self._exit.active)

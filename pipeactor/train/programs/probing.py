@@ -10,8 +10,7 @@ from jax.extend.core import JaxprEqn
 from pipeactor.compute.programs import CompileContext
 from pipeactor.core import trees
 from pipeactor.ir import cost, estimate
-from pipeactor.ir.graph import nested
-from pipeactor.ir.primitives import SAME_GRADIENT_UNDER_VMAP, name_of
+from pipeactor.ir.primitives import Vmap, nested, traits_of
 from pipeactor.plan.stacking import ChunkWork
 from pipeactor.train.programs.chunk import ForwardTrace
 
@@ -40,7 +39,7 @@ def measure(trace: ForwardTrace, context: CompileContext) -> ChunkWork | None:
 
 
 def _is_obstacle(eqn: JaxprEqn) -> bool:
-    if eqn.effects or name_of(eqn) not in SAME_GRADIENT_UNDER_VMAP:
+    if eqn.effects or traits_of(eqn).vmap < Vmap.SAME_GRADIENT:
         return True
     avals = (var.aval for var in (*eqn.invars, *eqn.outvars))
     return any(_is_unfit(aval) for aval in avals if hasattr(aval, "dtype"))

@@ -15,7 +15,9 @@ from jax.extend.core import JaxprEqn
 from pipeactor.core import compat
 from pipeactor.core.signature import is_inexact
 from pipeactor.frontend.derivatives import has_own_rule
-from pipeactor.ir.graph import Graph, bind
+from pipeactor.ir import builder
+from pipeactor.ir.graph import Op
+from pipeactor.ir.interpreter import bind
 
 
 def closure_converted(fn: Callable[..., list[Any]], shapes: Sequence[Any]) -> Callable[..., Any]:
@@ -30,22 +32,25 @@ def closure_converted(fn: Callable[..., list[Any]], shapes: Sequence[Any]) -> Ca
         resume()
         return [*(tracer for rule in rules for tracer in rule.finish()), *results]
 
-    graph = Graph(traced, shapes)
+    graph = builder.trace(traced, shapes)
 
-    def run(*args: Any) -> list[Any]:
-        values = graph.constants | dict(zip(graph.inputs, args, strict=True))
-        waiting, outputs = iter(rules), iter(graph.outputs)
-        for eqn, ins, outs in graph.ops:
-            operands = [values[value] for value in ins]
-            if has_own_rule(eqn):
-                rule = next(waiting)
-                results = rule.call(operands, [values[next(outputs)] for _ in rule.tracers])
-            else:
-                results = bind(eqn, *operands)
-            values.update(zip(outs, results, strict=True))
-        return [values[value] for value in outputs]
+    # Each call gets the values that its rule closes over as further operands.
+    calls = [op for op in graph.ops if has_own_rule(op.eqn)]
+    outputs, converted = iter(graph.outputs), {}
+    for op, rule in zip(calls, rules, strict=True):
+        converted[op.outs] = rule, tuple(next(outputs) for _ in rule.tracers)
+    ops = [
+        op._replace(ins=op.ins + converted[op.outs][1]) if op.outs in converted else op
+        for op in graph.ops
+    ]
 
-    return run
+    def apply(op: Op, operands: list[Any]) -> list[Any]:
+        if op.outs not in converted:
+            return op.apply(operands)
+        count = len(op.eqn.invars)
+        return converted[op.outs][0].call(operands[:count], operands[count:])
+
+    return graph.program(ops, graph.inputs, list(outputs), apply)
 
 
 class _Rule:
@@ -65,7 +70,7 @@ class _Rule:
             residuals, self._structure = jax.tree.flatten(pullback)
             return [*results, *residuals]
 
-        self._forward = Graph(forward, avals)
+        self._forward = builder.trace(forward, avals)
         self.tracers: list[Any] = []
 
     def finish(self) -> list[Any]:
@@ -77,7 +82,7 @@ class _Rule:
 
         avals = [self._forward.avals[value] for value in self._forward.outputs]
         avals[: self._count] = (aval.to_tangent_aval() for aval in avals[: self._count])
-        self._backward = Graph(backward, avals)
+        self._backward = builder.trace(backward, avals)
         graphs = self._forward, self._backward
         self._closed = [
             [value for value, each in graph.constants.items() if isinstance(each, jax.core.Tracer)]

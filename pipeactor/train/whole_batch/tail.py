@@ -13,8 +13,9 @@ from pipeactor.compute.segments import LayerGroup
 from pipeactor.core import signature, trees
 from pipeactor.core.signature import Signature, is_inexact, shape_of
 from pipeactor.frontend.objective import Objective
-from pipeactor.ir import cost
+from pipeactor.ir import builder, cost
 from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import JIT
 from pipeactor.ir.rows.facts import TERM, Axis, Fact, Mixing, Origin, RowSpan, View
 
 _AVERAGED = Mixing("the mean over the microbatches", "the layers' output")
@@ -58,7 +59,7 @@ def run_layers(
         return [array for each in results for array in each]
 
     given = [*args[:count], *data, *state, *key]
-    graph = Graph(apply, list(map(shape_of, given)), {"jit", "closed_call"})
+    graph = builder.trace(apply, list(map(shape_of, given)), JIT)
     results, written = graph.outputs[: made[0].array_count], graph.outputs[made[0].array_count :]
     frontier = _frontier(
         graph, [group.weights.infos[slot] for slot in group.slots], len(data), results

@@ -1,14 +1,12 @@
-"""Ranges of arrays, and the steps that compute some from others."""
+"""Ranges of an array along one axis."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-
-from pipeactor.ir.graph import Op
 
 
 class AxisRange(NamedTuple):
@@ -29,6 +27,9 @@ class AxisRange(NamedTuple):
         if isinstance(array, jax.Array) or getattr(array, "weak_type", False):
             return jax.lax.slice_in_dim(array, self.start, self.stop, axis=self.axis)
         return array[(*[slice(None)] * self.axis, slice(self.start, self.stop))]
+
+    def take_each(self, *arrays: Any) -> list[Any]:
+        return list(map(self.take, arrays))
 
     def moved(self, offset: int) -> AxisRange:
         return AxisRange(self.axis, self.start + offset, self.stop + offset)
@@ -53,25 +54,3 @@ class Region(NamedTuple):
 
     value: int
     span: AxisRange | None = None
-
-
-class SliceStep(NamedTuple):
-    """`run(*needs) -> gives`, which is traceable.
-
-    Attributes:
-        op: The graph's own operation, if the step is just that.
-        joins: Whether it combines what comes from different slices.
-    """
-
-    needs: Sequence[Region]
-    gives: Sequence[Region]
-    run: Callable[..., Sequence[Any]]
-    op: Op | None = None
-    joins: bool = False
-
-
-class SliceSteps(NamedTuple):
-    """A way to compute some regions, in order, and the regions of the inputs that it reads."""
-
-    steps: list[SliceStep]
-    inputs: list[Region]

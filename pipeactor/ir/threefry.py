@@ -1,4 +1,4 @@
-"""A span of one large random draw, without the rest of it."""
+"""Computing a range of one large Threefry draw, without the rest of it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry2x32_p
 
 from pipeactor.core import trees
-from pipeactor.ir.slicing.regions import AxisRange
+from pipeactor.ir.regions import AxisRange
 
 _THREEFRY = "key<fry>"
 

@@ -1,4 +1,4 @@
-"""For one operation, the axes along which it can run on each slice alone."""
+"""For one operation, the axes along which it can be divided into parts that run alone."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from pipeactor.ir.graph import bind
-from pipeactor.ir.primitives import BUILT_IN
-from pipeactor.ir.slicing import random
-from pipeactor.ir.slicing.regions import AxisRange
+from pipeactor.ir import threefry
+from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import Axes, name_of, traits_of
+from pipeactor.ir.regions import AxisRange
 
-Axes = tuple[int | None, ...]
+Shape = tuple[int, ...]
 
 _COMBINATIONS = {
     "reduce_sum": lax.add,
@@ -27,12 +27,6 @@ _COMBINATIONS = {
     "reduce_or": lax.bitwise_or,
     "reduce_xor": lax.bitwise_xor,
 }
-_ALONG_NAMED_AXES = {
-    *_COMBINATIONS,
-    *("argmax", "argmin", "squeeze", "stack", "unstack", "concatenate", "split", "rev", "sort"),
-    *("top_k", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"),
-}
-"""Their parameters name the axes that they work along, drop or add. They leave the others alone."""
 
 
 class Dimension(NamedTuple):
@@ -45,8 +39,8 @@ class Dimension(NamedTuple):
     """
 
     size: int
-    ins: Axes
-    outs: Axes
+    ins: tuple[int | None, ...]
+    outs: tuple[int | None, ...]
     combine: Callable[[Any, Any], Any] | None = None
 
     def span(self, axis: int | None, aval: Any, start: int, stop: int) -> AxisRange | None:
@@ -63,14 +57,13 @@ class Dimension(NamedTuple):
 
 
 def dimensions(eqn: JaxprEqn) -> list[Dimension]:
+    """By the rule that the table of primitives names. Without one there are none."""
     avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    name = eqn.primitive.name
-    if name not in BUILT_IN or eqn.effects or not eqn.outvars or any(jaxprs_in_params(eqn.params)):
+    if (rule := _RULES.get(traits_of(eqn).axes)) is None or not eqn.outvars:
         return []
-    if not all(hasattr(aval, "shape") for aval in avals) or random.mixes_keys(name, avals):
+    if not all(hasattr(a, "shape") for a in avals) or threefry.mixes_keys(name_of(eqn), avals):
         return []
     shapes = [aval.shape for aval in avals]
-    rule = _named_axes if name in _ALONG_NAMED_AXES else _RULES.get(name, _batch_axes)
     found = rule(eqn, shapes[: len(eqn.invars)], shapes[len(eqn.invars)])
     return [dimension for dimension in found if dimension.size > 1]
 
@@ -83,7 +76,7 @@ def run_on(eqn: JaxprEqn, dimension: Dimension, start: int, stop: int, *operands
     if span is None:
         return bind(eqn, *operands)
     if name == "random_bits" and dimension.ins[0] is None:
-        return [random.bits(operands[0], result.shape, result.dtype, span)]
+        return [threefry.bits(operands[0], result.shape, result.dtype, span)]
     shape = span.shape(result.shape)
     if name == "iota" and params["dimension"] == span.axis:
         return [(lax.broadcasted_iota("int32", shape, span.axis) + start).astype(result.dtype)]
@@ -96,20 +89,19 @@ def run_on(eqn: JaxprEqn, dimension: Dimension, start: int, stop: int, *operands
     return bind(eqn.replace(params=params), *operands)
 
 
-Shape = tuple[int, ...]
-
-
-def _batch_axes(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
-    """The general rule, for elementwise operations, linear algebra, random draws and the like."""
+def _leading_axes(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    """The general rule, for operations on keys and the like."""
+    if any(jaxprs_in_params(eqn.params)):
+        return
     avals = tuple(var.aval for var in eqn.invars)
-    count = _count_batch_axes(eqn.primitive, tuple(eqn.params.items()), avals, out)
+    count = _count_leading_axes(eqn.primitive, tuple(eqn.params.items()), avals, out)
     for axis in range(count):
         axes = tuple(axis if shape and shape[axis] == out[axis] else None for shape in ins)
         yield Dimension(out[axis], axes, (axis,) * len(eqn.outvars))
 
 
 @functools.lru_cache(maxsize=4096)
-def _count_batch_axes(primitive: Any, params: Any, avals: tuple[Any, ...], out: Shape) -> int:
+def _count_leading_axes(primitive: Any, params: Any, avals: tuple[Any, ...], out: Shape) -> int:
     """How many leading axes an operation maps over: `vmap` over them gives the same operation."""
     for count in range(min([len(out), *(aval.ndim for aval in avals if aval.ndim)]), 0, -1):
         fn = functools.partial(primitive.bind, **dict(params))
@@ -199,18 +191,130 @@ def _gather(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
 
 
 def _random_bits(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
-    if ins[0] or not random.is_counted(eqn):
-        return _batch_axes(eqn, ins, out)
+    if ins[0] or not threefry.is_counted(eqn):
+        return _leading_axes(eqn, ins, out)
     return (Dimension(size, (None,), (axis,)) for axis, size in enumerate(out))
 
 
+def _elementwise(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    for axis, size in enumerate(out if len(eqn.outvars) == 1 else ()):
+        axes = tuple(axis if shape and shape[axis] == size else None for shape in ins)
+        yield Dimension(size, axes, (axis,))
+
+
+def _convolution(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    left, right, result = eqn.params["dimension_numbers"]
+    if eqn.params["batch_group_count"] == 1:
+        yield Dimension(out[result[0]], (left[0], None), (result[0],))
+    if eqn.params["feature_group_count"] == 1:  # a weight's gradient has the rows as features
+        yield Dimension(ins[0][left[1]], (left[1], right[1]), (None,), lax.add)
+
+
+def _windows(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    names = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
+    for axis, size in enumerate(out):
+        alone = all(eqn.params[name][axis] == 1 for name in names if name in eqn.params)
+        if alone and not any(eqn.params["padding"][axis]):
+            axes = tuple(axis if shape else None for shape in ins)
+            yield Dimension(size, axes, (axis,) * len(eqn.outvars))
+
+
+def _reduce(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    kept = (axis for axis in range(len(ins[0])) if axis not in eqn.params["dimensions"])
+    for place, axis in enumerate(kept):
+        axes = tuple(axis if shape else None for shape in ins)
+        yield Dimension(out[place], axes, (place,) * len(eqn.outvars))
+
+
+def _update_slice(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    for axis, size in enumerate(out):
+        if ins[1][axis] == size:
+            yield Dimension(size, (axis, axis, *[None] * (len(ins) - 2)), (axis,))
+
+
+def _scatter(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    numbers, updates = eqn.params["dimension_numbers"], ins[2]
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    kept = [axis for axis in range(len(out)) if axis not in dropped]
+    for axis, place in zip(kept, numbers.update_window_dims, strict=True):
+        if updates[place] == out[axis] and axis not in numbers.scatter_dims_to_operand_dims:
+            yield Dimension(out[axis], (axis, None, place), (axis,))
+    pairs = zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    batched = dict(pairs)
+    places = (place for place in range(len(updates)) if place not in numbers.update_window_dims)
+    for index, place in enumerate(places):
+        if index in batched:
+            yield Dimension(updates[place], (batched[index], index, place), (batched[index],))
+        elif name_of(eqn) == "scatter-add":
+            yield Dimension(updates[place], (None, index, place), (None,), lax.add)
+
+
+def _collective(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    """Among the devices of a `shard_map`, along the axes that its parameters name."""
+    keys = ("all_gather_dimension", "scatter_dimension", "split_axis", "concat_axis")
+    for axis, size in enumerate(out if len(out) == len(ins[0]) else ()):
+        if axis not in map(eqn.params.get, keys):
+            yield Dimension(size, (axis,), (axis,))
+
+
+def _all_reduce(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    """An axis that `vmap` has named is one of the array's, and is given by its number."""
+    for axis, size in enumerate(ins[0] if len(ins) == 1 else ()):
+        reduced = [each for each in eqn.params["axes"] if isinstance(each, int)]
+        if axis not in reduced:
+            yield Dimension(size, (axis,), (axis - sum(each < axis for each in reduced),))
+        elif name_of(eqn).startswith("psum"):
+            yield Dimension(size, (axis,), (None,), lax.add)
+
+
+def _matrices(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    """Only the axes before a matrix's own, though `vmap` would accept any."""
+    name, rank = name_of(eqn), max(map(len, ins))
+    for axis in range(rank - (1 if name == "lu_pivots_to_permutation" else 2)):
+        yield Dimension(out[axis], (axis,) * len(ins), (axis,) * len(eqn.outvars))
+    if name == "triangular_solve":  # each right-hand side is solved alone
+        axis = rank - (1 if eqn.params["left_side"] else 2)
+        yield Dimension(out[axis], (None, axis), (axis,))
+
+
+def _approximate_top(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    for axis, size in enumerate(out):
+        if axis != eqn.params["reduction_dimension"] % len(out):
+            yield Dimension(size, (axis,), (axis, axis))
+
+
+def _keys(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    """A part of one key's draw is no draw of that part's shape."""
+    return (each for each in _leading_axes(eqn, ins, out) if each.ins[0] is not None)
+
+
+def _fft(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
+    for axis, size in enumerate(out[: -len(eqn.params["fft_lengths"])]):
+        yield Dimension(size, (axis,), (axis,))
+
+
 _RULES = {
-    "broadcast_in_dim": _broadcast,
-    "iota": _iota,
-    "transpose": _transpose,
-    "reshape": _reshape,
-    "dot_general": _dot,
-    "gather": _gather,
-    "random_bits": _random_bits,
-    **dict.fromkeys(("slice", "dynamic_slice", "pad", "tile"), _unchanged_axes),
+    Axes.ALL_REDUCE: _all_reduce,
+    Axes.APPROXIMATE_TOP: _approximate_top,
+    Axes.BROADCAST: _broadcast,
+    Axes.COLLECTIVE: _collective,
+    Axes.CONSTRAINT: _elementwise,
+    Axes.CONVOLUTION: _convolution,
+    Axes.DOT: _dot,
+    Axes.ELEMENTWISE: _elementwise,
+    Axes.FFT: _fft,
+    Axes.GATHER: _gather,
+    Axes.IOTA: _iota,
+    Axes.KEYS: _keys,
+    Axes.LEADING: _leading_axes,
+    Axes.MATRICES: _matrices,
+    Axes.NAMED: _named_axes,
+    Axes.RANDOM_BITS: _random_bits,
+    Axes.REDUCE: _reduce,
+    Axes.RESHAPE: _reshape,
+    Axes.SCATTER: _scatter,
+    Axes.TRANSPOSE: _transpose,
+    Axes.UNCHANGED: _unchanged_axes,
+    Axes.UPDATE_SLICE: _update_slice,
+    Axes.WINDOW: _windows,
 }
