@@ -13,7 +13,7 @@ import jax
 from pipeactor.api import options
 from pipeactor.api.explain_rows import any_output, verdict
 from pipeactor.compute.placement import Placement
-from pipeactor.core import checks, signature, trees
+from pipeactor.core import checks, trees
 from pipeactor.core.failure import Blame
 from pipeactor.core.layer import Layer
 from pipeactor.frontend.model import Model
@@ -25,7 +25,7 @@ from pipeactor.runtime.caller.deployment import to_first_chunk
 from pipeactor.train.caller.batch_axes import checked_axes
 from pipeactor.train.caller.batches import Splitting
 from pipeactor.warmup.caller import Example
-from pipeactor.warmup.cost_estimator import CostEstimator
+from pipeactor.warmup.layer_profiler import LayerProfiler
 
 _NOT_GIVEN: Any = object()
 
@@ -157,22 +157,18 @@ def _of_model(
 def _of_layers(layers: Sequence[Layer], example: Any, stages: Any) -> list[Stage]:
     counts = options.checked_counts(stages, len(layers)) if isinstance(stages, list | tuple) else []
     with _on_the_example():
-        estimator = CostEstimator(dict(enumerate(layers)), 0, Placement(jax.devices()[:1]), None)
-        x, sizes = trees.flatten(example), []
+        profiler = LayerProfiler(dict(enumerate(layers)), 0, Placement(jax.devices()[:1]), None)
+        x = trees.flatten(example)
         for index in range(len(layers)):
-            x, _ = estimator.apply(index, x, ())
-            arrays = (
-                a for a in x.leaves if isinstance(a, signature.Abstract) or trees.is_numeric(a)
-            )
-            sizes.append(sum(map(trees.nbytes, arrays)))
-        costs = [cost for _, cost in sorted(estimator.costs().items())]
+            x, _ = profiler.apply(index, x, ())
+    costs = [profile.seconds(profiler.device) for profile in profiler.profiles.values()]
     counts = counts or cheapest_cut(costs, checks.integer("stages", stages))
     ranges = [range(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(counts)])]
     made = []
     for own, share in zip(ranges, _shares([sum(costs[i] for i in r) for r in ranges]), strict=True):
-        infos = [info for index in own for info in estimator.leaves(index)]
+        infos = [info for index in own for info in profiler.leaves(index)]
         held = {info.tie or info: trees.nbytes(info) for info in infos}
-        sent = sizes[own[-1]] if own.stop < len(layers) else 0
+        sent = int(profiler.profiles[own[-1]].sent_bytes) if own.stop < len(layers) else 0
         made.append(Stage(share, sum(held.values()), sent, [info.path_in_list for info in infos]))
     return made
 

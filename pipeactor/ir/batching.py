@@ -34,6 +34,23 @@ def can_batch(graph: Graph) -> bool:
     return not any(eqn.effects or traits_of(eqn).vmap is Vmap.MAY_RAISE for eqn, _ in eqns)
 
 
+def can_stack(graph: Graph) -> bool:
+    """Whether `vmap` over microbatches changes nothing but the rounding, in the gradient too."""
+    for eqn, _ in nested(op.eqn for op in graph.ops):
+        if eqn.effects or traits_of(eqn).vmap < Vmap.SAME_GRADIENT:
+            return False
+        if not all(_can_be_stacked(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+            return False
+    return True
+
+
+def _can_be_stacked(aval: Any) -> bool:
+    if not hasattr(aval, "dtype") or trees.is_key(aval):
+        return not trees.draws_otherwise_under_vmap(aval)
+    # A stack's gradient is summed in its own dtype, where microbatches' are summed in float32.
+    return not jnp.issubdtype(aval.dtype, jnp.floating) or aval.dtype.itemsize >= 4
+
+
 class Occupancy(NamedTuple):
     """`size` places, of which the first `count` hold calls. The others are padding."""
 

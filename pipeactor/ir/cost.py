@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from pipeactor.ir import fused_kernels
+from pipeactor.ir.graph import Op
 from pipeactor.ir.primitives import Category, Cost, jaxprs_in, name_of, traits_of
 
 _HASH_FLOPS = 20
@@ -40,6 +42,15 @@ def flops(eqn: JaxprEqn) -> float:
     if formula in (Cost.FFT, Cost.SORT):
         return 5 * size(largest) * math.log2(max(largest.shape[-1], 2))
     return size(largest) * (_HASH_FLOPS if formula is Cost.HASH else 1)
+
+
+def backward_passes(op: Op, active: Collection[int]) -> int:
+    """How many times its FLOPs the backward pass takes, if the values `active` have gradients."""
+    count = sum(value in active for value in op.ins)
+    if not count:
+        return 0
+    # A product with a frozen weight needs only one of its two gradients.
+    return (count if traits_of(op.eqn).cost is Cost.PRODUCT else 2) + bool(op.remats)
 
 
 def is_product(eqn: JaxprEqn) -> bool:

@@ -30,7 +30,7 @@ def cheapest_cut(costs: Iterable[float], chunks: int) -> list[int]:
     totals = np.full((layers + 1, layers + 1), np.inf)
     for start in range(layers):
         totals[start, start + 1 :] = np.cumsum(checked[start:])
-    return _most_even(totals, _least_bottleneck(totals, chunks), chunks)
+    return _most_even(totals, least_bottleneck(totals, chunks), chunks)
 
 
 def _check_counts(layers: int, chunks: int) -> tuple[int, int]:
@@ -40,7 +40,8 @@ def _check_counts(layers: int, chunks: int) -> tuple[int, int]:
     return layers, chunks
 
 
-def _least_bottleneck(totals: np.ndarray, chunks: int) -> float:
+def least_bottleneck(totals: np.ndarray, chunks: int) -> float:
+    """The least that the costliest chunk can cost, if one from i to j costs `totals[i, j]`."""
     best = totals[:, -1]  # best[i] is the answer for the layers from i on.
     for _ in range(chunks - 1):
         best = np.maximum(totals, best).min(axis=1)

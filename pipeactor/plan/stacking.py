@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from pipeactor.plan.partition import Partition
+from pipeactor.plan.profile import ChunkProfile, Device
 from pipeactor.plan.schedules.actions import Kind
 from pipeactor.plan.simulate import Simulation, simulate
 from pipeactor.plan.steps import plan_step
@@ -15,24 +15,11 @@ BUDGET_BYTES = 64 << 20
 """The most that stacking may add to what a rank holds."""
 
 _LEAST_GAIN = 1.05
-_MESSAGE_SECONDS = 1e-4
+_MESSAGE_SECONDS, _LAUNCH_SECONDS, _OPERATION_SECONDS = 1e-4, 6e-5, 1e-6
+_WEIGHT_TRAFFIC = 8  # weights come from main memory, and a product first packs or transposes them
 
-
-class ChunkWork(NamedTuple):
-    """A chunk's forward pass, counted from its trace, on a nominal device.
-
-    Attributes:
-        launch_seconds, weight_seconds: Paid once per program, to start it and to read the weights.
-        microbatch_seconds: Paid for each microbatch in it.
-        activation_bytes: All that it computes for one microbatch, which bounds what it keeps.
-        spare_bytes: The room for activations on its rank.
-    """
-
-    launch_seconds: float
-    weight_seconds: float
-    microbatch_seconds: float
-    activation_bytes: int
-    spare_bytes: int
+Profiles = Mapping[int, tuple[ChunkProfile, Device]]
+"""By chunk, its forward pass on one microbatch, and the device that runs it."""
 
 
 def possible_stacks(counts: Sequence[int]) -> list[int]:
@@ -42,24 +29,26 @@ def possible_stacks(counts: Sequence[int]) -> list[int]:
 
 
 def choose_stack(
-    partition: Partition, schedule: str, counts: Sequence[int], work: Mapping[int, ChunkWork]
+    partition: Partition, schedule: str, counts: Sequence[int], profiles: Profiles
 ) -> int:
     """The size with the shortest simulated step, among those within the memory budget."""
 
     def simulated(size: int) -> Simulation:
         plan = plan_step(partition, schedule, max(counts) // size)
-        return simulate(plan, _costs(work, size), transfer=_MESSAGE_SECONDS)
+        return simulate(plan, _costs(profiles, size), transfer=_MESSAGE_SECONDS)
 
     def held(size: int, simulation: Simulation) -> list[float]:
         """By stage. One stack more than its peak stands for a backward pass's own values."""
         return [
-            size * (peak + 1) * sum(work[c].activation_bytes for c in partition.chunks_on(stage))
+            size
+            * (peak + 1)
+            * sum(profiles[c][0].activation_bytes for c in partition.chunks_on(stage))
             for stage, peak in enumerate(simulation.peak_activations)
         ]
 
     plain = simulated(1)
     limits = [
-        min(before + BUDGET_BYTES, work[partition.chunks_on(stage)[0]].spare_bytes)
+        min(before + BUDGET_BYTES, profiles[partition.chunks_on(stage)[0]][1].spare_bytes)
         for stage, before in enumerate(held(1, plain))
     ]
     best, seconds = 1, plain.makespan
@@ -73,11 +62,13 @@ def choose_stack(
     return best
 
 
-def _costs(work: Mapping[int, ChunkWork], size: int) -> dict[tuple[Kind, int], float]:
+def _costs(profiles: Profiles, size: int) -> dict[tuple[Kind, int], float]:
     costs = {}
-    for chunk, each in work.items():
-        once = each.launch_seconds + each.weight_seconds + size * each.microbatch_seconds
+    for chunk, (profile, device) in profiles.items():
+        launch = _LAUNCH_SECONDS + _OPERATION_SECONDS * profile.operations
+        weights = _WEIGHT_TRAFFIC * profile.weight_bytes / device.bytes
+        once = launch + weights + size * profile.forward_seconds(device)
         costs[Kind.FORWARD, chunk] = costs[Kind.INPUT_GRAD, chunk] = once
         # It writes a gradient, and then reads and writes the accumulator.
-        costs[Kind.WEIGHT_GRAD, chunk] = once + 2 * each.weight_seconds
+        costs[Kind.WEIGHT_GRAD, chunk] = once + 2 * weights
     return costs

@@ -87,7 +87,8 @@ async def fit(deployment: Deployment, example: Example) -> None:
             lambda rank: pack_tree((deployment.ship(stage := coords(rank)[0]), data[stage])),
         )
     if (failure := _first_failure(answers)) is None:
-        costs = deployment.by_layer(costs for _, costs in answers.values())
+        found = [each for _, each in answers.values()]
+        costs = [each.seconds(found[0][0]) for each in deployment.by_layer(p for _, p in found)]
         counts = cheapest_cut(costs, len(stages))
         deployment.partition = Partition.of(counts, stages)
         estimates = ", ".join(f"{1000 * cost:.3g}" for cost in costs)
@@ -105,10 +106,6 @@ async def warm_up(deployment: Deployment, example: Example, steps: Steps | None)
         failure = await _warm_up_call(deployment, example.x, "call")
     else:
         failure = await _warm_up_step(deployment, example, steps)
-        x = batch.inputs[0] if isinstance(example.x, batches.Microbatches) else example.x
-        if failure is None and (unfit := await _warm_up_call(deployment, x, "call")):
-            # A model may well be made for microbatches only.
-            logger.info("inference on the whole example is not prepared: %s", unfit.summary)
     if failure is not None and _may_be_the_zeros(deployment, failure):
         logger.warning("running the example, since %s", _about_zeros(deployment, failure))
         failure = await _warm_up_call(deployment, batch.inputs[0], "run")

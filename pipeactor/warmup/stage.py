@@ -22,19 +22,21 @@ from pipeactor.core.layer import Layer
 from pipeactor.core.signature import Abstract
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.train_config import TrainConfig
+from pipeactor.ir.batching import can_stack
+from pipeactor.ir.profile import profile
 from pipeactor.plan.instructions import Run
 from pipeactor.plan.partition import Partition
+from pipeactor.plan.profile import Device
 from pipeactor.plan.steps import plan_once
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Outgoing
 from pipeactor.runtime.stage.executor import Executor
 from pipeactor.runtime.stage.session import Session, done
 from pipeactor.runtime.stage.stage_model import StageModel
-from pipeactor.train.programs import probing
 from pipeactor.train.programs.target_shapes import TargetGuesser
 from pipeactor.train.stage.training import Training
 from pipeactor.transport.codec.payload import Payload, pack_tree, to_device
-from pipeactor.warmup.cost_estimator import CostEstimator
+from pipeactor.warmup.layer_profiler import LayerProfiler
 
 
 def measure(
@@ -46,26 +48,25 @@ def measure(
     example: Any,
     placement: Placement,
 ) -> Outgoing:
-    """Answers with each layer's cost."""
+    """Answers with its `Device`, and with each layer's `ChunkProfile`."""
     executor = Executor(session, range(partition.chunks), borrow=False)
 
     def walk(run: Run, inputs: list[Flat]) -> list[Flat]:
         (x,) = inputs
         active = tuple(sorted(x.leaves.pop())) if run.chunk else ()  # it rides as one more leaf
         for index in partition.layers(run.chunk):
-            x, active = estimator.apply(index, x, active)
+            x, active = profiler.apply(index, x, active)
         if run.writes:
             return [Flat(x.skeleton, [*x.leaves, frozenset(active)])]
         targets = None if request.guess else executor.targets[0]
-        estimator.apply_loss(index, x, active, targets, request.share)
+        profiler.apply_loss(index, x, active, targets, request.share)
         return []
 
     with session.recorder.span("compile"):
-        estimator = CostEstimator(layers, request.seed, placement, config and config.objective)
+        profiler = LayerProfiler(layers, request.seed, placement, config and config.objective)
         executor.load(pack_tree([0, example]), partition)
         executor.run(plan_once(partition), walk)
-        with blame("estimating the layers' costs"):
-            return done(request, (executor.failure, estimator.costs()))
+        return done(request, (executor.failure, (profiler.device, profiler.profiles)))
 
 
 def warm_up(
@@ -143,7 +144,7 @@ def _probe(
     step: m.Step,
     batch: Payload,
 ) -> tuple[Failure | None, dict[int, Any]]:
-    """By chunk, its `ChunkWork` as a tuple, or None if it must not be stacked."""
+    """By chunk, its `ChunkProfile` and `Device`, or None if it must not be stacked."""
     key = jax.eval_shape(lambda: jax.random.key(0)) if model.wants_key else None
     call = Call({}, None if key is None else signature.abstract(key), True, Update.REPLACE)
     traces: dict[int, Any] = {}
@@ -163,5 +164,11 @@ def _probe(
         whole = training.whole_batch(session, step, call._replace(dry_run=DryRun()), executor)
         whole.run_early()
     executor.run(plan_once(model.partition), forward)
-    found = {chunk: each and probing.measure(each, model.context) for chunk, each in traces.items()}
-    return executor.failure, {chunk: work and tuple(work) for chunk, work in found.items()}
+    placement = model.context.placement
+    device = Device.nominal(placement.device.platform, spare_bytes=model.context.spare_bytes)
+    return executor.failure, {
+        chunk: (profile(*trace), device)
+        if trace and not placement.uses_mesh and can_stack(trace.graph)
+        else None
+        for chunk, trace in traces.items()
+    }

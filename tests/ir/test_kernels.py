@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import pipeactor as pa
-from pipeactor.ir import cost, estimate
+from pipeactor.ir import cost
 
 QUERY, KEY = (jax.ShapeDtypeStruct((2, 1024, heads, 64), jnp.bfloat16) for heads in (8, 2))
 PRODUCTS = 2 * (2 * 2 * 8 * 1024 * 1024 * 64)  # the scores, and their product with the values
@@ -23,11 +23,8 @@ def as_if_cudnn_were_installed(monkeypatch):
 
 
 def assert_costs(fn, shapes, flops):
-    """Both for the cut of a `Model` and for that of a list of layers."""
     counted = sum(map(cost.flops, jax.make_jaxpr(fn)(*shapes).eqns))
     assert counted == pytest.approx(flops, rel=0.05)
-    seconds = estimate.seconds(lambda *arrays: jax.tree.leaves(fn(*arrays)), shapes, "cpu")
-    assert seconds * estimate.nominal_speed("cpu").flops == pytest.approx(flops, rel=0.05)
 
 
 @pytest.mark.parametrize(

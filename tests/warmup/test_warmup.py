@@ -222,7 +222,7 @@ def cross_entropy(y, labels):
         ),
     ],
 )
-async def test_a_trainers_first_step_and_call_compile_nothing(options, loss, targets):
+async def test_a_trainers_first_step_compiles_nothing(options, loss, targets):
     specs = P(None, "model") if "devices" in options else None
     weights = [weight(i) for i in range(5)]
     layers = [pa.Layer(dense, w, specs=specs) for w in weights]
@@ -230,7 +230,6 @@ async def test_a_trainers_first_step_and_call_compile_nothing(options, loss, tar
     async with pa.Trainer(layers, loss, optax.sgd(0.1), **options) as trainer:
         with compilations() as compiled:
             result = await trainer.step(X, targets)
-            await trainer(X)
         params = await trainer.params()
 
     def whole(weights):
@@ -335,3 +334,25 @@ async def test_a_warmup_leaves_no_mark_on_training():
             return await trainer.params()
 
     assert_close(await train(example=batch), await train(), atol=1e-5)
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["layers", "model"])
+async def test_a_trainer_traces_inference_only_when_it_is_asked_for(whole):
+    modes = []
+
+    def layer(w, x, *, train):
+        modes.append(train)
+        return dense(w, x)
+
+    def model(ws, x, *, train):
+        return layer(ws[1], dense(ws[0], x), train=train)
+
+    weights = [weight(0), weight(1)]
+    given = pa.Model(model, weights) if whole else list(map(pa.Layer, [dense, layer], weights))
+    options = {"stages": 2, "launcher": HERE, "example": X, "example_targets": X}
+    async with pa.Trainer(given, squared_error, optax.sgd(0.0), **options) as trainer:
+        at_start = list(modes)
+        await trainer.step(X, X)
+        assert modes == at_start == [True] * (3 if whole else 1)  # the caller, and each stage
+        assert_close(await trainer(X), dense(weights[1], dense(weights[0], X)))
+        assert modes[len(at_start) :] == [False] * (2 if whole else 1)

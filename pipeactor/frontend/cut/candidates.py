@@ -14,11 +14,11 @@ import numpy as np
 
 from pipeactor.core import trees
 from pipeactor.frontend.boundary import has_boundary, is_boundary
-from pipeactor.frontend.cut import search
 from pipeactor.frontend.cut.flow import Flow
 from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.tracing import Role
 from pipeactor.ir.graph import Op
+from pipeactor.plan.graph_cut import choose_cuts
 
 _TIED_SHARE = 1 / 4
 """A tied leaf travels twice in a step, where a value travels with each of some 8 microbatches."""
@@ -54,7 +54,7 @@ class Candidates:
     """
 
     def __init__(self, flow: Flow, train: bool) -> None:
-        self.flow = flow
+        self.flow, self._train = flow, train
         trunk, program = flow.trunk, flow.program
         self.work = np.cumsum([0, *(flow.effort(node, train) for node in trunk)], dtype=float)
         self.reads = [set(origins) for origins in flow.reads(trunk)]
@@ -118,10 +118,13 @@ class Candidates:
     def choose(self, chunks: int) -> list[int]:
         """The best `chunks - 1` positions."""
         edges = np.array([0, *self._thinned(max(_MOST_PLACES, 4 * chunks)), len(self.work) - 1])
-        sent, tied = self.sent[edges], self._tied[edges]
-        sent[[0, -1]] = tied[[0, -1]] = 0
-        places = search.Places(self.work[edges], sent, tied, self._memory(edges))
-        return [int(edges[place]) for place in search.choose(places, chunks)]
+        parts = [
+            self.flow.profile(self.flow.trunk[a:b], self._train)._replace(sent_bytes=self.sent[b])
+            for a, b in itertools.pairwise(edges)
+        ]
+        tied = self._tied[edges]
+        tied[[0, -1]] = 0
+        return [int(edges[i]) for i in choose_cuts(parts, tied, self._memory(edges), chunks)]
 
     def _thinned(self, most: int) -> list[int]:
         """The search is quadratic, so of very many positions it gets the cheapest of each few."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.tracing import Role
 from pipeactor.ir import cost
 from pipeactor.ir.graph import Op
+from pipeactor.plan.profile import ChunkProfile
 
 LARGE_BYTES = 4 << 20
 """From this size on, any leaf is a weight. A smaller frozen one may be a mask or a table."""
@@ -146,11 +148,15 @@ class Flow:
     def reads_weights(self, node: Op) -> bool:
         return not self.weights.isdisjoint(node.ins)
 
+    def profile(self, nodes: Sequence[Op], train: bool) -> ChunkProfile:
+        flops = list(map(self.program.flops_of, nodes))
+        passes = (cost.backward_passes(node, self.active if train else ()) for node in nodes)
+        return ChunkProfile(sum(flops), sum(map(operator.mul, passes, flops)))
+
     def effort(self, node: Op, train: bool) -> float:
-        """Its FLOPs. In training, a third of them if it has no backward pass."""
-        return self.program.flops_of(node) / (
-            3 if train and self.active.isdisjoint(node.ins) else 1
-        )
+        """Its FLOPs, with those of its backward pass in training."""
+        passes = 1 + cost.backward_passes(node, self.active if train else ())
+        return passes * self.program.flops_of(node)
 
     def reads(self, nodes: Sequence[Op]) -> list[frozenset[int]]:
         """The origins of each node's operands, and at the end those of the model's results."""

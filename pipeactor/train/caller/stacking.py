@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from pipeactor.core.lru import Recent
-from pipeactor.plan.stacking import ChunkWork, choose_stack, possible_stacks
+from pipeactor.plan.stacking import choose_stack, possible_stacks
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.train.caller import dispatch
@@ -58,5 +58,5 @@ class StackSizes:
         counts = [len(each.shares) for each in by_rank]
         if config.stack is not None:
             return max(size for size in possible_stacks(counts) if size <= config.stack)
-        work = {chunk: ChunkWork(*each) for by_chunk in found for chunk, each in by_chunk.items()}
-        return choose_stack(partition, config.schedule, counts, work)
+        profiles = {chunk: each for by_chunk in found for chunk, each in by_chunk.items()}
+        return choose_stack(partition, config.schedule, counts, profiles)

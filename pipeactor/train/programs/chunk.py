@@ -19,6 +19,7 @@ from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import Objective, Share
 from pipeactor.ir import builder
 from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import JIT
 from pipeactor.train.programs.backward import Backward
 from pipeactor.train.programs.buckets import Buckets
 from pipeactor.train.programs.chunk_function import Primal
@@ -165,12 +166,12 @@ class TrainingChunk:
     def probe(
         self, x: Flat, call: Call, targets: Targets | None = None, part: Substitute | None = None
     ) -> tuple[Flat, ForwardTrace]:
-        """Only trace a forward pass. Gives the shapes of y, and the work that makes it."""
+        """Only trace a forward pass. Gives the shapes of y, and the graph that makes it."""
         group, context = self.group, self._context
         with blame(self._where, self._layer), context.compiling(), context.placement.tracing():
             layouts, _ = self._inputs(x, call, targets, part)
             primal = self._primal(layouts, call, part)
-            graph = builder.trace(primal.single, group.shapes(layouts))
+            graph = builder.trace(primal.single, group.shapes(layouts), JIT, mark_remats=True)
         y = primal.out_layouts[0]
         return y.fill(map(abstract, y.shapes())), ForwardTrace(graph, len(group.slots))
 

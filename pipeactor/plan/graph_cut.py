@@ -1,10 +1,13 @@
-"""Choosing among the places where a model could be cut. This is arithmetic, with no JAX in it."""
+"""Where to cut a traced model, whose parts differ in what they send and may share weights."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
+
+from pipeactor.plan.cut import least_bottleneck
+from pipeactor.plan.profile import ChunkProfile
 
 _FLOPS_PER_BYTE, _USUAL_SEND_SHARE = 8, 0.02
 """What a transfer costs a stage itself, though a usual one counts as at most that of its work."""
@@ -14,39 +17,34 @@ _SLOWER_TO_AVOID_PEAKS, _SLOWER_TO_SEND_LESS = 1.25, 1.02
 _CHEAPER = 0.9
 
 
-class Places(NamedTuple):
-    """The model's start, the places where it may be cut, and its end.
+def choose_cuts(
+    parts: Sequence[ChunkProfile], tied: np.ndarray, memory: np.ndarray, chunks: int
+) -> list[int]:
+    """The number of parts before each cut: within bounds on memory, balanced, and sending little.
 
-    Attributes:
-        work: The work before each place.
-        sent: The bytes that cross it with every microbatch.
-        tied: What the leaves that are read on both of its sides cost, in such bytes.
-        memory: `memory[i, j]` is the bytes of the leaves that are read between places i and j.
+    Args:
+        parts: The model, in the smallest parts that it can be cut into.
+        tied: Before each part and at the end, what the weights that are read on both sides cost,
+            counted like the bytes that are sent with every microbatch.
+        memory: `memory[i, j]` is the bytes of the weights that the parts from i to j - 1 read.
     """
-
-    work: np.ndarray
-    sent: np.ndarray
-    tied: np.ndarray
-    memory: np.ndarray
-
-
-def choose(places: Places, chunks: int) -> list[int]:
-    """The places to cut at: within the bounds on memory, balanced, and sending little."""
     if chunks == 1:
         return []
-    work, sent, tied, memory = places
+    work = np.cumsum([0.0, *(part.flops + part.backward_flops for part in parts)])
+    sent = np.array([0.0, *(part.sent_bytes for part in parts[:-1]), 0.0])
+    passes = max(work[-1] / (sum(part.flops for part in parts) or 1), 1)
     forward = np.triu(np.ones(memory.shape, bool), 1)
-    least = _bottleneck(np.where(forward, memory, np.inf), chunks)
+    least = least_bottleneck(np.where(forward, memory, np.inf), chunks)
     limit = max(least, _MEMORY_SHARE * memory[0, -1] / chunks, _MEMORY_FLOOR)
     usual = max(float(np.median(sent[1:-1])), 1)
-    per_byte = min(_FLOPS_PER_BYTE, _USUAL_SEND_SHARE * work[-1] / chunks / usual)
+    per_byte = min(passes * _FLOPS_PER_BYTE, _USUAL_SEND_SHARE * work[-1] / chunks / usual)
     cost = work - work[:, None] + per_byte * (sent + sent[:, None])
     cost = np.where(forward & (memory <= limit), cost, np.inf)
-    best = _bottleneck(cost, chunks)
+    best = least_bottleneck(cost, chunks)
     widths = _peak_widths(work, sent)
     for share in (1, 1 / 2, 1 / 4, 1 / 8):
         in_valleys = np.where(widths > share * work[-1] / chunks, cost, np.inf)
-        if (slowest := _bottleneck(in_valleys, chunks)) <= _SLOWER_TO_AVOID_PEAKS * best:
+        if (slowest := least_bottleneck(in_valleys, chunks)) <= _SLOWER_TO_AVOID_PEAKS * best:
             cost, best = in_valleys, slowest
             break
     # Of cuts that send the same, the most even one wins.
@@ -64,14 +62,6 @@ def _peak_widths(work: np.ndarray, sent: np.ndarray) -> np.ndarray:
     before = np.where(np.tril(cheaper), work, -np.inf).max(axis=1)
     after = np.where(np.triu(cheaper), work, np.inf).min(axis=1)
     return after - before
-
-
-def _bottleneck(cost: np.ndarray, chunks: int) -> float:
-    """The least that the costliest chunk can cost."""
-    best = cost[:, -1]
-    for _ in range(chunks - 1):
-        best = np.maximum(cost, best).min(axis=1)
-    return float(best[0])
 
 
 def _cheapest(price: np.ndarray, chunks: int) -> list[int]:
