@@ -96,6 +96,17 @@ def classic_form(eqn: JaxprEqn) -> tuple[str, Mapping[str, Any]]:
     return eqn.primitive.name, eqn.params
 
 
+def is_from_jax_numpy(eqn: JaxprEqn) -> bool:
+    """Whether a high-level primitive, as `searchsorted` has, is one of `jax.numpy`'s own."""
+    return type(eqn.params.get("_prim")).__module__.startswith("jax._src.numpy.")
+
+
+def expand(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    """Apply a high-level primitive as the ordinary ones that it stands for."""
+    primitive: Any = eqn.primitive
+    return primitive.to_lojax(*operands, **eqn.params)
+
+
 def closed_over_operands(eqn: JaxprEqn) -> int:
     """How many leading operands of a call with a custom derivative come from its closure."""
     if (inner := eqn.params.get("_prim")) is not None:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from pipeactor.ir import threefry
 from pipeactor.ir.interpreter import bind
-from pipeactor.ir.primitives import Axes, name_of, traits_of
+from pipeactor.ir.primitives import Axes, Category, name_of, traits_of
 from pipeactor.ir.regions import AxisRange
 
 Shape = tuple[int, ...]
@@ -91,7 +91,8 @@ def run_on(eqn: JaxprEqn, dimension: Dimension, start: int, stop: int, *operands
 
 def _leading_axes(eqn: JaxprEqn, ins: list[Shape], out: Shape) -> Iterator[Dimension]:
     """The general rule, for operations on keys and the like."""
-    if any(jaxprs_in_params(eqn.params)):
+    unrelated = traits_of(eqn).category is Category.IDENTITY and len(ins) > 1
+    if unrelated or any(jaxprs_in_params(eqn.params)):
         return
     avals = tuple(var.aval for var in eqn.invars)
     count = _count_leading_axes(eqn.primitive, tuple(eqn.params.items()), avals, out)

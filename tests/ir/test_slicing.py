@@ -100,6 +100,8 @@ GATHERED = {
     "dot_general": lambda w: jnp.einsum("lab,mab->lm", w, w),
     "reshape": lambda w: w.reshape(4, 30),
     "scan": lambda w: lax.scan(lambda c, x: (c * x, c), W[0], w)[1],
+    "qr": lambda w: jnp.linalg.qr(w[:, 0])[0],
+    "random_poisson": lambda w: jax.random.poisson(jax.random.key(0), abs(w)),
     "fft": lambda w: jnp.fft.fftn(w).real,
 }
 

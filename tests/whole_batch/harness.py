@@ -5,7 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 
-from pipeactor.ir.rows.analysis import RowGraph
+from pipeactor.ir.rows.analysis import RowAnalysis
 from pipeactor.ir.rows.facts import Axis, Fact, Origin, RowSpan
 from pipeactor.ir.rows.microbatch import MicrobatchProgram
 from pipeactor.train.caller.batches import bounds
@@ -17,7 +17,7 @@ def analysed(fn, w, x):
         Fact(Origin.WEIGHTS, active=True, is_weight=True),
         Fact(Origin.ROWS, Axis(0), active=True),
     ]
-    graph = RowGraph(jax.make_jaxpr(fn)(w, x), facts, len(x))
+    graph = RowAnalysis(jax.make_jaxpr(fn)(w, x), facts, len(x))
     return graph, graph.facts[graph.outputs[0]]
 
 

@@ -38,12 +38,13 @@ from pipeactor.ir.rows.facts import (
 _WITH_BODIES = calls.RULES | control.RULES | derivatives.RULES
 
 
-class RowGraph(GraphBuilder):
-    """A jaxpr on a batch of that many `rows`, given what is known about its inputs.
+class RowAnalysis(GraphBuilder):
+    """Where the rows are in a jaxpr on a batch of that many `rows`, given `facts` of its inputs.
 
     An operation keeps the rows apart only if a rule shows that. Nothing is computed.
 
     Attributes:
+        graph: The jaxpr, with its calls inlined and some operations rewritten to be divisible.
         facts, makers: By value.
         steps: By the id of an operation, how it runs on a microbatch, if only a microbatch can run
             it.
@@ -80,13 +81,13 @@ class RowGraph(GraphBuilder):
         ins: Sequence[int] = (),
         own_maxima: bool = False,
         rows: int | None = None,
-    ) -> RowGraph:
-        """The graph of a body, whose first inputs stand for the values `ins` of this one.
+    ) -> RowAnalysis:
+        """The analysis of a body, whose first inputs stand for the values `ins` of this one.
 
         With `own_maxima`, a maximum over the rows is one over the microbatch's.
         """
         maximized = [i for i, value in enumerate(ins) if value in self.maximized]
-        return RowGraph(jaxpr, facts, rows or self.rows, maximized, own_maxima)
+        return RowAnalysis(jaxpr, facts, rows or self.rows, maximized, own_maxima)
 
     def first_mixing(self, values: Sequence[int]) -> Mixing | None:
         facts = sorted((self.facts[value] for value in values), key=lambda fact: not fact.is_late)

@@ -14,18 +14,18 @@ from pipeactor.ir.rows.facts import Axis, Fact, MixesError, Origin, RowSpan, Vie
 from pipeactor.ir.rows.microbatch import MicrobatchProgram
 
 if TYPE_CHECKING:
-    from pipeactor.ir.rows.analysis import RowGraph
+    from pipeactor.ir.rows.analysis import RowAnalysis
 
 
-def _shard_map(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
+def _shard_map(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     """If the mesh divides the rows themselves, no device may learn which rows it has."""
-    params, facts = eqn.params, [graph.facts[value] for value in ins]
+    params, facts = eqn.params, [analysis.facts[value] for value in ins]
     specs = params["in_specs"]
     across = next((_over(s, f.axis) for s, f in zip(specs, facts, strict=True) if f.axis), ())
     shards = math.prod(params["mesh"].shape[name] for name in across)
-    if graph.rows % shards or any(fact.is_late for fact in facts):
+    if analysis.rows % shards or any(fact.is_late for fact in facts):
         raise MixesError
-    body = graph.inner(params["jaxpr"], facts, ins, rows=graph.rows // shards)
+    body = analysis.inner(params["jaxpr"], facts, ins, rows=analysis.rows // shards)
     require_apart(body)
     results = [result_of(body.facts[value]) for value in body.outputs]
     wanted = [(value, fact.view) for value, fact in zip(body.outputs, results, strict=True)]
@@ -66,15 +66,15 @@ def _over(spec: Any, axis: Axis) -> tuple[str, ...]:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
-def _linear_solve(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
+def _linear_solve(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     """A system for each row. Each of its four functions takes its own constants, and a vector."""
-    facts, counts = [graph.facts[value] for value in ins], eqn.params["const_lengths"]
+    facts, counts = [analysis.facts[value] for value in ins], eqn.params["const_lengths"]
     axis = next((fact.axis for fact in facts[::-1] if fact.axis), None)
     vectors = [Fact(Origin.ROWS, axis)] * (len(ins) - sum(counts))
     if axis is None or len(eqn.outvars) != len(vectors) or any(f.kind > Origin.ROWS for f in facts):
         raise MixesError
     views: list[View] = []
-    bodies: list[tuple[RowGraph, MicrobatchProgram, slice] | None] = []
+    bodies: list[tuple[RowAnalysis, MicrobatchProgram, slice] | None] = []
     for jaxpr, count in zip(eqn.params["jaxprs"], counts, strict=True):
         own = slice(len(views), len(views) + count)
         if jaxpr is None:
@@ -82,7 +82,7 @@ def _linear_solve(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Neste
             continue
         # Only the first, the matrix's product, is differentiated with respect to its constants.
         constants = [fact._replace(active=fact.active and not bodies) for fact in facts[own]]
-        body = graph.inner(jaxpr, [*constants, *vectors], ins[own])
+        body = analysis.inner(jaxpr, [*constants, *vectors], ins[own])
         if any(body.facts[value].view != axis for value in body.outputs):
             raise MixesError(body.first_mixing(body.outputs))
         program = MicrobatchProgram(body, [(value, axis) for value in body.outputs])
@@ -95,7 +95,7 @@ def _linear_solve(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Neste
         raise MixesError
 
     def run(span: RowSpan, *operands: Any) -> list[Any]:
-        def traced(body: RowGraph, program: MicrobatchProgram, own: slice) -> Any:
+        def traced(body: RowAnalysis, program: MicrobatchProgram, own: slice) -> Any:
             def call(*arrays: Any) -> list[Any]:
                 given = dict(zip(body.inputs, arrays, strict=True))
                 return program(span, *(given[value] for value, _ in program.needs))

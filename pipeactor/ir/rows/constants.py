@@ -11,7 +11,7 @@ from pipeactor.ir.primitives import name_of
 from pipeactor.ir.rows.facts import Origin
 
 if TYPE_CHECKING:
-    from pipeactor.ir.rows.analysis import RowGraph
+    from pipeactor.ir.rows.analysis import RowAnalysis
 
 
 def _spread(array: Any, axes: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -34,17 +34,17 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-def value_of(graph: RowGraph, value: int) -> np.ndarray | None:
+def value_of(analysis: RowAnalysis, value: int) -> np.ndarray | None:
     """None unless it is a constant that is made in one of the usual ways."""
-    aval = graph.avals[value]
-    if graph.facts[value].kind is not Origin.CONSTANT or not isinstance(aval.dtype, np.dtype):
+    aval = analysis.avals[value]
+    if analysis.facts[value].kind is not Origin.CONSTANT or not isinstance(aval.dtype, np.dtype):
         return None
-    if value in graph.constants:
-        return np.asarray(graph.constants[value], aval.dtype)
-    op = graph.makers.get(value)
+    if value in analysis.constants:
+        return np.asarray(analysis.constants[value], aval.dtype)
+    op = analysis.makers.get(value)
     if op is None or (compute := _IN_NUMPY.get(name_of(op.eqn))) is None:
         return None
-    operands = [value_of(graph, each) for each in op.ins]
+    operands = [value_of(analysis, each) for each in op.ins]
     if any(each is None for each in operands):
         return None
     return np.asarray(compute(op.eqn.params, aval.shape, *operands), aval.dtype)

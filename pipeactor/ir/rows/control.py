@@ -15,7 +15,7 @@ from pipeactor.ir.rows.facts import WHOLE, Axis, Fact, MixesError, Origin, RowSp
 from pipeactor.ir.rows.microbatch import MicrobatchProgram
 
 if TYPE_CHECKING:
-    from pipeactor.ir.rows.analysis import RowGraph
+    from pipeactor.ir.rows.analysis import RowAnalysis
 
 _LONGEST_UNROLLED = 256
 
@@ -29,11 +29,11 @@ class Nested(NamedTuple):
     positional: bool
 
 
-Rule = Callable[["RowGraph", JaxprEqn, tuple[int, ...]], Nested | list[int]]
+Rule = Callable[["RowAnalysis", JaxprEqn, tuple[int, ...]], Nested | list[int]]
 """It gives a `Nested`, or the results of operations that it has added, or raises `MixesError`."""
 
 
-def require_apart(body: RowGraph) -> None:
+def require_apart(body: RowAnalysis) -> None:
     """Raise unless one microbatch can compute all the body's results and effects."""
     effects = [op for op in body.ops if op.eqn.effects and id(op) not in body.steps]
     values = [*body.outputs, *body.terms, *(v for op in effects for v in (*op.ins, *op.outs))]
@@ -59,11 +59,11 @@ def joined(one: Fact, other: Fact) -> Fact:
 
 
 def _with_carry(
-    graph: RowGraph, jaxpr: Any, ins: Sequence[int], facts: list[Fact], carried: slice
-) -> tuple[RowGraph, list[Fact]]:
+    analysis: RowAnalysis, jaxpr: Any, ins: Sequence[int], facts: list[Fact], carried: slice
+) -> tuple[RowAnalysis, list[Fact]]:
     """A loop's body, and the facts about its carry that hold in every iteration."""
     while True:
-        body = graph.inner(jaxpr, facts, ins)
+        body = analysis.inner(jaxpr, facts, ins)
         pairs = zip(facts[carried], body.outputs, strict=False)
         carry = [_carried(fact, body.facts[value]) for fact, value in pairs]
         if any(fact.is_late for fact in carry) or carry == facts[carried]:
@@ -80,17 +80,17 @@ def _carried(before: Fact, after: Fact) -> Fact:
     return result_of(fact) if fact.axis else fact
 
 
-def _scan(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list[int]:
+def _scan(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list[int]:
     fixed, count = scan_counts(eqn)
-    first, facts = fixed + count, [graph.facts[value] for value in ins]
+    first, facts = fixed + count, [analysis.facts[value] for value in ins]
     over_rows = [f for f in facts[first:] if f.axis and f.axis.dim == 0 and not f.is_guess]
     if any(f.kind is Origin.ROWS for f in over_rows) or (
         over_rows and not _has_rows(facts[:first])
     ):
-        return _map(graph, eqn, ins, over_rows)
+        return _map(analysis, eqn, ins, over_rows)
     facts[first:] = [_sliced(fact) for fact in facts[first:]]
     start = list(facts)
-    body, carry = _with_carry(graph, eqn.params["jaxpr"], ins, facts, slice(fixed, first))
+    body, carry = _with_carry(analysis, eqn.params["jaxpr"], ins, facts, slice(fixed, first))
     try:
         require_apart(body)
         if any(fact.is_late for fact in facts):
@@ -99,7 +99,7 @@ def _scan(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list
         pairs = zip(start[fixed:first], carry, strict=True)
         stays_apart = not body.between and not any(a.axis and b.is_late for a, b in pairs)
         if stays_apart and 0 < eqn.params["length"] <= _LONGEST_UNROLLED:
-            return graph.add_function(lambda *operands: _unrolled(eqn, operands), ins)
+            return analysis.add_function(lambda *operands: _unrolled(eqn, operands), ins)
         raise
     stacked = [result_of(body.facts[value]) for value in body.outputs[count:]]
     wanted = [(v, fact.view) for v, fact in zip(body.outputs, [*carry, *stacked], strict=True)]
@@ -153,10 +153,12 @@ def _whole(values: Sequence[int], facts: Sequence[Fact]) -> list[int]:
     return [value for value, view in _views(values, facts).items() if view is WHOLE]
 
 
-def _map(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...], over: Sequence[Fact]) -> Nested:
+def _map(
+    analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...], over: Sequence[Fact]
+) -> Nested:
     """`lax.map` over the rows: the same body, fewer times."""
     fixed, count = scan_counts(eqn)
-    axis, facts = over[0].axis, [graph.facts[value] for value in ins]
+    axis, facts = over[0].axis, [analysis.facts[value] for value in ins]
     views = [WHOLE] * fixed + [axis or WHOLE] * (len(ins) - fixed)
     pairs = zip(facts, views, strict=True)
     if count or any(fact.kind >= Origin.ROWS and fact.view != view for fact, view in pairs):
@@ -185,15 +187,15 @@ def _unrolled(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return [*carry, *map(jnp.stack, zip(*(ys[i] for i in sorted(ys)), strict=True))]
 
 
-def _while(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
+def _while(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     """Under `vmap`, the condition has rows, and each row keeps its carry once it is done."""
     tested, fixed = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    facts = [graph.facts[value] for value in ins]
+    facts = [analysis.facts[value] for value in ins]
     carried = slice(fixed, None)
 
-    def analyse(given: list[Fact]) -> tuple[RowGraph, list[Fact], RowGraph]:
-        body, carry = _with_carry(graph, eqn.params["body_jaxpr"], ins[tested:], given, carried)
-        return body, carry, graph.inner(eqn.params["cond_jaxpr"], [*facts[:tested], *carry])
+    def analyse(given: list[Fact]) -> tuple[RowAnalysis, list[Fact], RowAnalysis]:
+        body, carry = _with_carry(analysis, eqn.params["body_jaxpr"], ins[tested:], given, carried)
+        return body, carry, analysis.inner(eqn.params["cond_jaxpr"], [*facts[:tested], *carry])
 
     body, carry, test = analyse(facts[tested:])
     by_row, axis = test.avals[test.outputs[0]].ndim > 0, test.facts[test.outputs[0]].axis
@@ -241,11 +243,11 @@ def _while(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     return Nested(needs, list(map(result_of, carry)), run, step.positional or check.positional)
 
 
-def _cond(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
-    index, *facts = (graph.facts[value] for value in ins)
+def _cond(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
+    index, *facts = (analysis.facts[value] for value in ins)
     if index.kind >= Origin.ROWS or any(fact.is_late for fact in facts):
         raise MixesError
-    bodies = [graph.inner(branch, facts, ins[1:]) for branch in eqn.params["branches"]]
+    bodies = [analysis.inner(branch, facts, ins[1:]) for branch in eqn.params["branches"]]
     for body in bodies:
         require_apart(body)
     results = [bodies[0].facts[value] for value in bodies[0].outputs]

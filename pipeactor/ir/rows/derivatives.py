@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from pipeactor.core import compat
 from pipeactor.core.signature import is_inexact
 from pipeactor.ir.interpreter import bind
 from pipeactor.ir.primitives import name_of
@@ -18,13 +20,13 @@ from pipeactor.ir.rows.facts import WHOLE, Fact, MixesError, Origin, RowSpan, Vi
 from pipeactor.ir.rows.microbatch import MicrobatchProgram
 
 if TYPE_CHECKING:
-    from pipeactor.ir.rows.analysis import RowGraph
+    from pipeactor.ir.rows.analysis import RowAnalysis
 
 
 def may_be_nonlinear(eqn: JaxprEqn) -> bool:
     """Whether its gradient may be any function of its cotangents, as a clipped one is."""
     if name_of(eqn) == "call_hi_primitive":
-        return not type(eqn.params.get("_prim")).__module__.startswith("jax._src.numpy.")
+        return not compat.is_from_jax_numpy(eqn)
     return name_of(eqn) == "custom_vjp_call"
 
 
@@ -34,12 +36,12 @@ class _Call:
     Inside its rule nothing is differentiated, so there no value is active.
     """
 
-    def __init__(self, graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> None:
-        self.graph, self.eqn, self.ins = graph, eqn, ins
-        self.avals = [graph.avals[value] for value in ins]
-        self.active = [i for i, value in enumerate(ins) if graph.facts[value].active]
+    def __init__(self, analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> None:
+        self.analysis, self.eqn, self.ins = analysis, eqn, ins
+        self.avals = [analysis.avals[value] for value in ins]
+        self.active = [i for i, value in enumerate(ins) if analysis.facts[value].active]
         self.inexact = [i for i, var in enumerate(eqn.outvars) if is_inexact(var.aval)]
-        self.facts = [graph.facts[value]._replace(active=False) for value in ins]
+        self.facts = [analysis.facts[value]._replace(active=False) for value in ins]
 
     def around(self, operands: Sequence[Any]) -> Callable[..., tuple[list[Any], list[Any]]]:
         """From the active operands to the results that have a derivative, and to all results."""
@@ -51,7 +53,7 @@ class _Call:
 
         return call
 
-    def results(self, body: RowGraph) -> list[Fact]:
+    def results(self, body: RowAnalysis) -> list[Fact]:
         facts = (result_of(body.facts[value]) for value in body.outputs[: len(self.eqn.outvars)])
         return [fact._replace(active=i in self.inexact) for i, fact in enumerate(facts)]
 
@@ -60,19 +62,21 @@ class _Call:
         pairs = zip(inputs, positions, strict=True)
         return [value for value, i in pairs if self.facts[i].kind < Origin.ROWS]
 
-    def views(self, body: RowGraph, program: MicrobatchProgram) -> list[View]:
+    def views(self, body: RowAnalysis, program: MicrobatchProgram) -> list[View]:
         read = dict(program.needs)
         pairs = zip(body.inputs, self.facts, strict=False)
         return [read.get(value, fact.view) for value, fact in pairs]
 
 
-def _call(program: MicrobatchProgram, body: RowGraph, span: RowSpan, arrays: Sequence[Any]) -> Any:
+def _call(
+    program: MicrobatchProgram, body: RowAnalysis, span: RowSpan, arrays: Sequence[Any]
+) -> Any:
     given = dict(zip(body.inputs, arrays, strict=False))
     return program(span, *(given[value] for value, _ in program.needs))
 
 
-def _custom_jvp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
-    call = _Call(graph, eqn, ins)
+def _custom_jvp(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
+    call = _Call(analysis, eqn, ins)
     count, active = len(ins), call.active
 
     def rule(*args: Any) -> list[Any]:
@@ -85,7 +89,7 @@ def _custom_jvp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
     if any(fact.is_late for fact in call.facts):
         raise MixesError
     traced = jax.make_jaxpr(rule)(*call.avals, *(call.avals[i] for i in active))
-    body = graph.inner(traced, [*call.facts, *(call.facts[i] for i in active)])
+    body = analysis.inner(traced, [*call.facts, *(call.facts[i] for i in active)])
     require_apart(body)
     results = call.results(body)
     views = [fact.view for fact in (*results, *(results[i] for i in call.inexact))]
@@ -156,16 +160,18 @@ class _Gradient:
     def analyse(self) -> None:
         call = self.call
         # Flax's fp8 rules give a scale the largest entry that they see as its gradient.
-        maxima = not call.graph.maximized.isdisjoint(call.ins)
-        self.forward = forward = call.graph.inner(self._forward, call.facts, own_maxima=maxima)
+        maxima = not call.analysis.maximized.isdisjoint(call.ins)
+        self.forward = forward = call.analysis.inner(self._forward, call.facts, own_maxima=maxima)
         self.results = call.results(forward)
         self.residuals = forward.outputs[len(self.results) :]
         facts = [forward.facts[value] for value in self.residuals]
         facts += [_of_cotangent(self.results[i]) for i in call.inexact]
-        self.backward = call.graph.inner(self._backward, facts, own_maxima=maxima)
+        self.backward = call.analysis.inner(self._backward, facts, own_maxima=maxima)
         pairs = zip(call.active, self.backward.outputs, strict=True)
         self.cotangents = {i: self.backward.facts[value] for i, value in pairs}
-        exact = [f for i, f in self.cotangents.items() if call.ins[i] not in call.graph.maximized]
+        exact = [
+            f for i, f in self.cotangents.items() if call.ins[i] not in call.analysis.maximized
+        ]
         if local := [f.mixing for f in (*self.results, *exact) if f.kind < Origin.SUM and f.mixing]:
             raise MixesError(local[0])
 
@@ -177,8 +183,8 @@ def _of_cotangent(fact: Fact) -> Fact:
     return Fact(Origin.WEIGHTS if fact.kind is Origin.SUM else Origin.SUM)
 
 
-def _custom_vjp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list[int]:
-    call = _Call(graph, eqn, ins)
+def _custom_vjp(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list[int]:
+    call = _Call(analysis, eqn, ins)
     rule = _Gradient(call)
     if any(fact.is_late for fact in rule.results):
         raise MixesError(rule.forward.first_mixing(rule.forward.outputs))
@@ -193,7 +199,7 @@ def _custom_vjp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested 
         rule.analyse()
     forward, backward = rule.forward, rule.backward
     require_apart(backward)
-    scales = [i for i in call.active if ins[i] in graph.maximized]
+    scales = [i for i in call.active if ins[i] in analysis.maximized]
     views = [WHOLE if i in scales else _of_cotangent(call.facts[i]).view for i in call.active]
     for fact, view in zip(rule.cotangents.values(), views, strict=True):
         if fact.kind >= Origin.ROWS and fact.view != view:
@@ -232,7 +238,7 @@ def _custom_vjp(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested 
 
 def _detach(call: _Call, rule: _Gradient) -> list[int]:
     """For a call that passes its rows on, and gives a term of the loss a fixed gradient."""
-    graph, late = call.graph, [i for i, fact in enumerate(call.facts) if fact.is_late]
+    analysis, late = call.analysis, [i for i, fact in enumerate(call.facts) if fact.is_late]
     attached = [i for i in late if i in call.active]
     rest = [fact for i, fact in rule.cotangents.items() if i not in late]
     if any(f.is_late for f in rest) or any(
@@ -251,24 +257,24 @@ def _detach(call: _Call, rule: _Gradient) -> list[int]:
         found = dict(zip(call.active, pullback(list(map(jnp.zeros_like, ys))), strict=True))
         return [*bind(call.eqn, *blind), *((found[i] * operands[i]).sum() for i in attached)]
 
-    made = graph.add_function(apart, call.ins)
+    made = analysis.add_function(apart, call.ins)
     results = made[: len(rule.results)]
-    graph.terms.update(dict.fromkeys(made[len(results) :], results))
+    analysis.terms.update(dict.fromkeys(made[len(results) :], results))
     return results
 
 
-def _high_primitive(graph: RowGraph, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested | list[int]:
+def _high_primitive(
+    analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]
+) -> Nested | list[int]:
     """One that is defined by other primitives and has its own derivative, like `searchsorted`."""
-    call, primitive = _Call(graph, eqn, ins), cast(Any, eqn.primitive)
+    call = _Call(analysis, eqn, ins)
     avals = [*call.avals, *(var.aval for var in eqn.outvars)]
     if eqn.effects or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
         raise MixesError
     if not (call.active and call.inexact):
-        return graph.add_function(
-            lambda *operands: primitive.to_lojax(*operands, **eqn.params), ins
-        )
+        return analysis.add_function(functools.partial(compat.expand, eqn), ins)
     try:
-        return _custom_vjp(graph, eqn, ins)
+        return _custom_vjp(analysis, eqn, ins)
     except NotImplementedError:  # it has no derivative, which the loss may not need
         raise MixesError from None
 

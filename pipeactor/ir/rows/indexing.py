@@ -14,10 +14,10 @@ from pipeactor.ir.rows import constants
 from pipeactor.ir.rows.facts import Axis, Origin, RowSpan, RowStep
 
 if TYPE_CHECKING:
-    from pipeactor.ir.rows.analysis import RowGraph
+    from pipeactor.ir.rows.analysis import RowAnalysis
 
 
-def step(graph: RowGraph, op: Op) -> RowStep | None:
+def step(analysis: RowAnalysis, op: Op) -> RowStep | None:
     """For a gather or a scatter of that form."""
     name = name_of(op.eqn)
     numbers: Any = op.eqn.params.get("dimension_numbers")
@@ -29,19 +29,19 @@ def step(graph: RowGraph, op: Op) -> RowStep | None:
         windows, picked = numbers.update_window_dims, op.ins[2]
     else:
         return None
-    places = [place for place in range(graph.avals[picked].ndim) if place not in windows]
+    places = [place for place in range(analysis.avals[picked].ndim) if place not in windows]
     for column, axis in enumerate(indexed):
-        length = graph.avals[op.ins[0]].shape[axis]
-        if axis not in single or length % graph.rows or numbers.operand_batching_dims:
+        length = analysis.avals[op.ins[0]].shape[axis]
+        if axis not in single or length % analysis.rows or numbers.operand_batching_dims:
             continue
-        if (index := _counting_axis(_column(graph, op.ins[1], column), length)) is None:
+        if (index := _counting_axis(_column(analysis, op.ins[1], column), length)) is None:
             continue
         views = [Axis(axis), Axis(index), Axis(places[index])]
         needs = list(zip(op.ins, views, strict=False))
-        facts = [graph.facts[value] for value in op.ins]
+        facts = [analysis.facts[value] for value in op.ins]
         pairs = zip(facts, views, strict=False)
         if all(fact.kind < Origin.ROWS or fact.view == view for fact, view in pairs):
-            shift = length // graph.rows * (np.arange(len(indexed)) == column)
+            shift = length // analysis.rows * (np.arange(len(indexed)) == column)
             gives = [views[2] if name == "gather" else views[0]]
             return RowStep(op, needs, gives, _shifted(op, shift), positional=True)
     return None
@@ -55,14 +55,14 @@ def _shifted(op: Op, shift: np.ndarray) -> Any:
     return run
 
 
-def _column(graph: RowGraph, indices: int, column: int) -> np.ndarray | None:
+def _column(analysis: RowAnalysis, indices: int, column: int) -> np.ndarray | None:
     """`indices[..., column]`, if that is a constant."""
-    if (whole := constants.value_of(graph, indices)) is not None:
+    if (whole := constants.value_of(analysis, indices)) is not None:
         return whole[..., column]
-    maker, aval = graph.makers.get(indices), graph.avals[indices]
+    maker, aval = analysis.makers.get(indices), analysis.avals[indices]
     if maker is None or name_of(maker.eqn) != "concatenate" or len(maker.ins) != aval.shape[-1]:
         return None
-    own = constants.value_of(graph, maker.ins[column])
+    own = constants.value_of(analysis, maker.ins[column])
     return own[..., 0] if own is not None and own.shape == (*aval.shape[:-1], 1) else None
 
 

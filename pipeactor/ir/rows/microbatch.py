@@ -12,7 +12,7 @@ from pipeactor.ir.rows import draws, rules
 from pipeactor.ir.rows.facts import TERM, WHOLE, Axis, Origin, RowSpan, RowStep, View, Views
 
 if TYPE_CHECKING:
-    from pipeactor.ir.rows.analysis import RowGraph
+    from pipeactor.ir.rows.analysis import RowAnalysis
 
 
 class MicrobatchProgram:
@@ -34,24 +34,24 @@ class MicrobatchProgram:
 
     def __init__(
         self,
-        graph: RowGraph,
+        analysis: RowAnalysis,
         wanted: Sequence[tuple[int, View]],
         whole: Collection[int] = (),
         hoist: bool = False,
         steps: Mapping[int, RowStep] = {},
     ) -> None:
-        self._graph, self._wanted = graph, wanted
+        self._analysis, self._wanted = analysis, wanted
         self._read: dict[int, set[View]] = defaultdict(set)
-        self._views: dict[int, View] = dict.fromkeys(graph.constants, WHOLE)
+        self._views: dict[int, View] = dict.fromkeys(analysis.constants, WHOLE)
         self._note(wanted)
         self.steps: list[RowStep] = []
         hoisted = []
-        for op in reversed(graph.ops):
-            step = graph.steps.get(id(op)) or steps.get(id(op))
+        for op in reversed(analysis.ops):
+            step = analysis.steps.get(id(op)) or steps.get(id(op))
             read = [value for value in op.outs if value in self._read]
             if step is None and read:
                 step = self._by_rows(op, read)
-                if step is None and hoist and graph.facts[read[0]].kind is Origin.DATA:
+                if step is None and hoist and analysis.facts[read[0]].kind is Origin.DATA:
                     hoisted += read
                     continue
                 link = Views((WHOLE,) * len(op.ins), (WHOLE,) * len(op.outs))
@@ -61,7 +61,7 @@ class MicrobatchProgram:
                 self._views.update(zip(op.outs, step.gives, strict=True))
                 self._note(step.needs)
         self.steps.reverse()
-        inputs = [value for value in graph.inputs if value in self._read]
+        inputs = [value for value in analysis.inputs if value in self._read]
         self.needs = [(v, WHOLE if v in whole else self._view_for(v)) for v in inputs]
         self.needs += [(value, WHOLE) for value in hoisted]
         self._views.update(self.needs)
@@ -76,22 +76,22 @@ class MicrobatchProgram:
     def _view_for(self, value: int) -> View:
         """The one from which all its readers can be served."""
         first, *others = self._read[value]
-        if (fact := self._graph.facts[value]).kind >= Origin.ROWS:
+        if (fact := self._analysis.facts[value]).kind >= Origin.ROWS:
             return fact.view
         return WHOLE if others or first is TERM else first
 
     def _by_rows(self, op: Op, read: Sequence[int]) -> RowStep | None:
-        graph, axis = self._graph, self._view_for(read[0])
+        analysis, axis = self._analysis, self._view_for(read[0])
         if not isinstance(axis, Axis):
             return None
         place = len(op.ins) + op.outs.index(read[0])
-        for link in rules.links(op.eqn, place, axis, graph.rows):
+        for link in rules.links(op.eqn, place, axis, analysis.rows):
             if all(link.outs[op.outs.index(value)] == self._view_for(value) for value in read):
                 return rules.step(op, link)
-        return draws.step(op, graph.facts[read[0]].kind, axis) if op.ins else None
+        return draws.step(op, analysis.facts[read[0]].kind, axis) if op.ins else None
 
     def __call__(self, span: RowSpan, *given: Any, effects: bool = True) -> list[Any]:
-        arrays = dict(self._graph.constants)
+        arrays = dict(self._analysis.constants)
         arrays.update(zip((value for value, _ in self.needs), given, strict=True))
         steps = [step for step in self.steps if effects or step.op.outs]
 
@@ -101,7 +101,7 @@ class MicrobatchProgram:
 
         results = evaluate(steps, apply, arrays, [value for value, _ in self._wanted])
         return [
-            self._as(span, value, view, typed(array, self._graph.avals[value]))
+            self._as(span, value, view, typed(array, self._analysis.avals[value]))
             for (value, view), array in zip(self._wanted, results, strict=True)
         ]
 
@@ -109,4 +109,4 @@ class MicrobatchProgram:
         if view == self._views[value]:
             return array
         assert self._views[value] is WHOLE
-        return span.view_of(typed(array, self._graph.avals[value]), view)
+        return span.view_of(typed(array, self._analysis.avals[value]), view)

@@ -9,7 +9,7 @@ from pipeactor.ir import cost
 from pipeactor.ir.graph import Op
 from pipeactor.ir.primitives import name_of
 from pipeactor.ir.rows import rules
-from pipeactor.ir.rows.analysis import RowGraph
+from pipeactor.ir.rows.analysis import RowAnalysis
 from pipeactor.ir.rows.facts import TERM, WHOLE, Mixing, Origin, RowStep, View, Views
 from pipeactor.ir.rows.microbatch import MicrobatchProgram
 
@@ -77,7 +77,7 @@ class Phases:
 
     def __init__(
         self,
-        graph: RowGraph,
+        analysis: RowAnalysis,
         resident: Sequence[int],
         inputs: Sequence[Sequence[int]],
         outputs: Sequence[Sequence[int]],
@@ -85,37 +85,41 @@ class Phases:
         loss: int | None,
         finals: Sequence[int],
     ) -> None:
-        self.graph, self.resident, self.loss = graph, resident, loss
+        self.analysis, self.resident, self.loss = analysis, resident, loss
         edges = list(zip(outputs, needs, strict=True))
-        losses = [*([] if loss is None else [loss]), *graph.terms]
+        losses = [*([] if loss is None else [loss]), *analysis.terms]
         losses += [values[i] for values, own in edges for i in own.differentiated]
-        ops = graph.graph.ops_for(losses, effects=True)  # a value may reach the loss through a ref
+        ops = analysis.graph.ops_for(
+            losses, effects=True
+        )  # a value may reach the loss through a ref
         self.differentiated = {*losses, *(value for op in ops for value in op.ins)}
         ends = [values[i] for values, own in edges for i in own.pulled]
-        self.pulled = _pulled(graph, ends if loss is None else [loss, *ends])
+        self.pulled = _pulled(analysis, ends if loss is None else [loss, *ends])
 
         late_writes = [[values[i] for i in own.late] for values, own in edges]
-        local = [*([] if loss is None else [loss]), *finals, *graph.terms]
+        local = [*([] if loss is None else [loss]), *finals, *analysis.terms]
         self.collected: list[Collected] = []
         self._own_steps: dict[int, RowStep] = {}
-        if loss is not None and not graph.facts[loss].is_late:
+        if loss is not None and not analysis.facts[loss].is_late:
             self.collected.append(Collected(loss, TERM))
         late_ops, late_reads = self._plan_late([*local, *(v for own in late_writes for v in own)])
         self.between = next(
             (
-                graph.between[id(op)]
+                analysis.between[id(op)]
                 for op in late_ops
-                if id(op) in graph.between and not self.differentiated.isdisjoint(op.outs)
+                if id(op) in analysis.between and not self.differentiated.isdisjoint(op.outs)
             ),
             None,
         )
 
         self.sent = [[(values[i], view) for i, view in own.each] for values, own in edges]
         wanted = [*(each for own in self.sent for each in own), *(c[:2] for c in self.collected)]
-        self.program = MicrobatchProgram(graph, wanted, resident, True, self._own_steps)
-        keys = [value for value in graph.inputs if graph.facts[value].kind is Origin.RANDOM]
-        self.reads_key_late = any(graph.facts[value].kind is Origin.RANDOM for value in late_reads)
-        self.reads_key_late |= not graph.graph.dependents(keys).isdisjoint(self.program.sliced)
+        self.program = MicrobatchProgram(analysis, wanted, resident, True, self._own_steps)
+        keys = [value for value in analysis.inputs if analysis.facts[value].kind is Origin.RANDOM]
+        self.reads_key_late = any(
+            analysis.facts[value].kind is Origin.RANDOM for value in late_reads
+        )
+        self.reads_key_late |= not analysis.graph.dependents(keys).isdisjoint(self.program.sliced)
         views = {value: view for value, view in self.program.needs if value not in resident}
         self.hoisted = [v for v, view in views.items() if view is WHOLE and self._is_data(v)]
         self.received = [
@@ -127,7 +131,7 @@ class Phases:
         early_writes = [[values[i] for i in own.early] for values, own in edges]
         kept = list(dict.fromkeys([*self.hoisted, *for_late]))
         wanted_early = [*kept, *(value for own in early_writes for value in own)]
-        early_ops = graph.graph.ops_for(wanted_early)
+        early_ops = analysis.graph.ops_for(wanted_early)
         read = {*wanted_early, *(value for op in early_ops for value in op.ins)}
         self.early = self._phase(inputs, read, [], early_writes, kept, early_ops)
         given = [*(each.value for each in self.collected), *for_late]
@@ -149,54 +153,56 @@ class Phases:
     @property
     def tail(self) -> Mixing | None:
         """Where the rows mix, if the gradient must wait for all microbatches' forward passes."""
-        facts = [self.graph.facts[v] for v in (self.loss, *self.graph.terms) if v in self.pulled]
+        facts = [
+            self.analysis.facts[v] for v in (self.loss, *self.analysis.terms) if v in self.pulled
+        ]
         return next((fact.mixing for fact in facts if fact.is_late), None)
 
     @property
     def slices_activations(self) -> bool:
         """Whether each microbatch applies weights to all the rows, and then takes its own."""
-        graph = self.graph
-        of_data = graph.graph.dependents(
-            value for value in graph.inputs if value not in self.resident
+        analysis = self.analysis
+        of_data = analysis.graph.dependents(
+            value for value in analysis.inputs if value not in self.resident
         )
         return any(
-            graph.facts[v].kind is Origin.WEIGHTS and v in of_data for v in self.program.sliced
+            analysis.facts[v].kind is Origin.WEIGHTS and v in of_data for v in self.program.sliced
         )
 
     def flops(self) -> tuple[float, float]:
         """The work that the microbatches divide among them, and that which each repeats."""
         divided = repeated = 0.0
         for op, _, gives, *_ in self.program.steps:
-            if op.outs and self.graph.facts[op.outs[0]].kind >= Origin.WEIGHTS:
+            if op.outs and self.analysis.facts[op.outs[0]].kind >= Origin.WEIGHTS:
                 if all(view is WHOLE for view in gives):
                     repeated += cost.flops(op.eqn)
-                elif self.graph.facts[op.outs[0]].kind is not Origin.SUM:
+                elif self.analysis.facts[op.outs[0]].kind is not Origin.SUM:
                     divided += cost.flops(op.eqn)
         return divided, repeated
 
     def _is_data(self, value: int) -> bool:
-        return self.graph.facts[value].kind is Origin.DATA
+        return self.analysis.facts[value].kind is Origin.DATA
 
     def _plan_late(self, wanted: Sequence[int]) -> tuple[list[Op], list[int]]:
         """Its operations, and the values that it reads but neither computes nor collects."""
-        graph, ops = self.graph, []
+        analysis, ops = self.analysis, []
         pending = dict.fromkeys(v for v in wanted if all(v != c.value for c in self.collected))
         reads = []
-        for op in reversed(graph.ops):
+        for op in reversed(analysis.ops):
             outs = [value for value in op.outs if value in pending]
-            by_microbatch = id(op) in graph.steps
+            by_microbatch = id(op) in analysis.steps
             if not outs and (by_microbatch or not op.eqn.effects):
                 continue
             if by_microbatch:
-                self.collected += [Collected(v, graph.facts[v].view) for v in outs]
+                self.collected += [Collected(v, analysis.facts[v].view) for v in outs]
             elif outs and self._is_data(outs[0]):
                 reads += outs
             elif not self._reduces_in_parts(op):
                 ops.append(op)
                 pending |= dict.fromkeys(op.ins)
-        for value in filter(pending.__contains__, graph.inputs):
-            if graph.facts[value].kind in (Origin.ROWS, Origin.SUM):
-                self.collected.append(Collected(value, graph.facts[value].view))
+        for value in filter(pending.__contains__, analysis.inputs):
+            if analysis.facts[value].kind in (Origin.ROWS, Origin.SUM):
+                self.collected.append(Collected(value, analysis.facts[value].view))
             else:
                 reads.append(value)
         self.collected = list(dict.fromkeys(self.collected))
@@ -204,10 +210,10 @@ class Phases:
 
     def _reduces_in_parts(self, op: Op) -> bool:
         """A metric that is a maximum needs each microbatch's maximum, and not all its rows."""
-        name, graph = name_of(op.eqn), self.graph
+        name, analysis = name_of(op.eqn), self.analysis
         if name not in ("reduce_max", "reduce_min") or op.outs[0] in self.differentiated:
             return False
-        if (operand := graph.facts[op.ins[0]]).kind is not Origin.ROWS:
+        if (operand := analysis.facts[op.ins[0]]).kind is not Origin.ROWS:
             return False
         self._own_steps[id(op)] = rules.step(op, Views((operand.view,), (WHOLE,)))
         self.collected.append(Collected(op.outs[0], WHOLE, name))
@@ -227,15 +233,15 @@ class Phases:
         outs = [*(value for own in writes for value in own), *local]
         computes = bool(ops) or not {*ins[len(self.resident) :]}.issuperset(outs)
         return Phase(
-            reads, given, writes, local, self.graph.graph.program(ops, ins, outs), computes
+            reads, given, writes, local, self.analysis.graph.program(ops, ins, outs), computes
         )
 
 
-def _pulled(graph: RowGraph, ends: Sequence[int]) -> set[int]:
+def _pulled(analysis: RowAnalysis, ends: Sequence[int]) -> set[int]:
     """`ends`, and the values to which their gradients go back."""
     reached = set(ends)
-    for op in reversed(graph.ops):
-        reached.update(v for v in op.outs if not reached.isdisjoint(graph.terms.get(v, ())))
-        if op.eqn.effects or any(v in reached and graph.passes_gradient(op, v) for v in op.outs):
+    for op in reversed(analysis.ops):
+        reached.update(v for v in op.outs if not reached.isdisjoint(analysis.terms.get(v, ())))
+        if op.eqn.effects or any(v in reached and analysis.passes_gradient(op, v) for v in op.outs):
             reached.update(op.ins)
     return reached

@@ -12,19 +12,19 @@ from pipeactor.ir.rows import constants, rules
 from pipeactor.ir.rows.facts import TERM, WHOLE, Origin, RowStep, Views
 
 if TYPE_CHECKING:
-    from pipeactor.ir.rows.analysis import RowGraph
+    from pipeactor.ir.rows.analysis import RowAnalysis
 
 _BILINEAR = ("mul", "dot_general")
 
 
-def linear_step(graph: RowGraph, op: Op) -> RowStep | None:
+def linear_step(analysis: RowAnalysis, op: Op) -> RowStep | None:
     """If the operation gives the same on each microbatch's terms, summed, as on the sums."""
     name, places = name_of(op.eqn), range(len(op.ins))
-    sums = [i for i in places if graph.facts[op.ins[i]].kind is Origin.SUM]
+    sums = [i for i in places if analysis.facts[op.ins[i]].kind is Origin.SUM]
     linear = sums[:1] if name in _BILINEAR else places[traits_of(op.eqn).linear_in]
     if not set(sums) <= set(linear):
         return None
-    before, after = (graph.avals[value].dtype for value in (op.ins[sums[0]], op.outs[0]))
+    before, after = (analysis.avals[value].dtype for value in (op.ins[sums[0]], op.outs[0]))
     if not jnp.issubdtype(after, jnp.inexact) and (name == "div" or before != after):
         return None  # it rounds
     if before != after and not _holds_any_term(before):
@@ -39,17 +39,17 @@ def _holds_any_term(dtype: Any) -> bool:
     return is_wide or jnp.issubdtype(dtype, jnp.inexact)
 
 
-def grows(graph: RowGraph, op: Op) -> bool:
+def grows(analysis: RowAnalysis, op: Op) -> bool:
     """Whether a result is a total, given that an operand is one."""
     name = name_of(op.eqn)
     if name not in ("div", "mul"):
         return True
     first, second = op.ins
-    if name == "mul" and not graph.facts[first].grows:
+    if name == "mul" and not analysis.facts[first].grows:
         first, second = second, first
-    if (factor := constants.value_of(graph, second)) is None or factor.size != 1:
+    if (factor := constants.value_of(analysis, second)) is None or factor.size != 1:
         return name == "mul"
     if not (number := float(factor.item().real)):
         return False
-    per_row = abs(number if name == "div" else 1 / number) / graph.rows
+    per_row = abs(number if name == "div" else 1 / number) / analysis.rows
     return round(per_row) == 0 or abs(per_row / round(per_row) - 1) > 1e-3

@@ -131,7 +131,7 @@ class WholeBatch:
         phase: Phase = getattr(phases, name)
         ins = [*itertools.chain(*phase.reads), *phase.given]
         if phase.computes or (differentiate and ins):
-            chunk, facts = self._chunks[run.chunk], phases.graph.facts
+            chunk, facts = self._chunks[run.chunk], phases.analysis.facts
             key = key_for(self._model.keys, step, 0) if chunk.wants_key else None
             call = self._call._replace(
                 states=dict(self._old_states), key=key, stack=1, differentiate=differentiate
@@ -219,9 +219,9 @@ class WholeBatch:
             for start, flat in zip(starts, inputs, strict=False):
                 given |= {start + i: gradient for i, gradient in trees.unflatten(flat).items()}
             losses = [0] * (phases.loss is not None)
-            losses += range(len(late.local) - len(phases.graph.terms), len(late.local))
+            losses += range(len(late.local) - len(phases.analysis.terms), len(late.local))
             for i in losses:
-                given[starts[-1] + i] = np.ones((), phases.graph.avals[late.local[i]].dtype)
+                given[starts[-1] + i] = np.ones((), phases.analysis.avals[late.local[i]].dtype)
             given = {i: given[i] for i in tail.active if i in given}
             with self._session.recorder.span("whole batch", piece=run.chunk):
                 found = self._chunks[run.chunk].backward(tail, given, False)

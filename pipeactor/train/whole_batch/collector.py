@@ -22,8 +22,8 @@ class Collector:
     """The collected values of one chunk. Reading waits for the device, so it is put off."""
 
     def __init__(self, phases: Phases) -> None:
-        self._collected, self._avals = phases.collected, phases.graph.avals
-        self._rows = phases.graph.rows
+        self._collected, self._avals = phases.collected, phases.analysis.avals
+        self._rows = phases.analysis.rows
         self._parts: list[list[Any]] = [[] for _ in self._collected]
         self._unread: list[tuple[Sequence[Any], int, int]] = []
         self._unread_bytes = 0

@@ -46,16 +46,16 @@ class MicrobatchPrimal(Primal):
         self._phases, self._size, self._effects, self._after = phases, size, effects, after
 
     def single(self, *args: Any) -> list[Any]:
-        phases, graph = self._phases, self._phases.graph
+        phases, analysis = self._phases, self._phases.analysis
         x, resident, (targets, start, hoisted) = _arguments(self, args, 3)
-        span = RowSpan(start[0][0] if start else None, self._size, graph.rows)
+        span = RowSpan(start[0][0] if start else None, self._size, analysis.rows)
         states: list[Any] = []
         received = [value for own in phases.received for value, _ in own]
         if self._after is not None:
             outputs, states, _ = tail.run_layers(
                 self.group, self._after, self.layouts[:-3], args, self._train
             )
-            first = graph.inputs[len(self.group.slots) :]
+            first = analysis.inputs[len(self.group.slots) :]
             x = [
                 tail.in_view(span, outputs[first.index(v)], view) for v, view in phases.received[0]
             ]
@@ -94,7 +94,7 @@ class WholePrimal(Primal):
         )
 
         def typed(value: int) -> Any:
-            array, aval = next(made), self._phases.graph.avals[value]
+            array, aval = next(made), self._phases.analysis.avals[value]
             if not isinstance(array, jax.Array):
                 array = jnp.asarray(array, None if aval.weak_type else aval.dtype)
             return _as_result(self._phases, value, array)

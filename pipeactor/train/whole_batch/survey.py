@@ -20,7 +20,7 @@ from pipeactor.core.signature import Signature
 from pipeactor.core.trees import Flat
 from pipeactor.frontend import derivatives
 from pipeactor.frontend.objective import Objective
-from pipeactor.ir.rows.analysis import RowGraph
+from pipeactor.ir.rows.analysis import RowAnalysis
 from pipeactor.ir.rows.facts import Fact, Mixing, Origin
 from pipeactor.ir.rows.phases import Needs, Phases
 from pipeactor.train.whole_batch import tail
@@ -92,25 +92,25 @@ class Survey:
     """
 
     def __init__(
-        self, graph: RowGraph, trace: _Trace, counts: Sequence[int], slots: int, edges: int
+        self, analysis: RowAnalysis, trace: _Trace, counts: Sequence[int], slots: int, edges: int
     ) -> None:
         """`counts` are of the arrays of each edge in, of the resident ones and of the targets."""
-        self.graph, self.results, self._phases = graph, trace.results, dict[Any, Phases]()
-        *inputs, resident, targets = _parts(graph.inputs[slots:], counts)
-        self._resident, self._inputs = [*graph.inputs[:slots], *resident], [*inputs, targets]
-        y, *states = _parts(graph.outputs, [each.array_count for each in trace.results])
+        self.analysis, self.results, self._phases = analysis, trace.results, dict[Any, Phases]()
+        *inputs, resident, targets = _parts(analysis.inputs[slots:], counts)
+        self._resident, self._inputs = [*analysis.inputs[:slots], *resident], [*inputs, targets]
+        y, *states = _parts(analysis.outputs, [each.array_count for each in trace.results])
         self._finals = [value for own in states for value in own]
         layouts = _separate(trace.results[0], edges)
         self._outputs = _parts(y, [layout.array_count for layout in layouts])
         self.notes = [
-            Note(layout, tuple(_across_an_edge(graph.facts[value]) for value in own))
+            Note(layout, tuple(_across_an_edge(analysis.facts[value]) for value in own))
             for layout, own in zip(layouts, self._outputs, strict=True)
         ]
         self._loss, self._obstacle, self.weighs = None, trace.obstacle, False
         if not edges:
-            self.weighs = graph.facts[y[1]].kind is not Origin.CONSTANT
+            self.weighs = analysis.facts[y[1]].kind is not Origin.CONSTANT
             self._loss, self._finals = y[0], [*y[2 - self.weighs :], *self._finals]
-            _require_a_weight(graph.facts[y[1]])
+            _require_a_weight(analysis.facts[y[1]])
 
     def findings(self, needs: Sequence[Needs]) -> Findings:
         phases = self.phases(needs)
@@ -121,7 +121,9 @@ class Survey:
         """Given the needs of the chunks that read it. Its own have the targets last."""
         if (key := tuple(needs)) not in self._phases:
             edges = self._inputs, self._outputs, needs
-            self._phases[key] = Phases(self.graph, self._resident, *edges, self._loss, self._finals)
+            self._phases[key] = Phases(
+                self.analysis, self._resident, *edges, self._loss, self._finals
+            )
         return self._phases[key]
 
 
@@ -168,9 +170,9 @@ class Surveyor:
 
         def analyse() -> Survey:
             maximized = [i for i, info in enumerate(infos) if info.takes_maximum]
-            graph = RowGraph(trace.jaxpr, facts, terms.rows, maximized)
+            analysis = RowAnalysis(trace.jaxpr, facts, terms.rows, maximized)
             counts = list(map(len, [*given, resident, targets.facts]))
-            return Survey(graph, trace, counts, len(infos), edges)
+            return Survey(analysis, trace, counts, len(infos), edges)
 
         with blame(f"the backward pass of {group.where}", group.layer):  # it traces custom rules
             return self._surveys.get((key, tuple(facts), terms.rows), analyse)
