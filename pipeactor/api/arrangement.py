@@ -1,4 +1,4 @@
-"""A model's layers, and how many stages they go to."""
+"""Choosing the front end for what the user gave, and the stage of each layer."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from pipeactor.api import options
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
+from pipeactor.frontend.cut_model import CutModel
+from pipeactor.frontend.layer_list import LayerList
 from pipeactor.frontend.model import Model
-from pipeactor.frontend.partitioned import CutModel
+from pipeactor.frontend.partitioned_model import PartitionedModel
 from pipeactor.launch.base import Launcher
 from pipeactor.plan.cut import even_cut
 from pipeactor.plan.partition import Partition
@@ -18,12 +20,11 @@ from pipeactor.warmup.caller import Example
 
 
 class Arrangement(NamedTuple):
-    """`layers` are the user's own, or the chunks of `model`. `counts` are given by the user."""
+    """A model and its stages. `counts` are the layers of each stage, if the user chose them."""
 
     topology: Topology
-    layers: tuple[Layer, ...]
+    model: PartitionedModel
     partition: Partition
-    model: CutModel | None
     counts: list[int] | None
 
 
@@ -47,11 +48,14 @@ class Arranger:
 
     def arrange(self, stages: Any) -> Arrangement:
         """Raises ValueError or TypeError if the model cannot fill those stages."""
-        chunks, model, counts = len(self.place_chunks(1)), None, None
-        if isinstance(layers := self.given, Model):
+        chunks, counts = len(self.place_chunks(1)), None
+        model: PartitionedModel
+        if isinstance(self.given, Model):
             with self.launcher._sparing_accelerators():  # tracing may start JAX's backends
-                model = self._cut(layers, stages, chunks)
-                layers, stages = tuple(model.chunks(self.seed)), model.stages
+                model = self._cut(self.given, stages, chunks)
+                layers, stages = model.layers, model.stages
+        else:
+            model = LayerList(layers := self.given)
         if isinstance(stages, (list, tuple)):
             if chunks > 1:
                 raise ValueError("a schedule with several pieces per stage takes stages as a count")
@@ -61,9 +65,9 @@ class Arranger:
         count = options.stage_count(stages, len(layers), chunks, *room)
         chunk_stages = self.place_chunks(count)
         sizes = counts or even_cut(len(layers), len(chunk_stages))
-        partition = Partition.of(sizes, chunk_stages, model.cut.edges if model else ())
+        partition = Partition.of(sizes, chunk_stages, model.edges)
         topology = Topology(count, self.stage.replicas, self.stage.shards)
-        return Arrangement(topology, layers, partition, model, counts)
+        return Arrangement(topology, model, partition, counts)
 
     def preload(self, stages: Any) -> Callable[[], None]:
         """Let the ranks' imports overlap the cutting of a `Model`. Gives what undoes it."""
@@ -89,6 +93,7 @@ class Arranger:
             chunks_per_stage,
             train=self.train,
             devices=self.devices * self.stage.shards,
+            seed=self.seed,
             or_fewer=stages is None,
             whole_loss=self.example.has_loss_to_find,
         )

@@ -16,12 +16,12 @@ from pipeactor.compute.placement import Placement
 from pipeactor.core import checks, trees
 from pipeactor.core.failure import Blame
 from pipeactor.core.layer import Layer
+from pipeactor.frontend.cut_model import CutModel
+from pipeactor.frontend.layer_list import LayerList
 from pipeactor.frontend.model import Model
 from pipeactor.frontend.objective import Objective
-from pipeactor.frontend.partitioned import CutModel
 from pipeactor.frontend.tracing import Role
 from pipeactor.plan.cut import cheapest_cut
-from pipeactor.runtime.caller.deployment import to_first_chunk
 from pipeactor.train.caller.batch_axes import checked_axes
 from pipeactor.train.caller.batches import Splitting
 from pipeactor.warmup.caller import Example
@@ -103,22 +103,20 @@ def explain(
     axes = checked_axes(batch_axes, has_loss and loss is not None)
     splitting = Splitting(None, axes, checks.flag("per_microbatch", per_microbatch))
     given = Example(example, example_targets, splitting if train else None)
-    x, route = given.first().inputs[0], to_first_chunk
+    x = given.first().inputs[0]
     if isinstance(model, Model):
         model = model.snapshot()
         found = _of_model(
             model, x, options.model_stages(stages), train, per_microbatch and loss is None
         )
     else:
-        layers = options.checked_layers(model)
-        found = _of_layers(layers, x, stages)
+        model = options.checked_layers(model)
+        found = _of_layers(model, x, stages)
     if (batch := given.whole()) is None:
         return Explanation(found)
-    if isinstance(model, Model):
-        uncut = CutModel(model, x, 1, train=True)
-        layers, route = tuple(uncut.chunks(0)), uncut.route
+    uncut = CutModel(model, x, 1, train=True) if isinstance(model, Model) else LayerList(model)
     with _on_the_example():
-        return Explanation(found, *verdict(layers, route, objective, splitting, batch))
+        return Explanation(found, *verdict(uncut.layers, uncut.route, objective, splitting, batch))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from pipeactor.core import signature, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import CALLER
 from pipeactor.frontend.objective import Objective
-from pipeactor.runtime.caller.deployment import Route
+from pipeactor.frontend.partitioned_model import Route
 from pipeactor.train.caller import batches
 from pipeactor.train.caller.batches import Splitting, Whole
 from pipeactor.train.caller.surveys import Inputs
@@ -57,7 +57,7 @@ def _findings(
         for segment in segments.segments(loaded[:start], weights, context):
             x = segment(x, call)
         batch = batch.with_input(batches.zeros(x))
-    surveyor = Surveyor(segments.LayerGroup(loaded[start:], weights, context), objective, False)
+    surveyor = Surveyor(segments.LayerGroup(loaded[start:], weights, context), objective)
     own = batch.cut(splitting.count(1)) if splitting.per_microbatch else None
     inputs = Inputs(route, batch, True, own)
     choices: Any = inputs.choices()

@@ -174,7 +174,7 @@ class Pipeline:
         return self
 
     async def _open(self) -> Driver:
-        use_mesh = any(layer.specs is not None for layer in self._arranged.layers)
+        use_mesh = any(layer.specs is not None for layer in self._arranged.model.layers)
         self._setup = startup.RankSetup(self._devices, use_mesh)
         driver = await startup.open_driver(
             self._launcher,
@@ -203,8 +203,7 @@ class Pipeline:
         return driver
 
     def _place(self) -> None:
-        arranged = self._arranged
-        self._deployment.place(arranged.layers, arranged.partition, arranged.model)
+        self._deployment.place(self._arranged.model, self._arranged.partition)
 
     async def _balance(self) -> None:
         if self._arranger.example is not None and self._arranged.counts is None:

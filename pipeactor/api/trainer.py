@@ -149,9 +149,9 @@ class Trainer(Pipeline):
         self._steps = Steps(self._deployment, self._splitting, self._takes_targets)
         # Shapes can run ahead of the first step's data, unless a plain layer would run twice.
         cold = self._example is None and self._topology.stages > 1
-        self._steps.compile_ahead = cold and all(layer.jit for layer in self._arranged.layers)
+        self._steps.compile_ahead = cold and all(layer.jit for layer in self._deployment.layers)
         await super()._load()
-        user_warnings.about_parameters(self._deployment.catalog)
+        user_warnings.about_parameters(self._deployment.layout)
         if self._snapshots.enabled:
             await self._snapshots.take()
 

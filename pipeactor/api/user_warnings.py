@@ -6,10 +6,10 @@ import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 
-from pipeactor.compute.catalog import Catalog
 from pipeactor.core import layer as layer_module
 from pipeactor.core.layer import Layer
 from pipeactor.errors import PipelineError
+from pipeactor.frontend.layout import ParamLayout
 
 logger = logging.getLogger("pipeactor")
 
@@ -26,8 +26,8 @@ def about_keywords(layers: Sequence[Layer]) -> None:
             return  # the same function tends to be many layers
 
 
-def about_parameters(catalog: Catalog) -> None:
-    if not any(info.trainable for entry in catalog.entries for info in entry.infos):
+def about_parameters(layout: ParamLayout) -> None:
+    if not any(leaf.trainable for leaf in layout.leaves.values()):
         logger.warning(
             "the model has nothing to train: no jitted layer has a trainable array of floats "
             "(a Python number among the params is static)"

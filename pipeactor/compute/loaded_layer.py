@@ -43,7 +43,7 @@ class LeafInfo:
 
     @property
     def is_weight(self) -> bool:
-        """Whether what reads it is a layer. A temperature or a closed-over mask is not."""
+        """Whether it is a layer's weight, and not a scalar such as a temperature, or a constant."""
         return math.prod(self.shape) > 1 and not self.is_constant
 
     @property
@@ -84,9 +84,10 @@ class LoadedLayer:
         infos: Sequence[LeafInfo],
         slots: Mapping[int, int],
     ) -> None:
-        self.index, self.where = index, layer_module.describe(index, layer)
+        traits = layer._traits(index)
+        self.index, self.where = index, traits.name
         self.fn, self.jit, self.remat = layer.fn, layer.jit, layer.remat
-        self.key_index = layer_module.key_index(index, layer)
+        self.key_index, self.rules_checked = traits.key_index, traits.rules_checked
         self.has_state = layer.state is not None
         self.wants_key = layer_module.declares(layer, "key")
         self.wants_train = layer_module.declares(layer, "train")
@@ -143,7 +144,7 @@ class LoadedLayer:
         return result
 
     def trace(self, arrays: Any, x: Any, state: Any, key: Any, train: bool) -> tuple[Any, Any]:
-        """`call` inside a trace. The results are what they would be after a cut."""
+        """`call` inside a trace. Its results get the types that sending them on would give."""
         signatures = []
 
         def run() -> list[Any]:

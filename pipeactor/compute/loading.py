@@ -1,4 +1,4 @@
-"""Making a layer's parameters, and reading its options about them."""
+"""Running a layer's `init`, and applying its `trainable` and `specs` options to the leaves."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pipeactor.compute import fingerprints
 from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
 from pipeactor.compute.placement import MODEL_AXIS, Placement
 from pipeactor.core import trees
-from pipeactor.core.layer import Layer, ModelLayer, Shared, check_tree
+from pipeactor.core.layer import Layer, Shared, check_tree
 from pipeactor.core.signature import is_inexact, shape_of
 from pipeactor.core.trees import is_numeric
 from pipeactor.ir import builder
@@ -23,8 +23,8 @@ from pipeactor.ir.graph import Graph
 
 
 @dataclasses.dataclass
-class Draft:
-    """A layer's parameters before they are placed. An array may still be only a shape."""
+class UnplacedParams:
+    """A layer's parameters before they go to devices. An array may still be only a shape."""
 
     leaves: list[Any]
     rebuild: Callable[[list[Any]], Any]
@@ -46,18 +46,20 @@ def is_function(option: Any) -> bool:
     return callable(option) and (is_leaf or isinstance(option, jax.tree_util.Partial))
 
 
-def draft(layer: Layer, key: Callable[[], jax.Array], *, postpone: bool = False) -> Draft:
-    """With `postpone`, an `init` that can be traced is not run yet."""
+def make_params(
+    layer: Layer, key: Callable[[], jax.Array], *, postpone: bool = False
+) -> UnplacedParams:
+    """The layer's own, or those of `init`. With `postpone`, that is only traced if it can be."""
     init = layer.init
     if init is None:
-        return _draft_of(layer, layer.params)
+        return _flattened(layer, layer.params)
     if not postpone:
-        return _draft_of(layer, init(key()))
-    drafts = []
+        return _flattened(layer, init(key()))
+    found = []
 
     def traced(key: jax.Array) -> list[Any]:
-        made = _draft_of(layer, init(key))
-        drafts.append(made)
+        made = _flattened(layer, init(key))
+        found.append(made)
         tracers = [leaf for leaf in made.leaves if isinstance(leaf, jax.core.Tracer)]
         made.leaves = [shape_of(x) if isinstance(x, jax.core.Tracer) else x for x in made.leaves]
         return tracers
@@ -65,27 +67,28 @@ def draft(layer: Layer, key: Callable[[], jax.Array], *, postpone: bool = False)
     try:
         recipe = builder.trace(traced, [key()])
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the key's value
-        return _draft_of(layer, init(key()))
-    return dataclasses.replace(drafts[0], recipe=recipe)
+        return _flattened(layer, init(key()))
+    return dataclasses.replace(found[0], recipe=recipe)
 
 
-def _draft_of(layer: Layer, params: Any) -> Draft:
+def _flattened(layer: Layer, params: Any) -> UnplacedParams:
     check_tree("params", params)
     leaves, rebuild = flatten_params(layer, params)
     ties = {position: leaf.name for position, leaf in enumerate(leaves) if isinstance(leaf, Shared)}
     leaves = [leaf.array if isinstance(leaf, Shared) else leaf for leaf in leaves]
-    return Draft(leaves, rebuild, ties)
+    return UnplacedParams(leaves, rebuild, ties)
 
 
-def describe(index: int, layer: Layer, made: Draft) -> list[LeafInfo]:
-    tree = made.rebuild(made.leaves)
+def describe(index: int, layer: Layer, made: UnplacedParams) -> list[LeafInfo]:
+    """The path, type and options of each array."""
+    tree, traits = made.rebuild(made.leaves), layer._traits(index)
     if layer.jit:
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
         trainable = per_leaf("trainable", layer.trainable, made)
     else:
         paths, trainable = trees.paths(trees.flatten(tree)), [False] * len(made.leaves)
-    if isinstance(layer, ModelLayer) and layer.paths is not None:
-        paths = list(layer.paths)
+    if traits.paths is not None:
+        paths = list(traits.paths)
     infos = []
     for position, array in made.arrays().items():
         flag, dtype = trainable[position], array.dtype
@@ -94,14 +97,14 @@ def describe(index: int, layer: Layer, made: Draft) -> list[LeafInfo]:
         if layer.jit and not trees.is_key(array):
             dtype = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
         flag, tie = bool(flag) and is_inexact(array), made.ties.get(position)
-        is_constant = isinstance(layer, ModelLayer) and position in layer.constants
+        is_constant = position in traits.constants
         infos.append(
             LeafInfo(index, position, paths[position], array.shape, dtype, flag, tie, is_constant)
         )
     return infos
 
 
-def per_leaf(name: str, option: Any, made: Draft) -> list[Any]:
+def per_leaf(name: str, option: Any, made: UnplacedParams) -> list[Any]:
     """Spread a prefix tree, or the one that a function gives, over the leaves."""
     params = made.rebuild(made.leaves)
     prefix = option(params) if is_function(option) else option
@@ -118,7 +121,7 @@ def per_leaf(name: str, option: Any, made: Draft) -> list[Any]:
 
 
 def shardings(
-    layer: Layer, made: Draft, infos: Sequence[LeafInfo], placement: Placement
+    layer: Layer, made: UnplacedParams, infos: Sequence[LeafInfo], placement: Placement
 ) -> list[Sharding]:
     if layer.specs is None:
         return [placement.replicated] * len(infos)
@@ -146,8 +149,8 @@ def _check_spec(spec: Any, info: LeafInfo, devices: int) -> None:
             )
 
 
-def fingerprint(made: Draft, placement: Placement) -> fingerprints.Fingerprint:
-    """Shows whether two processes made the same parameters."""
+def fingerprint(made: UnplacedParams, placement: Placement) -> fingerprints.Fingerprint:
+    """A summary of the values, by which two processes can tell that they made the same ones."""
     constants = made.recipe.constants.values() if made.recipe else ()
     arrays = (*made.arrays().values(), *constants)
     concrete = (array for array in arrays if not isinstance(array, jax.ShapeDtypeStruct))

@@ -25,7 +25,7 @@ from pipeactor.core.trees import Flat
 class Weights:
     """The parameters and layer state of one rank.
 
-    Each array has a slot; the places of a tied leaf on this rank share one.
+    An array's slot is its index in `arrays`. The places of a tied leaf on this rank share one.
 
     Attributes:
         arrays, infos, shardings: By slot. A plain layer's arrays stay as given, with no sharding.
@@ -51,23 +51,23 @@ class Weights:
         self.shardings: list[Sharding | None] = []
         self.states: dict[int, Flat] = {}
         self.fingerprints: dict[int, tuple[Any, ...]] = {}
-        self.tie_slots: dict[str, int] = {}
+        self._tie_slots: dict[str, int] = {}
         self._keys, self._compare, self._shapes_only = keys, compare, shapes_only
         self._compare_given = compare_given
         for index, layer in sorted(owned.items()):
             self._load(index, layer)
 
     def _load(self, index: int, layer: Layer) -> None:
-        where, placement = layer_module.describe(index, layer), self.placement
+        traits, placement = layer._traits(index), self.placement
         postpone = layer.jit and (placement.size > 1 or self._shapes_only)
-        key = functools.partial(self._keys.for_init, layer_module.key_index(index, layer))
-        with blame(f"init of {where}", index):
-            made = loading.draft(layer, key, postpone=postpone)
+        key = functools.partial(self._keys.for_init, traits.key_index)
+        with blame(f"init of {traits.name}", index):
+            made = loading.make_params(layer, key, postpone=postpone)
             if layer.state is not None:
                 state = layer.state() if loading.is_function(layer.state) else layer.state
                 layer_module.check_tree("state", state)
                 self.states[index] = self.place_state(trees.flatten(state), layer.jit)
-        with blame(where, index, argument=True):
+        with blame(traits.name, index, argument=True):
             infos = loading.describe(index, layer, made)
             shardings = loading.shardings(layer, made, infos, placement)
             if self._compare_given if layer.init is None else self._compare:
@@ -77,7 +77,7 @@ class Weights:
         for i, info in enumerate(infos):
             slot = len(self.arrays)
             if info.tie is not None:
-                slot = self.tie_slots.setdefault(info.tie, slot)
+                slot = self._tie_slots.setdefault(info.tie, slot)
             if slot == len(self.arrays):
                 self.infos.append(info)
                 self.arrays.append(_read_only(made.leaves[info.position]))
@@ -92,7 +92,7 @@ class Weights:
     def _make(
         self,
         make_key: Callable[[], jax.Array],
-        made: loading.Draft,
+        made: loading.UnplacedParams,
         infos: list[LeafInfo],
         shardings: list[Sharding],
     ) -> list[Any]:
@@ -113,6 +113,11 @@ class Weights:
             computed[i] if i in computed else self._own(leaf, shardings[i])
             for i, leaf in enumerate(leaves)
         ]
+
+    def slot_at(self, layer: int, array: int) -> int:
+        """The slot of a layer's array, by its index among that layer's arrays."""
+        loaded = self.layers[layer]
+        return loaded.slots[loaded.infos[array].position]
 
     def place(self, slot: int, array: Any) -> Any:
         """A whole array, laid out as that slot is."""

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -32,6 +32,24 @@ class Shared:
             raise TypeError(
                 f"Shared({self.name!r}) needs an array, not {type(self.array).__name__}"
             )
+
+
+class LayerTraits(NamedTuple):
+    """What a stage is told about a layer besides its arguments.
+
+    Attributes:
+        name: What messages call it.
+        key_index: The place in the model that its random keys are derived from.
+        paths: What its leaves are called, if not by their paths in its own params.
+        constants: The positions of the leaves that are no weights, such as a closed-over mask.
+        rules_checked: Whether its custom derivatives are known not to depend on when they run.
+    """
+
+    name: str
+    key_index: int
+    paths: tuple[str, ...] | None = None
+    constants: frozenset[int] = frozenset()
+    rules_checked: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,21 +98,20 @@ class Layer:
         if self.specs is not None and not self.jit:
             raise ValueError("specs needs a jitted layer, but this one has jit=False")
 
+    def _traits(self, index: int) -> LayerTraits:
+        name = self.name or getattr(self.fn, "__name__", "<lambda>")
+        return LayerTraits(f"layer {index}" + f" ({name})" * (name != "<lambda>"), index)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModelLayer(Layer):
-    """A whole `Model`, or a chunk of one, whose leaves then go by their `paths` in the model.
-
-    `constants` are the positions of the leaves that are no weights, such as a closed-over mask.
-    """
+    """A whole `Model`, or a chunk of one. Its name and its keys are the same under any cut."""
 
     paths: tuple[str, ...] | None = None
     constants: frozenset[int] = frozenset()
 
-
-def key_index(index: int, layer: Layer) -> int:
-    """The place that a layer's keys are derived from. A model's are the same under any cut."""
-    return 0 if isinstance(layer, ModelLayer) else index
+    def _traits(self, index: int) -> LayerTraits:
+        return LayerTraits("the model", 0, self.paths, self.constants, rules_checked=True)
 
 
 def check_tree(name: str, tree: Any) -> None:
@@ -134,7 +151,4 @@ def _parameters(layer: Layer) -> Mapping[str, inspect.Parameter]:
 
 
 def describe(index: int, layer: Layer) -> str:
-    if isinstance(layer, ModelLayer):
-        return "the model"
-    name = layer.name or getattr(layer.fn, "__name__", "<lambda>")
-    return f"layer {index}" if name == "<lambda>" else f"layer {index} ({name})"
+    return layer._traits(index).name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -14,12 +13,12 @@ import numpy as np
 from pipeactor.compute.keys import Keys
 from pipeactor.core import trees
 from pipeactor.core.layer import ModelLayer, Shared
-from pipeactor.frontend import leaf_shapes, numpy_work
+from pipeactor.frontend import chunk_state, leaf_shapes, numpy_work
 from pipeactor.frontend.cut.assignment import ChunkAssignment
 from pipeactor.frontend.cut.cut import Cut
 from pipeactor.frontend.cut.flow import LARGE_BYTES
 from pipeactor.frontend.initialization import make_parts
-from pipeactor.frontend.layout import Layout, Part, describe_types
+from pipeactor.frontend.layout import ParamLayout, Part
 from pipeactor.frontend.model import Model
 from pipeactor.frontend.routing import Header, message, read_message
 from pipeactor.frontend.tracing import ModelTrace, Role, Source
@@ -29,19 +28,11 @@ from pipeactor.ir.interpreter import evaluate, typed
 _TRACES_KEPT = 16
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Chunk(ModelLayer):
-    """One chunk of a model.
+def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[ModelLayer]:
+    """A layer for each chunk. It refers to its own arrays alone, so only those are pickled with it.
 
-    Its params are a list: its parts of the user's params, and then of the closed-over arrays. Its
-    state has its parts of the user's state under "arrays", and the whole state's "types".
+    Its params are a list: its parts of the user's params, and then of the closed-over arrays.
     """
-
-    cut: Cut
-
-
-def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Chunk]:
-    """Each chunk refers to its own arrays alone, so only those are pickled with it."""
     layer, tracer = model.layer, _Tracer(cut)
     given = [_array(leaf) for leaf in jax.tree.leaves(layer.params)]
     make_state = leaf_shapes.state_maker(model)
@@ -60,12 +51,12 @@ def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Chu
         if layer.specs is not None:
             options["specs"] = [leaf.spec for leaf in leaves] + [None] * len(frozen)
         if cut.state is not None:
-            own = cut.state.parts[index]
-            types = describe_types(cut.state.leaves.values())
             options["state"] = (
-                functools.partial(_make_state, make_state, seed, own, types)
+                functools.partial(_make_state, make_state, seed, cut.state, index)
                 if state is None
-                else {"arrays": _take(state, own), "types": types}
+                else chunk_state.make(
+                    _take(state, cut.state.parts[index]), cut.state.leaves.values()
+                )
             )
         fn = functools.partial(_run, tracer, index)
         # A keyword that is bound is not asked of the stage, which then makes no key for it.
@@ -76,9 +67,7 @@ def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Chu
         sizes = (trees.nbytes(cut.closed.leaves[part.leaf]) for part in cut.closed.parts[index])
         small = (i for i, size in enumerate(sizes, len(parts)) if size < LARGE_BYTES)
         options["constants"] = frozenset(small)
-        made.append(
-            Chunk(fn, trainable=trainable, remat=layer.remat, paths=paths, cut=cut, **options)
-        )
+        made.append(ModelLayer(fn, trainable=trainable, remat=layer.remat, paths=paths, **options))
     return made
 
 
@@ -97,7 +86,9 @@ class _Tracer:
     ) -> ChunkAssignment:
         header = Header.of(self.cut, self.cut.example) if text is None else Header.decode(text)
         state = self.cut.state
-        state_types = None if state is None or types is None else state.read_types(types)
+        state_types = (
+            None if state is None or types is None else chunk_state.read_types(state, types)
+        )
         trace = ModelTrace(self.cut.function, header.x, train, key, state_types)
         numpy_work.require_no_rounding(trace)
         return ChunkAssignment(self.cut, trace, header.deliveries)
@@ -142,8 +133,7 @@ def _run(
         y = trees.unflatten(traced.trace.result.fill(results[0]))
     if state is None:
         return y
-    types = describe_types(traced.trace.new_state_types)
-    return y, {"arrays": [arrays[value] for value in written], "types": types}
+    return y, chunk_state.make([arrays[value] for value in written], traced.trace.new_state_types)
 
 
 def _array(leaf: Any) -> Any:
@@ -160,7 +150,7 @@ def _take(leaves: Sequence[Any], parts: Sequence[Part]) -> list[Any]:
     return list(map(take, parts))
 
 
-def _tie(layout: Layout, part: Part) -> str | None:
+def _tie(layout: ParamLayout, part: Part) -> str | None:
     return None if len(layout.holders(part)) == 1 else f"{part.leaf}:{part.start}"
 
 
@@ -178,5 +168,6 @@ def _init(
     return _tied(make_parts(init, key, parts), ties) + frozen
 
 
-def _make_state(make: Any, seed: int, parts: Sequence[Part], types: str) -> dict[str, Any]:
-    return {"arrays": make_parts(make, Keys(seed).for_init(0), parts), "types": types}
+def _make_state(make: Any, seed: int, layout: ParamLayout, chunk: int) -> dict[str, Any]:
+    arrays = make_parts(make, Keys(seed).for_init(0), layout.parts[chunk])
+    return chunk_state.make(arrays, layout.leaves.values())

@@ -1,4 +1,4 @@
-"""The leaves of a model's parameters and state, found without making them."""
+"""The shapes and dtypes of a `Model`'s parameters and state, found without making the arrays."""
 
 from __future__ import annotations
 
@@ -13,34 +13,28 @@ import jax.numpy as jnp
 from pipeactor.compute import loading
 from pipeactor.core import trees
 from pipeactor.core.layer import Layer, Shared
-from pipeactor.frontend.layout import Layout, Leaf
+from pipeactor.frontend.layout import Leaf, ParamLayout, find_originals
 from pipeactor.frontend.model import Model
 
 
-def of_params(layer: Layer) -> Layout:
+def of_params(layer: Layer) -> ParamLayout:
     """Raises ValueError if `trainable` or `specs` do not fit, or if tied leaves disagree."""
     leaves, treedef = jax.tree.flatten(layer.params) if layer.init is None else _shapes(layer.init)
     ties = {i: leaf.name for i, leaf in enumerate(leaves) if isinstance(leaf, Shared)}
     leaves = [leaf.array if isinstance(leaf, Shared) else leaf for leaf in leaves]
-    draft = loading.Draft(leaves, treedef.unflatten, ties)
-    specs = loading.per_leaf("specs", layer.specs, draft)
-    arrays: dict[int, Leaf] = {}
-    firsts: dict[Any, int] = {}
-    for info in loading.describe(0, layer, draft):
-        position, weak = info.position, getattr(leaves[info.position], "weak_type", False)
-        original = firsts.setdefault(position if info.tie is None else info.tie, position)
-        arrays[position] = leaf = Leaf(
-            info.path, info.shape, info.dtype, weak, info.trainable, specs[position], original
-        )
-        if _kind(first := arrays[original]) != _kind(leaf):
-            raise ValueError(
-                f"the leaves tied as {info.tie!r} must agree in shape, dtype and trainability: "
-                f"params{first.path} is {_kind(first)}, but params{leaf.path} is {_kind(leaf)}"
-            )
-    return Layout(treedef, arrays, {i: leaf for i, leaf in enumerate(leaves) if i not in arrays})
+    made = loading.UnplacedParams(leaves, treedef.unflatten, ties)
+    specs = loading.per_leaf("specs", layer.specs, made)
+    infos = {info.position: info for info in loading.describe(0, layer, made)}
+    originals = find_originals(infos, lambda info: f"params{info.path}")
+    arrays = {
+        i: Leaf.of(info, specs[i], originals[i], None, getattr(leaves[i], "weak_type", False))
+        for i, info in infos.items()
+    }
+    statics = {i: leaf for i, leaf in enumerate(leaves) if i not in arrays}
+    return ParamLayout(treedef, arrays, statics)
 
 
-def of_state(model: Model) -> Layout | None:
+def of_state(model: Model) -> ParamLayout | None:
     state = model.layer.state
     if state is None:
         return None
@@ -48,7 +42,7 @@ def of_state(model: Model) -> Layout | None:
     return of_arrays(*(jax.tree.flatten(with_arrays(state)) if make is None else _shapes(make)))
 
 
-def of_arrays(leaves: Sequence[Any], treedef: Any) -> Layout:
+def of_arrays(leaves: Sequence[Any], treedef: Any) -> ParamLayout:
     """The layout of leaves that are neither trained nor tied."""
     places = treedef.unflatten(range(len(leaves)))
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(places)]
@@ -58,12 +52,13 @@ def of_arrays(leaves: Sequence[Any], treedef: Any) -> Layout:
             dtype, weak = leaf.dtype, getattr(leaf, "weak_type", False)
             if not trees.is_key(leaf):
                 dtype = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
-            arrays[i] = Leaf(paths[i], leaf.shape, dtype, weak, False, None, i)
-    return Layout(treedef, arrays, {i: leaf for i, leaf in enumerate(leaves) if i not in arrays})
+            arrays[i] = Leaf(paths[i], i, leaf.shape, dtype, weak, False, None, i)
+    statics = {i: leaf for i, leaf in enumerate(leaves) if i not in arrays}
+    return ParamLayout(treedef, arrays, statics)
 
 
 def state_maker(model: Model) -> Callable[[Any], Any] | None:
-    """If the state is a function, that as a function of the key that `init` gets."""
+    """The function that makes the state from `init`'s key, or None if the state is a tree."""
     if not loading.is_function(model.layer.state):
         return None
     # An NNX module's variables are drawn together with its parameters.
@@ -76,7 +71,7 @@ def _make_state(make: Callable[..., Any], keyed: bool, key: Any) -> Any:
 
 
 def with_arrays(state: Any) -> Any:
-    """A Python number in a state is traced."""
+    """The state with its Python numbers as arrays, so that they are traced."""
     trees.check_limits("state", state)
     return jax.tree.map(lambda x: jnp.asarray(x) if type(x) in trees.NUMBERS else x, state)
 
@@ -107,7 +102,3 @@ def _shape(leaf: Any) -> Any:
         return leaf
     weak = getattr(leaf, "weak_type", False)
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=weak)
-
-
-def _kind(leaf: Leaf) -> str:
-    return f"{'trainable' if leaf.trainable else 'frozen'} {leaf.dtype}{list(leaf.shape)}"

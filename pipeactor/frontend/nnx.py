@@ -22,6 +22,9 @@ from pipeactor.core import trees
 from pipeactor.core.layer import Layer, declares, misplaced_keywords
 from pipeactor.ir import forwarding
 
+VARIABLES_PATH = "[0]"
+"""Where the variables other than Params are, in the state of `Adapted`."""
+
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 

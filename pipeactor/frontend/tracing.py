@@ -17,7 +17,7 @@ from pipeactor.core.layer import Layer
 from pipeactor.core.signature import Signature, split_traced
 from pipeactor.frontend import leaf_shapes
 from pipeactor.frontend.closure import Closure
-from pipeactor.frontend.layout import Layout, Part
+from pipeactor.frontend.layout import ParamLayout, Part
 from pipeactor.ir.builder import trace
 from pipeactor.ir.primitives import JIT
 
@@ -44,7 +44,7 @@ class Function:
     """All that a process needs to trace a model. It holds none of the model's weights."""
 
     closure: Closure
-    layouts: Mapping[Role, Layout]
+    layouts: Mapping[Role, ParamLayout]
     """Of the parameters, the closed-over arrays and, if there is one, the state."""
     wants_key: bool
     wants_train: bool
@@ -115,7 +115,7 @@ class ModelTrace:
         return results + (_state_arrays(layouts[Role.STATE], state) if layer.state == () else [])
 
 
-def _state_arrays(layout: Layout, state: Any) -> list[Any]:
+def _state_arrays(layout: ParamLayout, state: Any) -> list[Any]:
     """Each leaf has its stage for good, so the new state must have the leaves of the old one."""
     leaves, treedef = jax.tree.flatten(leaf_shapes.with_arrays(state))
     rule = "a Model's state may change its arrays, but nothing else"

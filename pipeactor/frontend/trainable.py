@@ -1,4 +1,4 @@
-"""What the optimizer sees of a cut model."""
+"""The parameters as the optimizer sees them."""
 
 from __future__ import annotations
 
@@ -6,34 +6,31 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pipeactor.frontend.layout import Layout
+from pipeactor.frontend.layout import ParamLayout, Part
 from pipeactor.ir.regions import Slicing
 
 
-class Trained(NamedTuple):
+class TrainedLeaves(NamedTuple):
     """The leaves that a `SplitOptimizer` updates.
 
     Attributes:
         shapes: The user's tree, with None at frozen leaves and at the later places of tied ones.
-        slicings: For each of its leaves that is in slices, by index, how.
-        owners: For each whole leaf or slice, the chunk that updates it and its place there.
+        slicings: How the sliced ones among its leaves are sliced, by their index.
+        parts: Each whole leaf or slice, in the optimizer's order.
     """
 
     shapes: Any
     slicings: dict[int, Slicing]
-    owners: list[tuple[int, int]]
+    parts: list[Part]
 
 
-def trained_leaves(layout: Layout) -> Trained:
+def trained_leaves(layout: ParamLayout) -> TrainedLeaves:
     leaves = {i: leaf for i, leaf in layout.leaves.items() if leaf.trainable and leaf.original == i}
-    places = [{part: index for index, part in enumerate(parts)} for parts in layout.parts]
-    slicings, owners = {}, []
-    for index, position in enumerate(leaves):
-        parts = layout.parts_of(position)
+    slicings, all_parts = {}, []
+    for index, number in enumerate(sorted(leaves)):
+        parts = layout.parts_of(number)
         if len(parts) > 1 and (axis := parts[0].axis) is not None:
-            slicings[index] = Slicing(axis, (0, *(part.stop for part in parts)))
-        for part in parts:
-            chunk = layout.holders(part)[0]
-            owners.append((chunk, places[chunk][part]))
+            slicings[index] = Slicing(axis, layout.bounds(number))
+        all_parts += parts
     shapes = {i: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for i, leaf in leaves.items()}
-    return Trained(layout.tree(shapes, statics=False), slicings, owners)
+    return TrainedLeaves(layout.tree(shapes, statics=False), slicings, all_parts)

@@ -14,13 +14,14 @@ from pipeactor.compute import keys
 from pipeactor.core import trees
 from pipeactor.core.topology import CALLER
 from pipeactor.errors import PipelineError, StageLost
+from pipeactor.frontend.partitioned_model import Route
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.controller import State
 from pipeactor.protocol.events import Finish, Mode, Outgoing
 from pipeactor.recovery.recovery import Recovery
 from pipeactor.runtime.caller import deadlines
 from pipeactor.runtime.caller.admission import AdmissionQueue
-from pipeactor.runtime.caller.deployment import Deployment, Route, to_first_chunk
+from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.shared_memory import Block
@@ -67,7 +68,7 @@ class Inference:
             (chunk, payloads.pack(trees.flatten(tree), block=None if chunk else self._block(False)))
             for chunk, tree in deployment.route(x, False).items()
         )
-        if deployment.route is not to_first_chunk and deployment.train_config is not None:
+        if deployment.model.route_depends_on_cut and deployment.train_config is not None:
             packed.route, packed.x = deployment.route, copy.deepcopy(x) if keep else x
         return packed
 

@@ -1,4 +1,4 @@
-"""The optimizer's state, out of a running trainer and into it."""
+"""The caller's side of `optimizer_state` and `set_optimizer_state`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ async def fetch(deployment: Deployment) -> Any:
 
 
 def _joined(slices: Mapping[Any, np.ndarray]) -> np.ndarray:
-    """They are by axis and start, or the leaf is whole, under None."""
+    """One leaf, from its slices by axis and start. A leaf that is whole has the key None."""
     if None in slices:
         return slices[None]
     places = sorted(slices)
@@ -72,7 +72,7 @@ async def pack(deployment: Deployment, tree: Any) -> list[Payload]:
 
 
 def _fitted(name: str, value: Any, slot: Any, initial: Any) -> np.ndarray:
-    """As the ranks keep it. It may also have the type from `init`, which an update widens."""
+    """`value` in the type that the ranks keep. It may also come in `init`'s narrower type."""
     if slot.key_impl is not None:
         keys = new_values.fitted(name, value, jax.eval_shape(slot.load, slot.abstract()))
         return np.asarray(jax.random.key_data(keys))

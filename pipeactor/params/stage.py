@@ -33,7 +33,7 @@ class NewValues(NamedTuple):
     """What a stage is sent. Each item for a layer begins with the layer's index.
 
     Attributes:
-        params: The position among the layer's leaves, and the array.
+        params: The index among the layer's arrays, and the array.
         state: The index among a chunk's arrays of state, the leaf's name, and the array.
         statics: The path and the value of a leaf that is not an array, and so may not change.
         optimizer: The name of a leaf or slice of the optimizer's state, and the array.
@@ -63,8 +63,8 @@ class SetParamsTransaction:
             self._check_statics(new)
             self._changes += self._replace_states(new)
             while new.params:
-                layer, position, array = new.params.pop()
-                slot = weights.layers[layer].slots[position]
+                layer, index, array = new.params.pop()
+                slot = weights.slot_at(layer, index)
                 self._changes.append(replace_array(weights, weights.arrays, slot, array))
             while new.optimizer and self.training:
                 self._changes += self.training.optimizer_state.replace(*new.optimizer.pop())

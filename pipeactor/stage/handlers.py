@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from pipeactor.checkpoint import arguments
-from pipeactor.checkpoint.stage.checkpoints import Checkpoints
-from pipeactor.checkpoint.stage.saving import RestoreTransaction, SaveTransaction, Writer
+from pipeactor.checkpoint.stage.checkpointer import StageCheckpointer
+from pipeactor.checkpoint.stage.transactions import RestoreTransaction, SaveThread, SaveTransaction
 from pipeactor.compute import memory
 from pipeactor.compute.placement import Placement
 from pipeactor.core import pickling, settings
@@ -45,7 +45,7 @@ class Handlers:
     """
 
     _model: StageModel
-    _checkpoints: Checkpoints
+    _checkpoints: StageCheckpointer
 
     def __init__(self, world: World, shelf: Mapping[int, Any]) -> None:
         self._world, self._shelf = world, shelf
@@ -73,8 +73,8 @@ class Handlers:
             m.Flush: lambda session, request, _: done(request),
         }
 
-    def _new_writer(self) -> Writer:
-        return Writer()
+    def _new_writer(self) -> SaveThread:
+        return SaveThread()
 
     def transaction(self, session: Session, request: Any, payload: Any) -> Transaction:
         if type(request) is m.Save:
@@ -128,15 +128,16 @@ class Handlers:
             return done(request, (result, sent))
 
     def _measure(self, session: Session, request: m.Measure, payload: Payload) -> Outgoing:
-        (partition, layers, config), example = self._unwrap(payload, "the layers")
+        (partition, layers, _, config), example = self._unwrap(payload, "the layers")
         return warmup.measure(session, request, partition, layers, config, example, self._placement)
 
     def _load(self, session: Session, request: m.Load, payload: Payload) -> Outgoing:
         with session.recorder.span("load"):
-            ((partition, layers, self._config),) = self._unwrap(payload, "the layers")
-            self._model = model = StageModel(session, request, partition, layers, self._placement)
+            ((partition, layers, traced, self._config),) = self._unwrap(payload, "the layers")
+            model = StageModel(session, request, partition, layers, traced, self._placement)
+            self._model = model
         # An interrupted recovery loads a rank twice.
-        self._training, self._checkpoints = None, Checkpoints(model)
+        self._training, self._checkpoints = None, StageCheckpointer(model)
         held = sum(getattr(array, "nbytes", 0) for array in model.weights.arrays)
         size = memory.device_bytes(self._placement.device, self._placement.ranks_on_host)
         self.calls = calls = CallRunner(model, session.stage, size - held // self._placement.size)
@@ -148,7 +149,7 @@ class Handlers:
             m.Release: calls.release,
             m.OpenPool: calls.open_pool,
         }
-        return done(request, (model.entries(), model.weights.fingerprints))
+        return done(request, (model.summarize(), model.weights.fingerprints))
 
     def _finalize(self, session: Session, request: m.Finalize, payload: Payload) -> Outgoing:
         self._writer.wait()  # a recovery must not read a folder that an earlier save still changes

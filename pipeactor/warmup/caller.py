@@ -190,7 +190,7 @@ def _misfit(deployment: Deployment, failure: Failure) -> PipelineError:
     else:
         return original
     given = "the example"
-    if giver >= 0 and (index == LOSS or deployment.model is None):
+    if giver >= 0 and _name(deployment, giver) != taker:  # a model's chunks share its name
         given = f"what {_name(deployment, giver)} makes of the example"
     message = f"{taker} fails on {given}: {failure.message}"
     error = StageValueError(message, rank=failure.rank, stage=failure.stage, layer=original.layer)

@@ -68,7 +68,7 @@ class Learner:
 
     # Loading.
 
-    def finalize(self, session: Session, entries: Any) -> None:
+    def finalize(self, session: Session, summaries: Any) -> None:
         self._share_ties(session, "tied leaves")
 
     def init_optimizer(self, session: Session) -> None:

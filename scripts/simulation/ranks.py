@@ -9,9 +9,9 @@ from typing import Any
 
 from greenlet import getcurrent
 
-from pipeactor.checkpoint.stage.saving import Writer
-from pipeactor.compute.catalog import Entry
+from pipeactor.checkpoint.stage.transactions import SaveThread
 from pipeactor.core.topology import CALLER, Topology
+from pipeactor.frontend.layer_summary import LayerSummary
 from pipeactor.inference.stage import CallRunner
 from pipeactor.launch.base import Fleet, Launcher
 from pipeactor.protocol import messages as m
@@ -31,7 +31,7 @@ class InjectedError(Exception):
     pass
 
 
-class SimulatedWriter(Writer):
+class SimulatedWriter(SaveThread):
     """Its jobs run beside the compute thread, and take as long as several steps."""
 
     def __init__(self, rank: Rank) -> None:
@@ -58,7 +58,7 @@ class SimulatedHandlers(Handlers):
         self._rank = rank
         super().__init__(rank, rank.fleet.shelf)
 
-    def _new_writer(self) -> Writer:
+    def _new_writer(self) -> SaveThread:
         return SimulatedWriter(self._rank)
 
     def _setup(self, session: Session, request: m.Setup, _: Any) -> Outgoing:
@@ -68,12 +68,12 @@ class SimulatedHandlers(Handlers):
 
     def _load(self, session: Session, request: m.Load, payload: Payload) -> Outgoing:
         self._rank.launch("loading")
-        partition, layers, self._config = self._shelf[unpack_tree(payload)[0]]
+        partition, layers, _, self._config = self._shelf[unpack_tree(payload)[0]]
         learner = self._rank.learner = Learner(self._rank, partition, self._config)
         self._model = self._training = self._checkpoints = learner
         self.calls = CallRunner(learner, session.stage, 0)
         self.by_type[m.Infer] = self.calls.infer
-        return done(request, (dict.fromkeys(layers, Entry((), None, True)), {}))
+        return done(request, (dict.fromkeys(layers, LayerSummary("a layer", jit=True)), {}))
 
     def _params(self, session: Session, request: m.Params, _: Any) -> Outgoing:
         layers = self._model.partition.layers_on(session.stage)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import pipeactor as pa
 from pipeactor.core.topology import CALLER
+from pipeactor.frontend.layer_list import LayerList
 from pipeactor.plan.partition import Partition
 from scripts.simulation.ranks import Rank, SimulatedFleet
 from scripts.simulation.world import Process, World
@@ -71,9 +72,9 @@ class _Trainer(pa.Trainer):
         stages, self.driver = deployment.partition.chunk_stages, deployment.driver
         chunks = range(len(stages))
         shortcuts = [(source, chunk) for source in (CALLER, 0) for chunk in chunks[1:]]
-        deployment.partition = Partition.of([1] * len(stages), stages, shortcuts)
-        deployment.layers = deployment.layers[: len(stages)]
-        deployment.route = lambda x, train: dict.fromkeys(chunks, x)
+        model = LayerList(deployment.layers[: len(stages)])
+        model.route, model.route_depends_on_cut = lambda x, train: dict.fromkeys(chunks, x), True
+        deployment.place(model, Partition.of([1] * len(stages), stages, shortcuts))
 
 
 class Scenario:

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint.format import arrays, manifest, revisions
+from pipeactor.checkpoint.format import manifest, revisions, zarr
 from tests.checkpoint import toy
 from tests.scale import isolation
 from tests.support import assert_same_bits, eventually, python, script
@@ -30,8 +30,9 @@ def assert_only_a_checkpoint(folder):
     assert sorted(os.listdir(folder)) == [manifest.read(folder).revision, "pipeactor.json"]
 
 
-async def test_a_damaged_file_is_named_and_changes_nothing(tmp_path):
-    folder = Path(shutil.copytree(FIXTURE, tmp_path / "copy"))
+@pytest.mark.parametrize("name", ["format-4", pytest.param("format-1", marks=pytest.mark.full)])
+async def test_a_damaged_file_is_named_and_changes_nothing(tmp_path, name):
+    folder = Path(shutil.copytree(FIXTURE.with_name(name), tmp_path / "copy"))
     async with toy.trainer(toy.layers(draw=1)) as trainer:
         await toy.train(trainer, 1)
         before = await trainer.params(), await trainer.value_and_grad(*toy.batch(1))
@@ -47,9 +48,9 @@ async def test_a_damaged_file_is_named_and_changes_nothing(tmp_path):
                 path.write_bytes(data)
 
         index = folder / "pipeactor.json"
-        index.write_text(json.dumps({**json.loads(index.read_text()), "format": 4}))
+        index.write_text(json.dumps({**json.loads(index.read_text()), "format": 5}))
         for operation in (trainer.restore, trainer.save):
-            with pytest.raises(pa.CheckpointError, match=r"pipeactor\.json has the newer format 4"):
+            with pytest.raises(pa.CheckpointError, match=r"pipeactor\.json has the newer format 5"):
                 await operation(folder)
 
         assert trainer.step_count == 1
@@ -111,7 +112,7 @@ async def assert_at_step(trainer, step):
 async def test_save_deletes_nothing_that_it_did_not_write(tmp_path):
     async with tiny() as trainer:
         await trainer.save(tmp_path / "used")
-        inside = f"{manifest.read(tmp_path / 'used').revision}/layer-0/notes.txt"
+        inside = f"{manifest.read(tmp_path / 'used').revision}/arrays/notes.txt"
         for folder, name in [
             ("a", "notes.txt"),
             ("b", "pipeactor-mine/notes.txt"),
@@ -309,11 +310,12 @@ def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
 
 async def write_many_leaves_to_a_nearly_full_disk(folder):
     isolation.shell(f"mount -t tmpfs -o size=3m none {folder}")
-    disk, leaves = Path(folder), {f"w{i}": np.full(50_000, i, "f4") for i in range(12)}
+    disk = Path(folder)
+    leaves = [zarr.NamedArray(f"w{i}", np.full(50_000, i, "f4")) for i in range(12)]
     for room in (0, 4_096, 8_192, 16_384, 300_000, 1_000_000, 2_000_000):
         (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - room))
         with pytest.raises(pa.CheckpointError, match="No space left"):
-            await asyncio.to_thread(arrays.write, disk / "part", leaves)
+            await asyncio.to_thread(zarr.write, disk / "part", leaves)
         (disk / "filler").unlink()
         for path in disk.iterdir():
             shutil.rmtree(path)

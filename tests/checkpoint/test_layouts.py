@@ -1,20 +1,19 @@
 """A checkpoint fits every layout, and later versions."""
 
-import json
 import os
 import signal
 from pathlib import Path
 
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import pipeactor as pa
 from tests.checkpoint import toy
+from tests.checkpoint.stored import read_with_orbax, read_with_tensorstore
 from tests.support import assert_close, assert_same_bits
 
-FIXTURE = Path(__file__).parent / "format-1"
+FIXTURES = Path(__file__).parent
 IDS = np.arange(toy.VOCABULARY, dtype=np.int32)
 
 
@@ -62,7 +61,7 @@ async def test_shards_and_replicas_exchange_checkpoints(tmp_path):
         assert_same_bits(await split.params(), await replicated.params())
         await split.save(tmp_path / "b")
         # The second microbatch sees other state than a replica would, so only the files compare.
-        assert_same_bits(read_with_orbax(tmp_path / "b"), read_with_orbax(tmp_path / "a"))
+        assert_same_bits(*(read_with_tensorstore(tmp_path / name) for name in "ab"))
 
         await toy.train(split, 3)
         await split.save(tmp_path / "b")
@@ -77,26 +76,21 @@ async def test_shards_and_replicas_exchange_checkpoints(tmp_path):
         assert (await split.step(*toy.batch(3))).step == 4
 
 
-def read_with_orbax(folder):
-    revision = folder / json.loads((folder / "pipeactor.json").read_text())["generation"]
-    return {part.name: ocp.PyTreeCheckpointer().restore(part) for part in revision.iterdir()}
-
-
 @pytest.mark.quick
-async def test_a_committed_checkpoint_of_format_1_restores():
-    stored = read_with_orbax(FIXTURE)
-    table, block, centre = (
-        stored["layer-0"]["params['table']"],
-        stored["layer-1"],
-        stored["layer-2"],
-    )
-    assert "layer-3" not in stored  # all it has is the tied table
+async def test_committed_checkpoints_of_layers_in_formats_1_and_4_restore(tmp_path):
+    stored = read_with_orbax(FIXTURES / "format-1")
+    assert "params[3]['table']" not in stored  # it is tied
+    assert_same_bits(read_with_tensorstore(FIXTURES / "format-4"), stored)
+    table = stored["params[0]['table']"]
+    x = table[IDS]
+    x = x + np.tanh(x @ stored["params[1]['w']"] + stored["params[1]['frozen']"])
+    x = (x - stored["state[2]['mean']"]) * stored["params[2]"]
 
     async with toy.trainer(toy.layers(draw=1), stages=1) as trainer:
-        assert await trainer.restore(FIXTURE) == {"written by": "two stages"}
-        assert trainer.step_count == 3
-        x = table[IDS]
-        x = x + np.tanh(x @ block["params['w']"] + block["params['frozen']"])
-        x = (x - centre["state['mean']"]) * centre["params"]
-        assert_close(await trainer(IDS), x @ table.T)
-        assert (await trainer.step(*toy.batch(3))).step == 4
+        for name in ("format-1", "format-4"):
+            assert await trainer.restore(FIXTURES / name) == {"written by": "two stages"}
+            assert trainer.step_count == 3
+            assert_close(await trainer(IDS), x @ table.T)
+            await trainer.save(tmp_path)
+            assert_same_bits(read_with_tensorstore(tmp_path), stored)
+            assert (await trainer.step(*toy.batch(3))).step == 4

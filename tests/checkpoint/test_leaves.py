@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,8 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint.format import arrays
-from pipeactor.checkpoint.format.state import StateCodec
+from pipeactor.checkpoint.format import zarr
+from pipeactor.checkpoint.format.state_codec import StateCodec
 from pipeactor.core import trees
 from tests.support import assert_same_bits
 
@@ -46,8 +47,8 @@ def comparable(tree):
     return trees.layout(flat), [leaf(x) for x in flat.leaves]
 
 
-@pytest.mark.quick
-def test_a_state_that_has_changed_in_every_way_comes_back(tmp_path):
+def changed_state():
+    """An initial state, and one that has changed from it in every way."""
     initial = {
         "pairs": [Pair(np.zeros(1), Box(None))],
         "phase": Phase.WARM,
@@ -69,13 +70,35 @@ def test_a_state_that_has_changed_in_every_way_comes_back(tmp_path):
             None: (2**80, 1j, "text", {1, 2}, frozenset(), collections.OrderedDict(b=1, a=2)),
         },
     }
+    return initial, state
+
+
+@pytest.mark.quick
+def test_a_state_that_has_changed_in_every_way_comes_back(tmp_path):
+    initial, state = changed_state()
     outline, found = StateCodec(trees.flatten(initial), "layer 0").encode(state)
-    part = arrays.write(tmp_path / "part", found)
+    part = zarr.write(tmp_path, [zarr.NamedArray(*item) for item in found.items()])
     outline, part = json.loads(json.dumps([outline, part]))
-    stored = arrays.read(tmp_path / "part", part["leaves"])
+    arrays = zarr.read(tmp_path, part["files"], [(x, None) for x in part["leaves"].values()])
+    stored = dict(zip(part["leaves"], arrays, strict=True))
     restored = StateCodec(trees.flatten(initial), "layer 0").decode(outline, stored)
     assert comparable(restored) == comparable(state)
     assert restored["counts"]["new"] == 0
+
+
+async def test_a_committed_checkpoint_of_format_1_gives_such_a_state_back():
+    initial, state = changed_state()
+    seen = []
+
+    def look(params, x, *, state):
+        seen.append(state)
+        return x, state
+
+    layers = [pa.Layer(look, state=initial, jit=False)]
+    async with pa.Pipeline(layers, stages=1, launcher=pa.InProcess()) as pipe:
+        await pipe.restore(Path(__file__).parent / "format-1-state")
+        await pipe(0)
+    assert comparable(seen) == comparable([state])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A checkpoint of a `Model` has the user's whole leaves, and fits every cut."""
 
-import json
 import os
 import shutil
 import signal
@@ -11,32 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import tensorstore
 from jax.sharding import PartitionSpec as P
 
 import pipeactor as pa
 from tests.checkpoint import toy, toy_model
+from tests.checkpoint.stored import folders, read_with_tensorstore
 from tests.checkpoint.toy_model import arguments
 from tests.support import assert_close, assert_same_bits
 
 FIXTURE = Path(__file__).parent / "format-2"
 IDS = np.arange(4, dtype=np.int32)
-
-
-def folders(folder):
-    manifest = json.loads((folder / "pipeactor.json").read_text())
-    leaves, arrays = (
-        manifest["parts"]["arrays"]["leaves"],
-        folder / manifest["generation"] / "arrays",
-    )
-    return {name: arrays / leaf["folder"] for name, leaf in leaves.items() if "folder" in leaf}
-
-
-def read_with_tensorstore(folder):
-    def read(path):
-        return tensorstore.open({"driver": "zarr3", "kvstore": f"file://{path}"}).result().read()
-
-    return {name: read(path).result() for name, path in folders(folder).items()}
 
 
 def pipeline(model, stages):
@@ -60,7 +43,7 @@ async def test_training_goes_on_under_another_cut_and_as_a_single_layer(tmp_path
     async with toy.trainer([pa.Layer(**arguments(draw=1))], stages=1) as trainer:
         assert await trainer.restore(first) == {"position": 2}
         await trainer.save(second)
-        assert json.loads((second / "pipeactor.json").read_text())["format"] == 1
+        assert "params[0]['table']" in folders(second)
         assert_close(await toy.train(trainer, 4), losses)
 
     async with toy_model.trainer(pa.Model(**arguments(draw=1)), stages=2) as trainer:

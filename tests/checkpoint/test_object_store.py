@@ -30,7 +30,7 @@ async def test_layers_in_a_store_that_fails_and_is_damaged(store, tmp_path, monk
         current = manifest.read(locations.locate(url)).revision
         await trainer.step(*ONE)
 
-        for suffix in ("_METADATA", ".draft", "pipeactor.json"):
+        for suffix in ("zarr.json", ".draft", "pipeactor.json"):
 
             def refuse(name, suffix=suffix):
                 if name.endswith(suffix) and current not in name:

@@ -13,9 +13,8 @@ from jax.sharding import PartitionSpec as P
 import pipeactor as pa
 from pipeactor.checkpoint.format import manifest
 from tests.checkpoint import toy, toy_model
+from tests.checkpoint.stored import read_with_orbax, read_with_tensorstore
 from tests.checkpoint.test_all_or_nothing import ONE, contents
-from tests.checkpoint.test_layouts import read_with_orbax
-from tests.checkpoint.test_model_checkpoints import read_with_tensorstore
 from tests.support import assert_same_bits
 
 FIXTURES = Path(__file__).parent
@@ -52,16 +51,14 @@ async def test_adapters_alone_are_saved_and_restored_onto_a_base(tmp_path, kind)
         await trainer.step(*ONE)
         await trainer.save(tmp_path / "whole")
         await trainer.save(tmp_path / "part", "extra", only="trainable", wait=False)
-    for name, version, has_base in [("whole", 1 + (kind == "model"), True), ("part", 3, False)]:
-        read = read_with_tensorstore if kind == "model" else lambda f: read_with_orbax(f)["layer-0"]
-        assert ("params['base']" in read(tmp_path / name)) == has_base
-        fields = json.loads((tmp_path / name / manifest.NAME).read_text())
-        # Older releases refuse a higher number, and take any other field for damage.
-        assert (fields["format"], "layout" in fields) == (version, version == 3)
+    for name, has_base in [("whole", True), ("part", False)]:
+        assert any("base" in leaf for leaf in read_with_tensorstore(tmp_path / name)) == has_base
+        # Older releases refuse a higher number, and would take the new fields for damage.
+        assert json.loads((tmp_path / name / manifest.NAME).read_text())["format"] == 4
 
     windows = shutil.copytree(tmp_path / "part", tmp_path / "windows")
     for path in contents(windows):
-        if path.suffix in (".json", ".txt") or path.name.endswith("METADATA"):
+        if path.suffix == ".json":
             path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
         (path.parent / "Thumbs.db").touch()
         (path.parent / f"._{path.name}").touch()
@@ -105,13 +102,12 @@ async def test_layers_keep_the_leaves_that_a_checkpoint_lacks(tmp_path, caplog):
             await trainer.restore(FIXTURES / "format-1")
         await trainer.restore(FIXTURES / "format-1", strict=False)
         await trainer.save(tmp_path)
-    old, found = read_with_orbax(FIXTURES / "format-1"), read_with_orbax(tmp_path)
-    del old["layer-1"]["params['frozen']"]
-    for part, leaves in old.items():  # the optimizer's as well
-        assert_same_bits({name: found[part][name] for name in leaves}, leaves)
-    kept = [("layer-1", "params['added']"), ("layer-4", "params['last']"), ("layer-4", "state[0]")]
-    assert_same_bits([found[part][name] for part, name in kept], [new] * 3)
-    assert found["layer-2"]["state['added']"] == 4
+    old = read_with_orbax(FIXTURES / "format-1")  # with the optimizer's leaves
+    del old["params[1]['frozen']"]
+    kept = dict.fromkeys(["params[1]['added']", "params[4]['last']", "state[4][0]"], new)
+    found = read_with_tensorstore(tmp_path)
+    assert_same_bits({name: found[name] for name in old | kept}, old | kept)
+    assert found["state[2]['added']"] == 4
     for name in ["params['added'] of layer 1", "state['added'] of layer 2", "params['last'] of"]:
         assert name in caplog.text
     assert "['w']" not in caplog.text
@@ -145,13 +141,9 @@ def sharded_model(draw):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("make", "model", "read"),
-    [
-        (toy.trainer, sharded_layers, read_with_orbax),
-        (toy_model.trainer, sharded_model, read_with_tensorstore),
-    ],
+    ("make", "model"), [(toy.trainer, sharded_layers), (toy_model.trainer, sharded_model)]
 )
-async def test_adapters_in_the_background_from_shards_and_replicas(tmp_path, make, model, read):
+async def test_adapters_in_the_background_from_shards_and_replicas(tmp_path, make, model):
     options = {"stages": 1, "shards": 2, "replicas": 2, "shard_optimizer": True, "microbatches": 1}
     async with make(model(0), launcher=pa.Local(), **options) as split, make(model(1)) as plain:
         await toy.train(split, 2)
@@ -164,6 +156,6 @@ async def test_adapters_in_the_background_from_shards_and_replicas(tmp_path, mak
         await toy.train(plain, 1)  # only the frozen leaf is still as it was saved
         await plain.restore(tmp_path / "part")
         await plain.save(tmp_path / "again")
-        assert_same_bits(read(tmp_path / "again"), read(tmp_path / "whole"))
+        assert_same_bits(*(read_with_tensorstore(tmp_path / name) for name in ("again", "whole")))
         await split.restore(tmp_path / "part", strict=False)
         assert await toy.train(split, 4) == losses

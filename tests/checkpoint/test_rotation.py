@@ -11,9 +11,8 @@ import pytest
 import pipeactor as pa
 from pipeactor.checkpoint.format import files, manifest
 from tests.checkpoint import toy_model
+from tests.checkpoint.stored import read_with_tensorstore
 from tests.checkpoint.test_all_or_nothing import ONE, assert_at_step, contents, tiny
-from tests.checkpoint.test_layouts import read_with_orbax
-from tests.checkpoint.test_model_checkpoints import read_with_tensorstore
 from tests.checkpoint.toy_model import ROWS
 from tests.support import assert_same_bits
 
@@ -38,7 +37,7 @@ async def test_steps_rotate_by_number_and_the_users_files_stay(tmp_path, caplog)
         half = shutil.copytree(run / "step-00000000", run / "step-00000099")
         (half / "pipeactor.json").rename(half / f"{manifest.read(half).revision}.saving")
         data = f"step-00000000/{manifest.read(run / 'step-00000000').revision}"
-        mine = ["log.txt", "step-00000002", "step-00000000/eval.json", f"{data}/layer-0/.DS_Store"]
+        mine = ["log.txt", "step-00000002", "step-00000000/eval.json", f"{data}/arrays/.DS_Store"]
         for name in mine:
             (run / name).write_text("mine")
         kept = contents(run / "step-00000000-best") | {run / name: b"mine" for name in mine}
@@ -99,7 +98,7 @@ async def test_every_moment_of_a_rotating_save_restores(tmp_path, monkeypatch, s
 
         return noted
 
-    # With one rank and one leaf, nothing else writes while the folder is being copied.
+    # With one rank and one leaf, nothing is deleted while the folder is being copied.
     model = pa.Model(lambda p, x: x + p.sum(), np.zeros(2, np.float32))
     options = {"stages": 1, "launcher": pa.InProcess(), "example": ONE[0]}
     async with pa.Trainer(model, lambda y, _: y.mean(), optax.sgd(1.0), **options) as trainer:
@@ -153,21 +152,15 @@ def sharded_optimizer():
 
 
 @pytest.mark.parametrize(
-    ("make", "read"),
-    [
-        (with_plain_state, read_with_orbax),
-        (toy_model.small, read_with_tensorstore),
-        pytest.param(sharded_optimizer, read_with_tensorstore, marks=pytest.mark.full),
-    ],
+    "make",
+    [with_plain_state, toy_model.small, pytest.param(sharded_optimizer, marks=pytest.mark.full)],
 )
-async def test_a_background_save_has_nothing_of_the_steps_during_it(
-    tmp_path, monkeypatch, make, read
-):
-    go_on, staging = threading.Event(), files.staging
+async def test_a_background_save_has_nothing_of_the_steps_during_it(tmp_path, monkeypatch, make):
+    go_on, write = threading.Event(), files.write
     async with make() as trainer:
         await trainer.step(ROWS, None)
         await trainer.save(tmp_path / "waited")
-        monkeypatch.setattr(files, "staging", lambda path: go_on.wait(100) and staging(path))
+        monkeypatch.setattr(files, "write", lambda *args: go_on.wait(100) and write(*args))
         try:
             await trainer.save(tmp_path, keep=1, wait=False)
             losses = [(await trainer.step(ROWS, None)).loss for _ in range(2)]
@@ -175,6 +168,8 @@ async def test_a_background_save_has_nothing_of_the_steps_during_it(
         finally:
             go_on.set()
         await trainer.saved()
-        assert_same_bits(read(tmp_path / "step-00000001"), read(tmp_path / "waited"))
+        assert_same_bits(
+            *(read_with_tensorstore(tmp_path / n) for n in ("step-00000001", "waited"))
+        )
         await trainer.restore(tmp_path)
         assert [(await trainer.step(ROWS, None)).loss for _ in range(2)] == losses

@@ -7,7 +7,7 @@ import numpy as np
 import pipeactor as pa
 from pipeactor.core import pickling
 from pipeactor.core.layer import declares
-from pipeactor.frontend.partitioned import CutModel
+from pipeactor.frontend.cut_model import CutModel
 
 _QUICK = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
 
@@ -18,7 +18,7 @@ class Composed:
     def __init__(self, model, example, stages, train=True, pickle=True, **options):
         self.prepared = CutModel(model, example, stages, train=train, **options)
         self.cut = self.prepared.cut
-        self.chunks = self.prepared.chunks(seed=0)
+        self.chunks = self.prepared.layers
         if pickle:
             self.chunks = pickling.loads(pickling.dumps(self.chunks))
         self.states = [c.state() if callable(c.state) else c.state for c in self.chunks]
@@ -44,7 +44,7 @@ class Composed:
         return (y, states) if states else y
 
     def whole_state(self, states):
-        return self.cut.state.join_chunks([state["arrays"] for state in states])
+        return self.cut.state.join([state["arrays"] for state in states])
 
     def shapes_sent(self):
         """Between the chunks, in the last call."""

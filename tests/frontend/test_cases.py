@@ -355,7 +355,7 @@ def test_closed_over_weights_go_only_where_they_are_read(convert, scan):
 
     composed = check(fn, np.float32(0.5), batch(3, 64)[0], 4)
     size = layers[0]["w"].nbytes
-    for chunk in composed.prepared.chunks(0):
+    for chunk in composed.prepared.layers:
         assert size < len(pickling.dumps(chunk)) < 1.5 * size
 
 

@@ -45,7 +45,7 @@ def test_float64_weights_beside_such_an_array_still_go_only_where_they_are_read(
         return jnp.tanh(x @ weights[0].T) @ weights[1].astype(np.float32)
 
     composed = check(fn, np.float32(0.5), batch(16, 128)[0], 2)
-    for chunk in composed.prepared.chunks(0):
+    for chunk in composed.prepared.layers:
         assert len(pickling.dumps(chunk)) < 1.5 * weights[0].nbytes
 
 

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.checkpoint.format import arrays
+from pipeactor.checkpoint.format import zarr
 from pipeactor.optim import SplitOptimizer
 from pipeactor.optim.programs import BoundProgram
 from pipeactor.runtime.stage import replication
@@ -114,8 +114,8 @@ async def test_a_recovery_never_holds_two_optimizer_states(monkeypatch):
         expected = await model.params()
         assert max(counts) == 4  # the weights, their gradient, and Adam's two moments
 
-        read, reads = counted(arrays.read), []
-        monkeypatch.setattr(arrays, "read", lambda *a: reads.append(len(counts)) or read(*a))
+        read, reads = counted(zarr.read), []
+        monkeypatch.setattr(zarr, "read", lambda *a: reads.append(len(counts)) or read(*a))
         await ranks.lose(1)
         assert_same_bits(await model.params(), expected)
     assert max(counts) == 4

@@ -17,7 +17,7 @@ import pytest
 
 import pipeactor as pa
 from pipeactor.checkpoint.format import manifest
-from pipeactor.checkpoint.stage.checkpoints import Checkpoints
+from pipeactor.checkpoint.stage.checkpointer import StageCheckpointer
 from pipeactor.launch import local, resources
 from tests import oracle
 from tests.support import Losable, assert_close, eventually, finished, python, reserved_port
@@ -220,13 +220,13 @@ def children():
 @pytest.fixture
 def slow_disk(monkeypatch):
     """While it is clear, background saves do not finish."""
-    works, capture = threading.Event(), Checkpoints.capture
+    works, capture = threading.Event(), StageCheckpointer.capture
 
     def slowly(self, *args):
         write = capture(self, *args)
         return lambda: works.wait(60) and write()
 
-    monkeypatch.setattr(Checkpoints, "capture", slowly)
+    monkeypatch.setattr(StageCheckpointer, "capture", slowly)
     yield works
     works.set()
 

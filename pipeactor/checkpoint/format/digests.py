@@ -1,4 +1,4 @@
-"""A digest of a leaf's bits, to which its slices add up however it is cut.
+"""A hash of an array's bits, such that the hashes of its slices add up to that of the whole.
 
 It is the sum of all words, each times a pseudo-random odd number for its index on each axis,
 modulo 2**64. That tells weights apart, but is no defence against someone who forges them.

@@ -1,7 +1,7 @@
-"""Getting files onto a disk or into a store, and proving later that they are unchanged.
+"""Writing files durably, to a disk or an object store, and checking them against checksums.
 
-Orbax and TensorStore only ever see local files: those of an object store pass through a
-temporary folder, a layer or a leaf at a time.
+TensorStore and Orbax only ever read local files: those of an object store are first downloaded into
+a temporary folder.
 """
 
 from __future__ import annotations
@@ -12,14 +12,36 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from pipeactor.checkpoint.format import locations
+from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
 
+T = TypeVar("T")
+
 _BLOCK_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 25
+
+
+def batches(items: Iterable[T], nbytes: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group small arrays, whose files are then handled at once, with a bound on their memory.
+
+    Each list is emptied before the next is filled.
+    """
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + nbytes(item)) >= _BATCH_BYTES:
+            yield batch
+            batch.clear()
+            size = 0
+    if batch:
+        yield batch
 
 
 @contextlib.contextmanager
@@ -28,7 +50,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except CheckpointError:
         raise
-    except Exception as error:  # Orbax and TensorStore wrap a full disk in several classes
+    except Exception as error:  # a store's client has errors of its own
         raise CheckpointError(f"cannot write {path}: {error}") from error
 
 
@@ -61,29 +83,40 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def seal(folder: Path, local: Path, names: Sequence[str]) -> dict[str, list[Any]]:
-    """Make these files of `local` durable in `folder`. Gives each one's size and checksum."""
-    if locations.is_remote(folder):
-        with locations.accessing(folder):
-            locations.in_parallel(lambda name: _copy(local / name, folder / name), names)
-    else:
-        parents = dict.fromkeys(str(parent) for name in names for parent in Path(name).parents)
-        for name in (*names, *parents):
-            sync(folder / name)
-    return {name: _measure(local / name) for name in names}
+def write(folder: Path, contents: Mapping[str, np.ndarray]) -> dict[str, list[Any]]:
+    """Make a durable file of each array's bytes. Gives each file's size and checksum."""
+    is_local = not locations.is_remote(folder)
+
+    def write_one(name: str) -> list[Any]:
+        path, data = folder / name, trees.raw_bytes(contents[name]).data
+        with writing(path), locations.accessing(path):
+            if is_local:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+            if is_local:
+                sync(path)
+        return [len(data), f"{zlib.crc32(data):08x}"]
+
+    written = dict(zip(contents, locations.in_parallel(write_one, contents), strict=True))
+    if is_local:
+        with writing(folder):
+            parents = {folder / parent for name in contents for parent in Path(name).parents}
+            locations.in_parallel(sync, parents)
+    return written
 
 
-def fetch(folder: Path, local: Path, sealed: Mapping[str, Sequence[Any]]) -> None:
-    """Have these files of `folder` in `local`, and check that they are as they were sealed."""
+def fetch(folder: Path, local: Path, written: Mapping[str, Sequence[Any]]) -> None:
+    """Have these files of `folder` in `local`, and check that they are as `write` left them."""
 
     def fetch_one(name: str) -> None:
-        path, (size, checksum) = folder / name, sealed[name]
+        path, (size, checksum) = folder / name, written[name]
         if name.startswith("/") or ".." in name.split("/"):
             raise CheckpointError(f"the manifest names {name}, which is outside {folder}")
         with reading(path), locations.accessing(path):
             if locations.is_remote(folder):
                 (local / name).parent.mkdir(parents=True, exist_ok=True)
-                _copy(path, local / name)
+                with path.open("rb") as source, (local / name).open("wb") as target:
+                    shutil.copyfileobj(source, target, 32 * _BLOCK_BYTES)
             actual_size, actual_checksum = _measure(local / name)
         if actual_size != size:
             raise CheckpointError(f"{path} is damaged: it has {actual_size} bytes, not {size}")
@@ -91,15 +124,10 @@ def fetch(folder: Path, local: Path, sealed: Mapping[str, Sequence[Any]]) -> Non
             raise CheckpointError(f"{path} is damaged: its checksum does not match")
 
     if locations.is_remote(folder):
-        locations.in_parallel(fetch_one, sealed)
+        locations.in_parallel(fetch_one, written)
     else:
-        for name in sealed:
+        for name in written:
             fetch_one(name)
-
-
-def _copy(source: Path, target: Path) -> None:
-    with source.open("rb") as reader, target.open("wb") as writer:
-        shutil.copyfileobj(reader, writer, 32 * _BLOCK_BYTES)
 
 
 def _measure(path: Path) -> list[Any]:

@@ -76,7 +76,7 @@ def within(folder: Path) -> list[str]:
         return sorted(path.relative_to(folder).as_posix() for path in _files(folder))
 
 
-def is_hollow(path: Path) -> bool:
+def is_leftover_folder(path: Path) -> bool:
     """Whether it is only the folders that a store has kept after their files were deleted."""
     if not is_remote(path):
         return False
@@ -132,10 +132,10 @@ def remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def in_parallel(request: Callable[[Any], Any], items: Iterable[Any]) -> None:
-    """A store takes long to answer each request, but answers many at once."""
+def in_parallel(request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """A store or a disk takes long to answer each request, but answers many at once."""
     with ThreadPoolExecutor(_PARALLEL_REQUESTS, "pipeactor-store") as pool:
-        list(pool.map(request, items))
+        return list(pool.map(request, items))
 
 
 def _children(folder: Path) -> list[Path]:

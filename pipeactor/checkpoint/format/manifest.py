@@ -1,31 +1,27 @@
-"""The file that makes a folder a checkpoint: it names the revision, and all that is in it."""
+"""`pipeactor.json`, which makes a folder a checkpoint: it lists all its leaves and files."""
 
 from __future__ import annotations
 
 import json
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeactor.checkpoint.format import digests, locations
 from pipeactor.errors import CheckpointError
 
-BY_LAYER, WHOLE_TREE = 1, 2
-"""The layouts, and the formats of whole checkpoints: of a list of layers, and of a `Model`."""
-TRAINABLE_ONLY = 3
-"""The format of a checkpoint in either layout that omits the frozen leaves."""
+FORMAT = 4
+"""The format that is written. docs/checkpoints.md describes it and the earlier ones."""
 NAME = "pipeactor.json"
 REVISION = re.compile(r"pipeactor-[0-9a-f]{16}")
-MODEL_WIDE = "optimizer"
-"""The part with the optimizer's leaves that belong to no layer."""
 ARRAYS = "arrays"
-"""The only part of a `Model`."""
+"""The part with the Zarr arrays. It is the only one, unless an earlier release saved a list."""
 
 
 class NewerFormatError(CheckpointError):
-    """Not damage: another version could read it."""
+    """The manifest is not damaged, but only a later release can read it."""
 
 
 class MissingError(CheckpointError):
@@ -39,12 +35,12 @@ class DamagedError(CheckpointError):
 class Manifest(NamedTuple):
     """What a checkpoint holds.
 
-    Each of `parts` is a folder of arrays in the folder `revision`, described by:
-
-    leaves: The record of each array, by name.
-    files: The size and checksum of each file, by its path within the part.
-    digests: Of each frozen leaf that is omitted, by name. Older checkpoints have none.
-    state, initial_state: For a layer with state, its tree, and the arrays that it began with.
+    Attributes:
+        revision: The name of the folder with the data.
+        layers: How many the list had. A `Model` counts as one.
+        parts: By subfolder, the record of each of its `leaves`, the size and checksum of each of
+            its `files`, and the other fields that `CheckpointReader` presents.
+        is_list: Whether it is of a list of layers, and not of a `Model`.
     """
 
     revision: str
@@ -53,47 +49,25 @@ class Manifest(NamedTuple):
     seed: int
     extra: Any
     parts: dict[str, dict[str, Any]]
-    layout: int = BY_LAYER
+    is_list: bool = False
     trainable_only: bool = False
 
-    @property
-    def format(self) -> int:
-        return TRAINABLE_ONLY if self.trainable_only else self.layout
 
-    @property
-    def digests(self) -> dict[tuple[int, str], str]:
-        """By layer and name. A `Model` is layer 0."""
-        layers = {layer_part(index): index for index in range(self.layers)}
-        return {
-            (layers.get(where, 0), name): digest
-            for where, part in self.parts.items()
-            for name, digest in part.get("digests", {}).items()
-        }
-
-
-def layer_part(index: int) -> str:
-    return f"layer-{index}"
-
-
-def merge(shares: Iterable[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """The parts, from what each stage wrote of them."""
-    parts: dict[str, dict[str, Any]] = {}
+def merge(shares: Iterable[Mapping[str, Mapping[Any, Any]]]) -> dict[str, Any]:
+    """One part, from what each writer says of its own leaves and slices."""
+    part: dict[str, Any] = {"leaves": {}, "files": {}}
     for share in shares:
-        for name, part in share.items():
-            merged = parts.setdefault(name, part)
-            merged["leaves"] |= part["leaves"]
-            merged["files"] |= part["files"]
-            if merged is not part and "digests" in part:
-                merged["digests"] = digests.add_up([merged.get("digests", {}), part["digests"]])
-    return parts
+        for field, entries in share.items():
+            if field == "digests":
+                part[field] = digests.add_up([part.get(field, {}), entries])
+            else:
+                part.setdefault(field, {}).update(entries)
+    return part
 
 
 def encode(manifest: Manifest) -> bytes:
     fields = manifest._asdict()
-    head = {"format": manifest.format, "layout": fields.pop("layout")}
-    if not fields.pop("trainable_only"):
-        del head["layout"]  # the releases that read formats 1 and 2 take no other field
-    head["generation"] = fields.pop("revision")
+    head = {"format": FORMAT, "generation": fields.pop("revision")}
     body = json.dumps(head | fields, indent=1).removeprefix("{\n")
     return _with_checksum(f"{body}\n".encode())
 
@@ -115,16 +89,18 @@ def read(folder: Path) -> Manifest:
     try:
         fields = json.loads(data)
         version = fields["format"]
-        if version > TRAINABLE_ONLY:
+        if version > FORMAT:
             raise NewerFormatError(
                 f"{path} has the newer format {version}, and this version of pipeactor knows only "
-                f"formats up to {TRAINABLE_ONLY}; upgrade pipeactor"
+                f"formats up to {FORMAT}; upgrade pipeactor"
             )
         if _with_checksum(data.partition(b"\n")[2]) != data:
             raise ValueError("its checksum does not match; it must not be edited or reformatted")
         del fields["checksum"], fields["format"]
-        kind = {"trainable_only": True} if version == TRAINABLE_ONLY else {"layout": version}
-        manifest = Manifest(fields.pop("generation"), **fields, **kind)
+        if version < FORMAT:  # 1 is a list, 2 a `Model`, and 3 has one of these as its layout
+            fields["is_list"] = fields.pop("layout", version) == 1
+            fields["trainable_only"] = version == 3
+        manifest = Manifest(fields.pop("generation"), **fields)
         if not REVISION.fullmatch(manifest.revision):
             raise ValueError(f"{manifest.revision!r} is not the name of a generation")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

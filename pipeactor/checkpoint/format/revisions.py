@@ -1,5 +1,6 @@
 """Replacing the checkpoint in a folder, all or nothing.
 
+A revision is the data folder of one save, and its ticket is the file `<revision>.saving` beside it.
 A save first makes a ticket, then fills a new revision, and last renames the ticket, which by then
 holds the new manifest, over the old manifest. A revision is deleted only once its ticket is gone
 and the manifest does not name it. So no lock is needed: a save that was overtaken, or a frozen
@@ -100,7 +101,7 @@ def _copy_in(folder: Path, new: Manifest) -> None:
 
 
 def discard(folder: Path, revisions: Iterable[str]) -> None:
-    """Delete these generations, unless one is, or may be, the checkpoint."""
+    """Delete these revisions, unless one is, or may be, the checkpoint."""
     for revision in revisions:
         with contextlib.suppress(OSError):  # the next save tries again
             had_ticket = locations.remove(_ticket(folder, revision))
@@ -129,9 +130,9 @@ def in_the_way(folder: Path) -> list[str]:
         return []
     except manifest.DamagedError:
         return [] if listed(folder) else [manifest.NAME]  # no sign that it ever was a manifest
-    sealed = {f"{name}/{file}" for name, part in current.parts.items() for file in part["files"]}
+    written = {f"{name}/{file}" for name, part in current.parts.items() for file in part["files"]}
     inside = locations.within(folder / current.revision)
-    return [f"{current.revision}/{file}" for file in inside if file not in sealed]
+    return [f"{current.revision}/{file}" for file in inside if file not in written]
 
 
 def _foreign(folder: Path) -> list[str]:
@@ -139,7 +140,8 @@ def _foreign(folder: Path) -> list[str]:
     ours = {name + suffix for name in listed(folder) for suffix in ("", _TICKET, _DRAFT)}
     ours.add(manifest.NAME)
     beside = [n for n in locations.names(folder) if n not in ours or locations.is_link(folder / n)]
-    return [name for name in beside if not locations.is_hollow(folder / name)] + in_the_way(folder)
+    beside = [name for name in beside if not locations.is_leftover_folder(folder / name)]
+    return beside + in_the_way(folder)
 
 
 def _current(folder: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""A folder that holds a checkpoint for each of the last steps, beside whatever the user puts there.
+"""`save(keep=n)`: a subfolder for each of the last n steps, beside whatever the user puts there.
 
 A step is whole from the moment that its manifest appears until the moment that it goes, so the
 manifest is written last and removed first.

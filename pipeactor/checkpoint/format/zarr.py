@@ -1,15 +1,19 @@
 """A leaf as one Zarr array, of which each process writes or reads only a range.
 
-No file holds entries of two slices, so the writers need not know of each other.
+No file holds entries of two slices, so the writers need not know of each other. A file is just a
+block's bytes, which is several times as quick to write for a small leaf as going through
+TensorStore. TensorStore reads them, and the sharded files that earlier releases had it write.
 """
 
 from __future__ import annotations
 
 import hashlib
 import itertools
+import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +21,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.checkpoint.format import arrays, files
-from pipeactor.checkpoint.format.arrays import Record
+from pipeactor.checkpoint.format import files, locations
+from pipeactor.checkpoint.format.records import Record, record
 from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
 
@@ -39,76 +43,116 @@ class LeafRange(NamedTuple):
     stop: int
     bounds: Sequence[int]
 
+    def take(self, whole: Any) -> Any:
+        return whole[(*[slice(None)] * self.axis, slice(self.start, self.stop))]
 
-def write(folder: Path, name: str, array: Any, part: LeafRange | None) -> dict[str, Any]:
-    """Stores `array`: the leaf `name`, or that part of it. Gives `leaves` and `files`."""
-    leaf, data = _lower(array)
-    shape = list(data.shape)
-    if part:
-        shape[part.axis] = leaf["shape"][part.axis] = part.bounds[-1]
-    if not data.size:
-        return {"leaves": {name: leaf}, "files": {}}
-    leaf["folder"], block = _folder_name(name), _block_shape(shape, data.itemsize, part)
-    box, first = _box(shape, part), not (part and part.start)
-    metadata = {
+
+class NamedArray(NamedTuple):
+    """The leaf `name`, or that `span` of it."""
+
+    name: str
+    array: Any
+    span: LeafRange | None = None
+
+
+def write(folder: Path, arrays: Iterable[NamedArray]) -> dict[str, Any]:
+    """Store them all. Gives the manifest's `leaves` and `files` for them."""
+    leaves: dict[str, Record] = {}
+    contents: dict[str, np.ndarray] = {}
+    for name, array, span in arrays:
+        leaf, data = _to_zarr_type(array)
+        leaves[name], shape = leaf, list(data.shape)
+        if span:
+            shape[span.axis] = leaf["shape"][span.axis] = span.bounds[-1]
+        if data.size:
+            leaf["folder"] = _folder_name(name)
+            contents |= {f"{leaf['folder']}/{file}": x for file, x in _files(data, shape, span)}
+    return {"leaves": leaves, "files": files.write(folder, contents)}
+
+
+def _files(
+    data: np.ndarray, shape: list[int], span: LeafRange | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The name and the contents of each file of `data`, which is that `span` of a leaf."""
+    block = _block_shape(shape, data.itemsize, span)
+    if not (span and span.start):
+        yield _METADATA, np.frombuffer(_metadata(shape, block, data.dtype).encode(), np.uint8)
+    for file, _, here in _blocks(_box(shape, span), block):
+        entries = data[(*here, ...)]
+        # Zarr stores a block that reaches beyond the array's end in full.
+        padding = [(0, full - size) for full, size in zip(block, entries.shape, strict=True)]
+        yield file, entries if list(entries.shape) == block else np.pad(entries, padding)
+
+
+def _metadata(shape: list[int], block: list[int], dtype: np.dtype) -> str:
+    fields = {
+        "zarr_format": 3,
+        "node_type": "array",
         "shape": shape,
-        "data_type": data.dtype.name,
+        "data_type": dtype.name,
+        "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": block}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "codecs": [{"name": "bytes", "configuration": {"endian": sys.byteorder}}],
     }
-    with files.writing(folder / leaf["folder"]), files.staging(folder) as local:
-        mode = {"create": True} if first else {"open": True, "assume_metadata": True}
-        spec = {"metadata": metadata, "store_data_equal_to_fill_value": True, **mode}
-        store, written = _open(local / leaf["folder"], spec), [_METADATA] * first
-        for file, there, here in _blocks(box, block):
-            store[there].write(data[here]).result()
-            written.append(file)
-        sealed = files.seal(folder, local, [f"{leaf['folder']}/{file}" for file in written])
-    return {"leaves": {name: leaf}, "files": sealed}
+    return json.dumps(fields)
 
 
-def read(folder: Path, leaf: Record, sealed: Mapping[str, Any], part: LeafRange | None) -> Any:
-    """A NumPy array, or PRNG keys. Only the files that hold `part` are read, and checked."""
+def read(
+    folder: Path, written: Mapping[str, Any], leaves: Sequence[tuple[Record, LeafRange | None]]
+) -> list[Any]:
+    """NumPy arrays, or PRNG keys. Only the files that overlap each range are read, and checked."""
+    found = locations.in_parallel(lambda wanted: _read(folder, written, *wanted), leaves)
+    return [_from_zarr_type(leaf, data) for (leaf, _), data in zip(leaves, found, strict=True)]
+
+
+def _read(
+    folder: Path, written: Mapping[str, Any], leaf: Record, span: LeafRange | None
+) -> np.ndarray:
     extra = [leaf[key] for key in ("words", "bytes") if key in leaf]
-    box = _box([*leaf["shape"], *extra], part)
+    box = _box([*leaf["shape"], *extra], span)
     dtype = "uint32" if "words" in leaf else "uint8" if "bytes" in leaf else leaf["dtype"]
     data = np.empty([len(indices) for indices in box], jnp.dtype(dtype))
 
     def fetch(local: Path, wanted: Sequence[str]) -> None:
         names = [f"{leaf['folder']}/{file}" for file in wanted]
-        if unlisted := [name for name in names if name not in sealed]:
+        if unlisted := [name for name in names if name not in written]:
             raise CheckpointError(f"{folder / unlisted[0]} is not in the manifest")
-        files.fetch(folder, local, {name: sealed[name] for name in names})
+        files.fetch(folder, local, {name: written[name] for name in names})
 
     try:
         if data.size:
             with files.staging(folder) as local:
                 fetch(local, [_METADATA])
-                store = _open(local / leaf["folder"], {"open": True})
-                # A file is a write chunk. TensorStore divides a large one into read chunks.
+                store = _open(local / leaf["folder"])
+                # A file is a write chunk, which a sharded one divides into read chunks.
                 blocks = list(_blocks(box, store.chunk_layout.write_chunk.shape or ()))
                 fetch(local, [file for file, _, _ in blocks])
                 for _, there, here in blocks:
                     data[here] = store[there].read().result()
     except (ValueError, IndexError, OSError) as error:
         raise CheckpointError(f"cannot read {folder / leaf['folder']}: {error}") from error
-    if "prng" in leaf:
-        return jax.random.wrap_key_data(jnp.asarray(data), impl=leaf["prng"])
-    return data.view(jnp.dtype(leaf["dtype"]))[..., 0] if "bytes" in leaf else data
+    return data
 
 
-def _lower(array: Any) -> tuple[Record, np.ndarray]:
+def _to_zarr_type(array: Any) -> tuple[Record, np.ndarray]:
     """What Zarr has no type for gets one more axis, of words or of bytes."""
-    leaf = arrays.record(array)
+    if trees.is_key(array):
+        data, impl = np.asarray(jax.random.key_data(array)), str(jax.random.key_impl(array))
+        return record(array) | {"prng": impl, "words": data.shape[-1]}, data
+    leaf = record(data := np.asarray(array))
     if getattr(array, "weak_type", False):
         leaf["weak"] = True
-    if trees.is_key(array):
-        data = np.asarray(jax.random.key_data(array))
-        return leaf | {"prng": str(jax.random.key_impl(array)), "words": data.shape[-1]}, data
-    data = np.asarray(array)
+    data = np.asarray(data, jnp.dtype(leaf["dtype"]))  # a number's name implies native byte order
     if _ZARR_TYPES.fullmatch(leaf["dtype"]):
         return leaf, data
     return leaf | {"bytes": data.itemsize}, np.ascontiguousarray(data[..., None]).view(np.uint8)
+
+
+def _from_zarr_type(leaf: Record, data: np.ndarray) -> Any:
+    if "prng" in leaf:
+        return jax.random.wrap_key_data(jnp.asarray(data), impl=leaf["prng"])
+    return data.view(jnp.dtype(leaf["dtype"]))[..., 0] if "bytes" in leaf else data
 
 
 def _folder_name(name: str) -> str:
@@ -117,21 +161,21 @@ def _folder_name(name: str) -> str:
     return f"{'.'.join(words)[:100]}-{digest[:12]}"
 
 
-def _block_shape(shape: Sequence[int], itemsize: int, part: LeafRange | None) -> list[int]:
+def _block_shape(shape: Sequence[int], itemsize: int, span: LeafRange | None) -> list[int]:
     """The shape of each file. Along a sliced axis it divides every bound."""
     block = list(shape)
-    if part:
-        block[part.axis] = math.gcd(*part.bounds)
+    if span:
+        block[span.axis] = math.gcd(*span.bounds)
     for axis in range(len(block)):
         while block[axis] > 1 and math.prod(block) * itemsize > LARGEST_FILE:
-            odd_slice = part and axis == part.axis and block[axis] % 2
+            odd_slice = span and axis == span.axis and block[axis] % 2
             block[axis] = 1 if odd_slice else -(-block[axis] // 2)
     return block
 
 
-def _box(shape: Sequence[int], part: LeafRange | None) -> Box:
+def _box(shape: Sequence[int], span: LeafRange | None) -> Box:
     return tuple(
-        range(part.start, part.stop) if part and axis == part.axis else range(size)
+        range(span.start, span.stop) if span and axis == span.axis else range(size)
         for axis, size in enumerate(shape)
     )
 
@@ -148,10 +192,8 @@ def _blocks(box: Box, block: Sequence[int]) -> Iterator[tuple[str, Any, Any]]:
         yield ".".join(["c", *map(str, numbers)]), tuple(there), tuple(here)
 
 
-def _open(path: Path, options: Mapping[str, Any]) -> Any:
-    import tensorstore  # only stages that save or restore need it
+def _open(path: Path) -> Any:
+    import tensorstore  # only stages that restore need it
 
     kvstore = {"driver": "file", "path": f"{path}/"}
-    context = {"file_io_sync": False}  # sealing does that
-    spec = {"driver": "zarr3", "kvstore": kvstore, "context": context, **options}
-    return tensorstore.open(spec).result()
+    return tensorstore.open({"driver": "zarr3", "kvstore": kvstore}, open=True).result()

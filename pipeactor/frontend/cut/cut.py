@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pipeactor.core.signature import Signature
 from pipeactor.frontend.cut.flow import DataRule
 from pipeactor.frontend.cut.scans import Bounds
-from pipeactor.frontend.layout import Layout
+from pipeactor.frontend.layout import ParamLayout
 from pipeactor.frontend.tracing import Function, Role, Source
 
 Edge = tuple[int, int]
@@ -52,16 +52,16 @@ class Cut:
         return len(self.hints.shares) + 1
 
     @property
-    def params(self) -> Layout:
+    def params(self) -> ParamLayout:
         return self.function.layouts[Role.PARAM]
 
     @property
-    def closed(self) -> Layout:
+    def closed(self) -> ParamLayout:
         """The arrays that the function closes over."""
         return self.function.layouts[Role.CLOSED]
 
     @property
-    def state(self) -> Layout | None:
+    def state(self) -> ParamLayout | None:
         return self.function.layouts.get(Role.STATE)
 
     def holders(self, source: Source) -> list[int]:

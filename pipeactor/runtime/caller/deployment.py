@@ -1,17 +1,17 @@
-"""A model on its ranks: getting the layers to the stages that own them, and data to the chunks."""
+"""The caller's view of a running model: it sends each stage its layers, and fetches weights."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeactor.compute.catalog import Catalog, Entry
 from pipeactor.core import layer as layer_module
-from pipeactor.core.layer import Layer
-from pipeactor.frontend.partitioned import CutModel
+from pipeactor.frontend.layer_summary import LayerSummary, require_differentiable
+from pipeactor.frontend.layout import ParamLayout
+from pipeactor.frontend.partitioned_model import PartitionedModel
 from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.plan.partition import Partition
 from pipeactor.protocol import messages as m
@@ -20,14 +20,6 @@ from pipeactor.runtime.caller.driver import Driver
 from pipeactor.runtime.caller.inits import InitComparison
 from pipeactor.transport.codec.payload import pack_tree
 from pipeactor.transport.codec.shared_memory import SharedMemoryPool
-
-Route = Callable[[Any, bool], Mapping[int, Any]]
-"""From an input, and whether it is for training, to a tree for each edge from the caller."""
-
-
-def to_first_chunk(x: Any, train: bool) -> dict[int, Any]:
-    """The route of a list of layers."""
-    return {0: x}
 
 
 @dataclass(frozen=True)
@@ -50,17 +42,17 @@ class Worker:
 
 
 class Deployment:
-    """The layers, where they go, and what the ranks have made of them.
+    """A `PartitionedModel` on its ranks.
 
     Attributes:
-        model: The `Model` whose chunks the layers are, if they are not the user's own.
+        layout: Where the parameters live, once the ranks have been loaded.
         compare_inits: Whether a replacement will rely on `init` giving the same parameters again.
         step_count: The number of updates applied so far.
         loads: How often ranks have been loaded. A new rank knows nothing of earlier batches.
         pool: Memory shared with the ranks, or None where ZeroMQ frames have to do.
     """
 
-    catalog: Catalog
+    layout: ParamLayout
 
     def __init__(self, driver: Driver, seed: int, train_config: TrainConfig | None) -> None:
         self.driver, self.seed, self.train_config = driver, seed, train_config
@@ -69,18 +61,18 @@ class Deployment:
         self.pool: SharedMemoryPool | None = None
         self.loads = 0
 
-    def place(self, layers: Sequence[Layer], partition: Partition, model: CutModel | None) -> None:
+    def place(self, model: PartitionedModel, partition: Partition) -> None:
         """Take a cut, for ranks that have loaded nothing yet."""
-        self.layers, self.partition, self.model = layers, partition, model
-        self.route: Route = to_first_chunk if model is None else model.route
-        self._entries: dict[int, Entry] = {}
+        self.model, self.partition = model, partition
+        self.layers, self.route = model.layers, model.route
+        self._summaries: dict[int, LayerSummary] = {}
         self._inits = InitComparison()
         self.ranks_with = functools.cache(self._ranks_with)
         self.may_stack = (
             self.train_config is not None
             and self.train_config.stack != 1
             and self.driver.topology.shards == 1
-            and all(layer.jit and layer.state is None for layer in layers)
+            and all(layer.jit and layer.state is None for layer in self.layers)
         )
 
     def _ranks_with(self, chunk: int, replica: int) -> list[int]:
@@ -88,10 +80,12 @@ class Deployment:
         return topology.peers(topology.rank(self.partition.chunk_stages[chunk], replica), "shards")
 
     def ship(self, stage: int) -> bytes | int:
+        """All the code that a stage needs, pickled as one so that its objects stay shared."""
         fleet, config = self.driver.fleet, self.train_config
         layers = {index: self.layers[index] for index in self.partition.layers_on(stage)}
         try:
-            return startup.ship(fleet, (self.partition, layers, config), "the layers")
+            code = self.partition, layers, self.model.layouts, config
+            return startup.ship(fleet, code, "the layers")
         except TypeError:
             for index, layer in layers.items():
                 startup.ship(fleet, layer, layer_module.describe(index, layer))
@@ -111,14 +105,14 @@ class Deployment:
             lambda rank: shipment(topology.coords(rank)[0]),
         )
         shipment.cache_clear()
-        for entries, fingerprints in answers.values():
-            self._entries.update(entries)
+        for own, fingerprints in answers.values():
+            self._summaries.update(own)
             self._inits.add(fingerprints, self.layers)
-        entries = self.by_layer([self._entries])
-        self.catalog = Catalog(entries, self.partition.layer_stages)
+        summaries = self.by_layer([self._summaries])
+        self.layout = self.model.layouts.param_layout(summaries)
         if self.train_config is not None:
-            self.catalog.check_differentiable()
-        payload = pack_tree(entries)
+            require_differentiable(summaries)
+        payload = pack_tree(summaries)
         rounded = sorted(self._inits.rounded)
         await driver.ask(
             lambda id, _: m.Finalize(id, recovering, rounded), payload=lambda _: payload
@@ -145,10 +139,7 @@ class Deployment:
     def _worker(self, hello: m.Hello) -> Worker:
         stage, replica, shard = self.driver.topology.coords(hello.rank)
         layers = self.partition.layers_on(stage)
-        if self.model is None:
-            leaves = [info.path_in_list for i in layers for info in self._entries[i].infos]
-        else:
-            leaves = self.model.cut.params.paths(layers)
+        leaves = self.layout.paths(layers)
         return Worker(hello.rank, stage, replica, shard, hello.pid, hello.host, layers, leaves)
 
     async def params(self) -> Any:
@@ -159,19 +150,12 @@ class Deployment:
             shares = await self.driver.ask(lambda id, _: m.Params(id, state), ranks)
             return self.by_layer(shares.values())
 
-        if self.model is None:
-            return await fetch(False)
-        cut, adapted = self.model.cut, self.model.model.adapted
-        params = cut.params.join_chunks(await fetch(False))
-        if adapted is None or cut.state is None:
-            return params
-        state = cut.state.join_chunks([own["arrays"] for own in await fetch(True)])
-        return adapted.variables(params, state)
+        params = await fetch(False)
+        return self.model.join_params(params, await fetch(True) if self.model.variables else [])
 
     def gradients(self, shares: Iterable[Mapping[int, Any]]) -> Any:
         """Each stage's gradients by layer, as a tree like the parameters."""
-        found = self.by_layer(shares)
-        return found if self.model is None else self.model.cut.params.join_chunks(found, False)
+        return self.model.join_gradients(self.by_layer(shares))
 
     def by_layer(self, shares: Iterable[Mapping[int, Any]]) -> list[Any]:
         """One list from each stage's dict by layer."""

@@ -6,14 +6,14 @@ import logging
 from collections.abc import Mapping
 
 from pipeactor.compute import memory, segments
-from pipeactor.compute.catalog import Catalog, Entry
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext
 from pipeactor.compute.weights import Weights
 from pipeactor.core.layer import Layer
-from pipeactor.core.sharding import split_axis
-from pipeactor.frontend.chunks import Chunk
+from pipeactor.frontend.layer_summary import LayerSummary, summarize
+from pipeactor.frontend.layout import ParamLayout
+from pipeactor.frontend.partitioned_model import TracedLayouts
 from pipeactor.plan.partition import Partition
 from pipeactor.protocol.messages import Load
 from pipeactor.runtime.stage import ties
@@ -25,9 +25,16 @@ _SIGNATURES_BEFORE_WARNING = 12
 
 
 class StageModel:
-    """The loaded layers of one stage. `layers` and `segments` are by chunk."""
+    """The loaded layers of one stage.
 
-    catalog: Catalog
+    Attributes:
+        layers, segments: By chunk.
+        layout, summaries, ties: Of all stages' layers, so they are there only after `finalize`.
+    """
+
+    layout: ParamLayout
+    summaries: list[LayerSummary]
+    ties: list[ties.Tie]
 
     def __init__(
         self,
@@ -35,11 +42,11 @@ class StageModel:
         load: Load,
         partition: Partition,
         layers: Mapping[int, Layer],
+        traced: TracedLayouts,
         placement: Placement,
     ) -> None:
         self.partition, self.keys = partition, Keys(load.seed)
-        self.cut = next((each.cut for each in layers.values() if isinstance(each, Chunk)), None)
-        """If the layers are the chunks of a `Model`."""
+        self._traced, self.state_layout = traced, traced.state
         self.context = CompileContext(
             placement,
             compiling=lambda: session.recorder.span("compile"),
@@ -77,21 +84,12 @@ class StageModel:
                 count,
             )
 
-    def entries(self) -> dict[int, Entry]:
+    def summarize(self) -> dict[int, LayerSummary]:
         """What the other ranks must know about the layers here."""
-        return {
-            index: Entry(
-                loaded.infos,
-                loaded.only({i.position: i for i in loaded.infos if i.trainable})
-                if loaded.jit
-                else None,
-                loaded.jit,
-                {i: split_axis(self.weights.shardings[slot]) for i, slot in loaded.slots.items()},
-            )
-            for index, loaded in self.weights.layers.items()
-        }
+        return {index: summarize(self.weights, index) for index in self.weights.layers}
 
-    def finalize(self, session: Session, entries: list[Entry]) -> None:
-        """Take every layer's entry, and give all holders of a tied leaf the same value."""
-        self.catalog = Catalog(entries, self.partition.layer_stages)
-        ties.share_values(session, self.catalog, self.weights, list(self.catalog.ties))
+    def finalize(self, session: Session, summaries: list[LayerSummary]) -> None:
+        """Take every layer's summary, and give all holders of a tied leaf the same value."""
+        self.summaries, self.layout = summaries, self._traced.param_layout(summaries)
+        self.ties = ties.find(self.layout, self.partition.layer_stages, session.stage, self.weights)
+        ties.share_values(session, self.ties, self.weights)

@@ -1,46 +1,64 @@
-"""Leaves that are tied across stages. The earliest place owns the leaf and its optimizer state."""
+"""Keeping weights equal that several stages hold, such as a tied embedding table.
+
+The earliest holder owns the weight: it sums the gradients, updates it and sends it to the others.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pipeactor.compute.catalog import Catalog
 from pipeactor.compute.weights import Weights
+from pipeactor.frontend.layout import ParamLayout
 from pipeactor.runtime.stage.session import Session
 from pipeactor.transport.collectives.team import complete
 
 
-def spread(
-    session: Session,
-    catalog: Catalog,
-    weights: Weights,
-    names: Iterable[str],
-    owned: Callable[[int], Any],
-) -> dict[int, Any]:
+class Tie(NamedTuple):
+    """The weight in this rank's `slot`, which the stage `owner` and the `others` all hold.
+
+    Its `number` is the same on all of them.
+    """
+
+    number: int
+    slot: int
+    owner: int
+    others: list[int]
+
+
+def find(
+    layout: ParamLayout, layer_stages: Sequence[int], stage: int, weights: Weights
+) -> list[Tie]:
+    """The ties between `stage` and other stages."""
+    ties = []
+    for number, locations in enumerate(layout.on_stages(layer_stages).values()):
+        owner, *others = locations
+        if others and stage in locations:
+            ties.append(Tie(number, weights.slot_at(*locations[stage]), owner, others))
+    return ties
+
+
+def spread(session: Session, ties: Sequence[Tie], owned: Callable[[int], Any]) -> dict[int, Any]:
     """Send `owned(slot)` to the other holders of each tie. Gives what came here, by slot."""
     team, received = session.team("stages"), {}
-    held = _held(catalog, weights, names)
-    for name, slot, (owner, *others) in held:
-        if owner == session.stage and others:
-            value = owned(slot)
-            for stage in others:
+    for tie in ties:
+        if tie.owner == session.stage:
+            value = owned(tie.slot)
+            for stage in tie.others:
                 # It is next overwritten after an agreement, which the receiver joins later.
-                complete(team.send(value, stage, ("value", name), borrow=True, whole=False))
-    for name, slot, (owner, *_) in held:
-        if owner != session.stage:
-            received[slot] = complete(team.recv(owner, ("value", name)))
+                complete(team.send(value, stage, ("value", tie.number), borrow=True, whole=False))
+    for tie in ties:
+        if tie.owner != session.stage:
+            received[tie.slot] = complete(team.recv(tie.owner, ("value", tie.number)))
     return received
 
 
-def share_values(
-    session: Session, catalog: Catalog, weights: Weights, names: Iterable[str]
-) -> None:
+def share_values(session: Session, ties: Sequence[Tie], weights: Weights) -> None:
     """Give every holder the owner's bits."""
-    for slot, value in spread(session, catalog, weights, names, weights.arrays.__getitem__).items():
+    for slot, value in spread(session, ties, weights.arrays.__getitem__).items():
         # Only an owner donates its leaf, so what has arrived need not be copied.
         sharding = weights.shardings[slot]
         plain = sharding is None or not isinstance(value, jax.Array)
@@ -51,29 +69,17 @@ def share_values(
 
 
 def collect_gradients(
-    session: Session,
-    catalog: Catalog,
-    weights: Weights,
-    names: Iterable[str],
-    accumulators: dict[int, Any],
+    session: Session, ties: Sequence[Tie], weights: Weights, accumulators: dict[int, Any]
 ) -> None:
     """Add every holder's accumulator to the owner's."""
     team, placement = session.team("stages"), weights.placement
-    held = _held(catalog, weights, names)
-    for name, slot, (owner, *_) in held:
-        if owner != session.stage:
-            ours = accumulators[slot]
-            complete(team.send(ours, owner, ("gradient", name), borrow=True, whole=False))
-    for name, slot, (owner, *others) in held:
-        for stage in others if owner == session.stage else ():
-            theirs = complete(team.recv(stage, ("gradient", name)))
-            combine = jnp.maximum if weights.infos[slot].takes_maximum else jnp.add
-            ours = accumulators[slot]
-            accumulators[slot] = combine(ours, placement.move(theirs, ours.sharding))
-
-
-def _held(
-    catalog: Catalog, weights: Weights, names: Iterable[str]
-) -> list[tuple[str, int, list[int]]]:
-    slots = weights.tie_slots
-    return [(name, slots[name], catalog.holders(name)) for name in names if name in slots]
+    for tie in ties:
+        if tie.owner != session.stage:
+            ours = accumulators[tie.slot]
+            complete(team.send(ours, tie.owner, ("gradient", tie.number), borrow=True, whole=False))
+    for tie in ties:
+        for stage in tie.others if tie.owner == session.stage else ():
+            theirs = complete(team.recv(stage, ("gradient", tie.number)))
+            combine = jnp.maximum if weights.infos[tie.slot].takes_maximum else jnp.add
+            ours = accumulators[tie.slot]
+            accumulators[tie.slot] = combine(ours, placement.move(theirs, ours.sharding))

@@ -30,7 +30,7 @@ class Prelude:
     """
 
     def __init__(self, model: StageModel) -> None:
-        plain = (index for index, entry in enumerate(model.catalog.entries) if not entry.jit)
+        plain = (index for index, layer in enumerate(model.summaries) if not layer.jit)
         self._model, self.length = model, max(plain, default=-1) + 1
         self.states: dict[int, Flat] = {}
 

@@ -22,7 +22,7 @@ from pipeactor.transport.collectives.agreement import Vote
 
 
 class Reducer:
-    """For the slots `owned`, which this stage updates, and the `tied` names.
+    """For the slots `owned`, which this stage updates, and its trainable ties.
 
     The replicas sum by pulls on an accelerator, or if they divide the optimizer by
     `optimizer_shares`. On CPUs they otherwise use `all_reduce`, which has shared memory.
@@ -34,7 +34,7 @@ class Reducer:
         model: StageModel,
         accumulators: dict[int, Any],
         owned: Sequence[int],
-        tied: Sequence[str],
+        tied: Sequence[ties.Tie],
         optimizer_shares: Sequence[Sequence[Share]] | None,
     ) -> None:
         self._model, self._accumulators, self._owned, self._tied = model, accumulators, owned, tied
@@ -83,8 +83,7 @@ class Reducer:
         last = {run.chunk: run.microbatches[0] for run in runs if run.kind in adding}
         waits = [slot for chunk in last for slot in chunks[chunk].trained_slots]
         # A leaf that is tied across stages waits for their gradients, too.
-        slots, catalog = self._model.weights.tie_slots, self._model.catalog
-        waits += [slots[n] for n in self._tied if n in slots and len(catalog.holders(n)) > 1]
+        waits += [tie.slot for tie in self._tied]
         pending = Counter(waits)
 
         def on_ready(ready: list[int]) -> None:
@@ -112,7 +111,7 @@ class Reducer:
 
     def _reduce(self, session: Session) -> None:
         model, totals, team = self._model, self._accumulators, session.team("replicas")
-        ties.collect_gradients(session, model.catalog, model.weights, self._tied, totals)
+        ties.collect_gradients(session, self._tied, model.weights, totals)
         if self._exchange and self._sum and self._wants_whole:
             self._exchange.all_gather(team, "totals", self._sum.finish(), totals)
         elif self._sum:

@@ -55,7 +55,7 @@ class StageSurveys:
     ) -> None:
         self._model, self._objective, last = model, objective, model.partition.chunks - 1
         self._surveyors = {
-            index: Surveyor(chunk.group, objective if index == last else None, bool(model.cut))
+            index: Surveyor(chunk.group, objective if index == last else None)
             for index, chunk in chunks.items()
         }
         self._stateful = [index for chunk in chunks.values() for index in chunk.group.stateful]

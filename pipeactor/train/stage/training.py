@@ -18,7 +18,7 @@ from pipeactor.compute.programs import DryRun, Program
 from pipeactor.compute.replacement import Replacement, put_in_place
 from pipeactor.compute.segments import Call, Update
 from pipeactor.core.failure import Failure, blame
-from pipeactor.core.sharding import stays_on_device
+from pipeactor.core.sharding import split_axis, stays_on_device
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.frontend.trainable import trained_leaves
@@ -75,11 +75,11 @@ class Training:
         from pipeactor import optim
 
         self._model, self.config, self._sum_dtype = model, config, optim.sum_dtype
-        weights, catalog, last = model.weights, model.catalog, model.partition.chunks - 1
+        weights, layout, last = model.weights, model.layout, model.partition.chunks - 1
         self._grad_accumulators: dict[int, Any] = {}
         """By slot. Empty while they would have to be zeroed."""
         self._trainable = [slot for slot, info in enumerate(weights.infos) if info.trainable]
-        self._ties = [name for name, (first, *_) in catalog.ties.items() if first.trainable]
+        self._ties = [tie for tie in model.ties if weights.infos[tie.slot].trainable]
         replicas = session.topology.replicas
         self._on_device = replicas > 1 and stays_on_device(weights.placement.device)
         self._prelude = Prelude(model)
@@ -104,21 +104,15 @@ class Training:
         )
         self._zeros: dict[tuple[int, ...], Program] = {}
         self._warned_of: set[str] = set()
-        if model.cut is None:
-            (self.trained, shapes), slicings = catalog.trained(), None
-        else:
-            shapes, slicings, places = trained_leaves(model.cut.params)
-            self.trained = [catalog.entries[chunk].infos[index] for chunk, index in places]
-        owners = [catalog.layer_stages[info.layer] for info in self.trained]
-        self._owned = [
-            weights.layers[info.layer].slots[info.position]
-            for info, owner in zip(self.trained, owners, strict=True)
-            if owner == session.stage
-        ]
+        shapes, slicings, parts = trained_leaves(layout)
+        locations = [layout.locations(part)[0] for part in parts]
+        layer_stages = model.partition.layer_stages
+        owners = [layer_stages[location.layer] for location in locations]
+        self._owned = [weights.slot_at(*each) for each in locations if each.layer in weights.layers]
         shardings: list[Any] = [weights.shardings[slot] for slot in self._owned]
         sharing = None
         if config.shard_optimizer and replicas > 1:
-            axes = [catalog.entries[i.layer].split_axes.get(i.position) for i in self.trained]
+            axes = [split_axis(layout.leaves[part.leaf].spec) for part in parts]
             sharing = optim.Replicas(replicas, session.replica, axes)
         with blame("optimizer", argument=True), session.recorder.span("compile"):
             self.optimizer = optim.SplitOptimizer(
@@ -251,7 +245,7 @@ class Training:
             return None
         weights = self._model.weights
         totals = {slot: self._grad_accumulators[slot] for slot in self._owned}
-        totals |= ties.spread(session, self._model.catalog, weights, self._ties, totals.__getitem__)
+        totals |= ties.spread(session, self._ties, totals.__getitem__)
 
         def mean(slot: int) -> np.ndarray:
             total, dtype = weights.placement.on_host(totals[slot]), weights.infos[slot].dtype
@@ -315,7 +309,7 @@ class Training:
         self._reducer.set_parameters(session, parameters)
         if self._ties:
             with session.recorder.span("reduce"):
-                ties.share_values(session, self._model.catalog, weights, self._ties)
+                ties.share_values(session, self._ties, weights)
         # Ahead of the next step, which tries again and reports a failure. Shards must do it alike.
         if session.topology.shards == 1 and len(self._grad_accumulators) < len(self._trainable):
             with session.recorder.span("update"), contextlib.suppress(jax.errors.JaxRuntimeError):

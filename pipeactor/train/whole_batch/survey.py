@@ -130,8 +130,8 @@ class Survey:
 class Surveyor:
     """Surveys the layers of `group` and, with an `objective`, the loss."""
 
-    def __init__(self, group: LayerGroup, objective: Objective | None, is_model: bool) -> None:
-        self._group, self._objective, self._is_model = group, objective, is_model
+    def __init__(self, group: LayerGroup, objective: Objective | None) -> None:
+        self._group, self._objective = group, objective
         self._traces: SignatureCache[_Trace] = SignatureCache(group.context, group.where)
         self._surveys: SignatureCache[Survey] = SignatureCache(group.context)
 
@@ -225,8 +225,8 @@ class Surveyor:
                 y = self._objective.of_whole_batch(y, labels)
             return [y, *states] if train else [y]
 
-        # A `Model` has refused rules that depend on when they run, when it was cut.
-        return _traced(apply, group.shapes((*whole, targets)), train and not self._is_model)
+        checked = any(layer.rules_checked for layer in group.layers)
+        return _traced(apply, group.shapes((*whole, targets)), train and not checked)
 
     def _trace_tail(self, whole: Any, own: Any, targets: Signature, terms: Terms) -> _Trace:
         group, objective, count = self._group, self._objective, len(self._group.slots)

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.tree_util import flatten_one_level, is_tree_node
 
-from pipeactor.checkpoint.format import arrays
+from pipeactor.checkpoint.format.records import record
 from pipeactor.core import trees
 from pipeactor.core.trees import as_kind, kind_of
 from pipeactor.errors import CheckpointError
@@ -35,7 +35,7 @@ class StateCodec:
         self._template = trees.unflatten(trees.Flat(initial.skeleton, leaves))
         self._initial_paths = set(trees.paths(initial))
         self.initial_arrays = {
-            f"state{path}": arrays.record(leaf)
+            f"state{path}": record(leaf)
             for path, leaf in zip(trees.paths(initial), initial.leaves, strict=True)
             if _is_array(leaf)
         }

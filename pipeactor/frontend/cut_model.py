@@ -1,4 +1,4 @@
-"""A model in the caller's process: traced on its example, and cut."""
+"""The front end for a `Model`, which the caller traces on its example and cuts into chunks."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ import jax
 
 from pipeactor.compute.placement import MODEL_AXIS
 from pipeactor.core import trees
-from pipeactor.core.layer import declares
+from pipeactor.core.layer import Layer, declares
+from pipeactor.core.new_values import GivenTree
 from pipeactor.core.signature import Signature
 from pipeactor.frontend import chunks, closure, derivatives, leaf_shapes, numpy_work
 from pipeactor.frontend.closure import Closure
 from pipeactor.frontend.cut import cutting, diagnostics
 from pipeactor.frontend.model import Model
+from pipeactor.frontend.nnx import VARIABLES_PATH, Adapted
+from pipeactor.frontend.partitioned_model import PartitionedModel, TracedLayouts
 from pipeactor.frontend.routing import Router, Signatures
 from pipeactor.frontend.tracing import Function, ModelTrace, Role
 
 
-class CutModel:
+class CutModel(PartitionedModel):
     """`model`, cut for `stages` stages of `per_stage` chunks each. It makes no weights.
 
     Raises ValueError if the model cannot be traced, or cannot fill the stages.
@@ -29,13 +32,15 @@ class CutModel:
     Args:
         example: One call's input, or what a step's layers see of a batch.
         devices: How many each stage has, on the mesh axis "model".
+        seed: Decides the key from which a state is drawn.
         or_fewer: Take as many of the stages as the model can fill.
         whole_loss: The last chunk gets all that follows the last layer.
 
     Attributes:
-        example: The example under the cut.
-        route: `route(x, train)` gives the tree to send to each chunk that the caller feeds.
+        example: The example's trace, with each operation assigned to a chunk.
     """
+
+    route_depends_on_cut = True
 
     def __init__(
         self,
@@ -46,10 +51,11 @@ class CutModel:
         *,
         train: bool = False,
         devices: int = 1,
+        seed: int = 0,
         or_fewer: bool = False,
         whole_loss: bool = False,
     ) -> None:
-        self.model, self._devices = model, devices
+        self.model, self._devices, self._seed = model, devices, seed
         self._layouts = {Role.PARAM: leaf_shapes.of_params(model.layer)}
         if (state := leaf_shapes.of_state(model)) is not None:
             self._layouts[Role.STATE] = state
@@ -67,9 +73,32 @@ class CutModel:
             self.stages, count = stages, stages * per_stage
             self.cut, self.example = cutting.find_cut(trace, survey, count, per_stage)
         self.route = Router(self.cut, self._signatures).route
+        self.edges, self.layouts = self.cut.edges, TracedLayouts(self.cut.params, self.cut.state)
+        self.variables = None if model.adapted is None else self.cut.state
 
-    def chunks(self, seed: int) -> list[chunks.Chunk]:
-        return chunks.chunks(self.model, self.cut, self._closed, seed)
+    @functools.cached_property
+    def layers(self) -> tuple[Layer, ...]:  # type: ignore[override]
+        return tuple(chunks.chunks(self.model, self.cut, self._closed, self._seed))
+
+    def join_params(self, params: list[Any], states: list[Any]) -> Any:
+        tree = self.cut.params.join(params)
+        if self.variables is None:
+            return tree
+        return Adapted.variables(tree, self.variables.join([own["arrays"] for own in states]))
+
+    def join_gradients(self, gradients: list[Any]) -> Any:
+        return self.cut.params.join(gradients, statics=False)
+
+    def split_params(self, tree: Any) -> list[GivenTree]:
+        # As for `nnx.update`, a module's State may hold only some of its variables.
+        return [GivenTree("params", tree, partial=self.model.adapted is not None)]
+
+    def static_leaves(self) -> dict[str, Any]:
+        found = GivenTree("", self.cut.params.tree({})).rest()
+        if self.variables is not None:
+            for path, leaf in GivenTree("", self.variables.tree({})).rest().items():
+                found[path.removeprefix(VARIABLES_PATH)] = leaf
+        return found
 
     def _trace(self, example: trees.Flat, train: bool) -> ModelTrace:
         whole = self._function(Closure(None, [self.model.layer.fn]), [])

@@ -1,23 +1,33 @@
-"""A rank's part in saving and restoring. It touches only the files of what it holds."""
+"""Saving and restoring on one rank, which touches only the files of the arrays that it holds."""
 
 from __future__ import annotations
 
 import collections
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeactor.checkpoint.format import digests, files, locations, manifest, revisions, rotation
+from pipeactor.checkpoint.format import (
+    digests,
+    files,
+    locations,
+    manifest,
+    revisions,
+    rotation,
+    zarr,
+)
 from pipeactor.checkpoint.format.manifest import Manifest
 from pipeactor.checkpoint.format.matching import Matcher
-from pipeactor.checkpoint.format.state import StateCodec
-from pipeactor.checkpoint.stage.capture import Piece
-from pipeactor.checkpoint.stage.frozen import WeightDigests
-from pipeactor.checkpoint.stage.inventory import LayerInventory
-from pipeactor.checkpoint.stage.model_inventory import ModelInventory
+from pipeactor.checkpoint.format.reader import CheckpointReader
+from pipeactor.checkpoint.format.records import LeafKey
+from pipeactor.checkpoint.format.zarr import NamedArray
+from pipeactor.checkpoint.stage.inventory import Inventory
+from pipeactor.checkpoint.stage.layer_state import SlicedState, WholeStates
+from pipeactor.checkpoint.stage.weight_digests import WeightDigests
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.replacement import put_in_place
+from pipeactor.core import trees
 from pipeactor.errors import CheckpointError
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.stage import ties
@@ -27,8 +37,8 @@ from pipeactor.train.stage.training import Training
 from pipeactor.transport.collectives.agreement import Vote
 
 
-class Checkpoints:
-    """Writes and reads one rank's share. Make it while the layers' state is the initial one.
+class StageCheckpointer:
+    """Writes and reads one rank's arrays. Make it while the layers' state is the initial one.
 
     `publish`, `discard` and what `capture` gives leave the model alone, so any thread may run them.
     """
@@ -36,13 +46,8 @@ class Checkpoints:
     def __init__(self, model: StageModel) -> None:
         self._model, self._digests = model, WeightDigests(model.weights)
         self.training: Training | None = None
-        # However a `Model` is cut, it is the same as one layer.
-        self._layers = 1 if model.cut else model.partition.bounds[-1]
-        self._layout = manifest.WHOLE_TREE if model.cut else manifest.BY_LAYER
-        self._codecs = {
-            index: StateCodec(state, model.weights.layers[index].where)
-            for index, state in model.weights.states.items()
-        }
+        weights, sliced = model.weights, model.state_layout
+        self._state = WholeStates(weights) if sliced is None else SlicedState(weights, sliced)
 
     def begin(self, request: m.Save) -> None:
         """On rank 0: make room for the new files."""
@@ -54,46 +59,44 @@ class Checkpoints:
 
     def write(self, session: Session, request: m.Save) -> str:
         """Gives this rank's share of the manifest, as JSON."""
-        pieces = self._gather(session, request, copy=False)
-        return _store(session.rank, request, self._model.keys.seed, pieces)
+        share, arrays = self._gather(session, request, copy=False)
+        return _store(session.rank, request, self._model.keys.seed, share, arrays)
 
     def capture(self, session: Session, request: m.Save) -> Callable[[], str]:
-        """Copy this rank's share into host memory. The function does the rest of `write`."""
-        gathered = self._gather(session, request, copy=True)
-        pieces, rank, seed = collections.deque(gathered), session.rank, self._model.keys.seed
+        """Copy this rank's arrays into host memory. The function does the rest of `write`."""
+        share, arrays = self._gather(session, request, copy=True)
+        copies, rank, seed = collections.deque(arrays), session.rank, self._model.keys.seed
 
         def write() -> str:
-            try:  # each copy is freed once it is written
-                return _store(rank, request, seed, (pieces.popleft() for _ in range(len(pieces))))
+            each = (copies.popleft() for _ in range(len(copies)))  # freed once it is written
+            try:
+                return _store(rank, request, seed, share, each)
             finally:
-                pieces.clear()
+                copies.clear()
 
         return write
 
-    def _gather(self, session: Session, request: m.Save, copy: bool) -> Iterator[Piece]:
+    def _gather(
+        self, session: Session, request: m.Save, copy: bool
+    ) -> tuple[dict[str, Any], Iterable[NamedArray]]:
         inventory, infos = self._inventory(self.training), self._model.weights.infos
-        yield from inventory.gather(session, request.trainable_only, copy)
+        share, arrays = inventory.gather(session, request.trainable_only, copy)
         if request.trainable_only:
-            frozen = [leaf for leaf in inventory.owned() if not infos[leaf.slot].trainable]
-            parts: dict[str, Any] = {}
-            for (layer, name), digest in self._digests.of(session, frozen).items():
-                where = manifest.ARRAYS if self._model.cut else manifest.layer_part(layer)
-                part = parts.setdefault(where, {"leaves": {}, "files": {}, "digests": {}})
-                part["digests"][name] = digest
-            if parts:
-                yield lambda _: parts
+            frozen = {s: x for s, x in inventory.owned_params().items() if not infos[s].trainable}
+            share["digests"] = inventory.by_stored_name(self._digests.of(session, frozen))
+        return share, arrays
 
     def publish(self, request: m.Save, shares: Sequence[str]) -> None:
         """On rank 0: make what all ranks have written the checkpoint."""
         seeds, parts = zip(*map(json.loads, shares), strict=True)
         new = Manifest(
             request.revision,
-            self._layers,
+            self._layer_count,
             request.step,
             seeds[0],
             json.loads(request.extra),
-            manifest.merge(parts),
-            self._layout,
+            {manifest.ARRAYS: manifest.merge(parts)},
+            self._model.layout.is_list,
             request.trainable_only,
         )
         revisions.commit(_destination(request), new)
@@ -108,7 +111,7 @@ class Checkpoints:
     def read(
         self, session: Session, request: m.Restore
     ) -> tuple[Manifest | None, list[str], Callable[[], None]]:
-        """Read and check this rank's share. Only the function that it gives changes the model.
+        """Read and check this rank's arrays. Only the function that it gives changes the model.
 
         The list names this rank's leaves that the checkpoint lacks.
         """
@@ -119,21 +122,21 @@ class Checkpoints:
             if request.missing_ok:
                 return None, [], lambda: None
             raise
-        whole_tree = manifest.WHOLE_TREE in (found.layout, self._layout)
-        if found.layers != self._layers and (request.strict or whole_tree):
+        with_model = not (found.is_list and model.layout.is_list)
+        if found.layers != self._layer_count and (request.strict or with_model):
             raise CheckpointError(
                 f"{folder} is for another model: it has {found.layers} layers, and this one "
-                f"{self._layers}{' (a Model counts as one)' * whole_tree}"
+                f"{self._layer_count}{' (a Model counts as one)' * with_model}"
             )
-        matcher = Matcher(folder, request.strict)
-        changes = self._inventory(training).read(matcher, found)
+        matcher = Matcher(folder, request.strict, model.layout.layer_names)
+        changes = self._inventory(training).read(CheckpointReader(folder, found), matcher)
 
         def apply() -> None:
             if self.training is None or (request.optimizer and request.strict):
                 put_in_place(changes)
             else:
                 self.training.replace(session, changes)
-            ties.share_values(session, model.catalog, model.weights, list(model.catalog.ties))
+            ties.share_values(session, model.ties, model.weights)
             if training is not None:
                 model.keys = Keys(found.seed)
 
@@ -141,27 +144,30 @@ class Checkpoints:
 
     def require_same_base(self, session: Session, request: m.Restore, found: Manifest) -> None:
         """On all ranks together: compare the leaves that `found` omits with their digests."""
-        if not (request.strict and (theirs := found.digests)):
+        if not (request.strict and found.trainable_only):
             return
-        leaves = [x for x in self._inventory(None).owned() if (x.layer, x.name) in theirs]
-        own = [(*place, digest) for place, digest in self._digests.of(session, leaves).items()]
+        folder, owned = locations.locate(request.folder), self._inventory(None).owned_params()
+        theirs = CheckpointReader(folder, found).digests
+        omitted = {slot: held for slot, held in owned.items() if held.key in theirs}
+        own = [(*key, digest) for key, digest in self._digests.of(session, omitted).items()]
         shares = session.agree("all", Vote(["digests"], own))
-        ours = digests.add_up({(layer, name): d} for share in shares for layer, name, d in share)
-        if others := [place for place, digest in theirs.items() if ours.get(place) != digest]:
-            layer, name = others[0]
-            name += "" if self._model.cut else f" of layer {layer}"
+        ours = digests.add_up({LeafKey(*key): text} for share in shares for *key, text in share)
+        if others := [key for key, digest in theirs.items() if ours.get(key) != digest]:
+            name = others[0].describe(self._model.layout.layer_names)
             raise CheckpointError(
                 f"{request.folder} was trained on other frozen weights: the values of {name} "
                 f"differ ({len(others)} of {len(theirs)} frozen leaves do). Build the model from "
                 "the same base weights, with the same seed if init draws them, or pass strict=False"
             )
 
-    def _inventory(self, training: Training | None) -> LayerInventory | ModelInventory:
-        model = self._model
-        if model.cut is None:
-            return LayerInventory(model, training, self._codecs)
-        optimizer = training.optimizer_state if training else None
-        return ModelInventory(model.weights, model.cut.params, model.cut.state, optimizer)
+    @property
+    def _layer_count(self) -> int:
+        """However a `Model` is cut, it counts as one layer."""
+        names = self._model.layout.layer_names
+        return 1 if names is None else len(names)
+
+    def _inventory(self, training: Training | None) -> Inventory:
+        return Inventory(self._model, self._state, training.optimizer_state if training else None)
 
 
 def _destination(request: m.Save) -> Path:
@@ -169,15 +175,17 @@ def _destination(request: m.Save) -> Path:
     return folder if request.keep is None else rotation.step_folder(folder, request.step)
 
 
-def _store(rank: int, request: m.Save, seed: int, pieces: Iterable[Piece]) -> str:
-    folder, shares = _destination(request), []
-    for piece in pieces:
+def _store(
+    rank: int, request: m.Save, seed: int, share: dict[str, Any], arrays: Iterable[NamedArray]
+) -> str:
+    """Write the arrays. Gives the seed, and `share` with their records and files, as JSON."""
+    folder, shares = _destination(request), [share]
+    for batch in files.batches(arrays, lambda each: trees.nbytes(each.array)):
         with files.writing(folder):  # a save that was given up should not go on filling the disk
             if not revisions.is_open(folder, request.revision):
                 raise CheckpointError(
                     f"rank {rank} does not see the save that rank 0 has begun in {folder}: every "
                     "rank must see the folder, and only one program may save into it at a time"
                 )
-        shares.append(piece(folder / request.revision))
-        del piece  # or it would hold its arrays while the next is gathered
+        shares.append(zarr.write(folder / request.revision / manifest.ARRAYS, batch))
     return json.dumps([seed, manifest.merge(shares)])

@@ -1,4 +1,4 @@
-"""A save and a restore on one rank: before it votes, after the decision, and in the background."""
+"""A rank's side of the transactions that save and restore, and its thread for background saves."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipeactor.checkpoint.stage.checkpoints import Checkpoints
+from pipeactor.checkpoint.stage.checkpointer import StageCheckpointer
 from pipeactor.core.failure import Failure
 from pipeactor.core.topology import CALLER
 from pipeactor.errors import CheckpointError
@@ -21,7 +21,7 @@ from pipeactor.transport.collectives.agreement import Vote
 from pipeactor.transport.collectives.team import complete
 
 
-class Writer:
+class SaveThread:
     """The thread that writes a background save. It runs its jobs in order, and answers itself."""
 
     def __init__(self) -> None:
@@ -39,7 +39,11 @@ class Writer:
         self._thread.shutdown(cancel_futures=True)
 
     def begin(
-        self, session: Session, save: m.Save, checkpoints: Checkpoints, write: Callable[[], str]
+        self,
+        session: Session,
+        save: m.Save,
+        checkpoints: StageCheckpointer,
+        write: Callable[[], str],
     ) -> None:
         def job() -> None:
             try:
@@ -79,7 +83,7 @@ class Writer:
 
 @dataclass
 class SaveTransaction:
-    """Rank 0 looks after the folder, so the caller need not see it.
+    """A save. Rank 0 looks after the folder, so the caller need not see it.
 
     Renaming the manifest can fail, so it is the last part of preparing, and leaves nothing to
     commit. An abort deletes the new files, unless they have become the checkpoint. A background
@@ -88,8 +92,8 @@ class SaveTransaction:
 
     session: Session
     request: m.Save
-    checkpoints: Checkpoints
-    writer: Writer
+    checkpoints: StageCheckpointer
+    writer: SaveThread
     _write: Callable[[], str] | None = None
 
     def prepare(self) -> Prepared:
@@ -117,11 +121,11 @@ class SaveTransaction:
 
 @dataclass
 class RestoreTransaction:
-    """Every rank reads and checks its share, and holds it until the decision."""
+    """A restore. Every rank reads and checks its arrays, and holds them until the decision."""
 
     session: Session
     request: m.Restore
-    checkpoints: Checkpoints
+    checkpoints: StageCheckpointer
     _apply: Callable[[], None] | None = None
 
     def prepare(self) -> Prepared:

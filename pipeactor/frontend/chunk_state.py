@@ -1,0 +1,31 @@
+"""The state of a `Model`'s chunk, which is a dict of "arrays" and "types".
+
+The arrays are the chunk's parts of the user's state. The types are the shapes and dtypes of all
+its whole leaves, which training may change, and which each chunk needs to trace the model again.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pipeactor.frontend.layout import ParamLayout
+
+
+def make(arrays: list[Any], whole_leaves: Iterable[Any]) -> dict[str, Any]:
+    """The types are text, which is a static leaf that is cheap to compare."""
+    types = [(x.shape, x.dtype.name, getattr(x, "weak_type", False)) for x in whole_leaves]
+    return {"arrays": arrays, "types": json.dumps(types)}
+
+
+def read_types(layout: ParamLayout, types: str) -> dict[int, jax.ShapeDtypeStruct]:
+    """The type of each whole leaf, by its number in `layout`."""
+    found, stored = {}, json.loads(types)
+    for (number, leaf), (shape, name, weak) in zip(layout.leaves.items(), stored, strict=True):
+        dtype = leaf.dtype if name == leaf.dtype.name else jnp.dtype(name)
+        found[number] = jax.ShapeDtypeStruct(tuple(shape), dtype, weak_type=weak)
+    return found
