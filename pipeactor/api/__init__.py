@@ -1,1 +1,1 @@
-"""What a program calls."""
+"""The classes and functions that users call."""

@@ -1,4 +1,4 @@
-"""The survey that a `Trainer`'s stages would make of a batch, made in this process from shapes."""
+"""Works out for `explain` how a step would split its batch, from shapes and in this process."""
 
 from __future__ import annotations
 

@@ -25,7 +25,10 @@ _open: set[Portal] = set()
 
 
 class Portal:
-    """The loop runs under the JAX settings of the thread that makes it, and ends with `cleanup`."""
+    """An event loop in its own thread, which runs coroutines for the blocking API.
+
+    The loop runs under the JAX settings of the thread that makes it, and ends with `cleanup`.
+    """
 
     def __init__(self, cleanup: Callable[[], Awaitable[None]] | None = None) -> None:
         self._loop = asyncio.new_event_loop()

@@ -1,4 +1,4 @@
-"""A pipeline's options, checked."""
+"""Checks of the options of `Pipeline` and `Trainer`."""
 
 from __future__ import annotations
 

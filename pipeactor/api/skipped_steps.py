@@ -1,4 +1,4 @@
-"""Telling the user of the steps that changed nothing."""
+"""Warns of steps that were skipped, and raises after too many in a row."""
 
 from __future__ import annotations
 

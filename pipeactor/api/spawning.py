@@ -1,4 +1,4 @@
-"""Running one program on every rank."""
+"""`spawn`, which runs one function on every rank."""
 
 from __future__ import annotations
 

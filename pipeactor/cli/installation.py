@@ -13,11 +13,15 @@ if TYPE_CHECKING:
 
 
 class Package(NamedTuple):
+    """An installed package that pipeactor needs."""
+
     module: str
     needs: tuple[str, ...] = ()  # a fault in one of these would be blamed on this package too
 
 
 class Fault(NamedTuple):
+    """Something that is wrong with the installation, and its remedy."""
+
     problem: str
     remedy: str
 

@@ -1,4 +1,4 @@
-"""Turning lowered programs into machine code: several at a time, and equal ones once."""
+"""Compiles lowered programs in background threads, and compiles equal programs only once."""
 
 from __future__ import annotations
 

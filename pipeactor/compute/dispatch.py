@@ -1,4 +1,4 @@
-"""Launching programs ahead of the device, so that it need not wait for the host between them."""
+"""Asynchronous dispatch: launches programs on an accelerator without waiting for each."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Telling whether two processes made the same parameters, or the same but for rounding."""
+"""Hashes of parameters, which show whether two processes initialized them alike."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ROUNDING_ON_CPU, _ROUNDING = 2.0**-18, 2.0**-8
 
 
 class Fingerprint(NamedTuple):
-    """What stands for some arrays in a comparison.
+    """A summary of some arrays, small enough to send to another process and compare.
 
     Attributes:
         bits, exact_bits: The checksums of all arrays, and of those that nothing rounds.

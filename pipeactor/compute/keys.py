@@ -1,4 +1,4 @@
-"""Every PRNG key, as a function of the seed and of places that no cut can change."""
+"""The PRNG keys for `init`, calls and microbatches. They depend on the seed, and not on the cut."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _THREEFRY = "threefry2x32"
 
 
 class Keys:
+    """Derives each key from the seed."""
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
 

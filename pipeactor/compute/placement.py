@@ -1,4 +1,4 @@
-"""Where a rank's arrays live: on one device, or on a mesh that may span processes."""
+"""A rank's devices and mesh, and the shardings of its arrays."""
 
 from __future__ import annotations
 

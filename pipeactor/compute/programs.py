@@ -1,4 +1,4 @@
-"""Compiling and launching, with the hooks that a stage needs around both."""
+"""`Program`, a function that is compiled ahead of time, and the cache of a rank's traces."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SIGNATURES_KEPT = 512
 
 @dataclass
 class CompileContext:
-    """A rank's devices, as the programs see them."""
+    """What a rank's programs need in order to compile: its devices, and some callbacks."""
 
     placement: Placement
     compiling: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -44,7 +44,7 @@ class Launch(NamedTuple):
 
 
 class DryRun:
-    """Takes the place of launching: it passes shapes on, and notes what would have run."""
+    """Runs a step or a call on shapes alone, and records the programs that it must compile."""
 
     def __init__(self) -> None:
         self.launches: list[Launch] = []

@@ -34,7 +34,7 @@ class Update(enum.Enum):
 
 
 class Call(NamedTuple):
-    """What one pass through the layers needs besides its input."""
+    """The state, key and mode of one pass through the layers."""
 
     states: dict[int, Flat]
     key: Any
@@ -161,6 +161,8 @@ class TracedSegment(NamedTuple):
 
 
 class JittedSegment:
+    """Consecutive jitted layers that run as one program, traced once for each signature."""
+
     def __init__(self, group: LayerGroup) -> None:
         self.group = group
         self._cache: SignatureCache[TracedSegment] = SignatureCache(group.context, group.where)
@@ -220,6 +222,8 @@ def _size(graph: Graph, value: int) -> tuple[Any, Any]:
 
 
 class PlainSegment:
+    """A layer with `jit=False`, which runs as ordinary Python."""
+
     def __init__(self, loaded: LoadedLayer, weights: Weights, context: CompileContext) -> None:
         self._loaded, self._weights, self._context = loaded, weights, context
 

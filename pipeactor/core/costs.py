@@ -1,4 +1,4 @@
-"""The check of cost lists, which balancing, cutting and simulation share."""
+"""Checks a list of costs that a user gives to `balance`, a cut or the simulator."""
 
 import math
 from collections.abc import Iterable, Mapping

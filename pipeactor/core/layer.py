@@ -1,4 +1,4 @@
-"""What a model is made of."""
+"""`Layer` and `Shared`, from which users build a list of layers."""
 
 from __future__ import annotations
 

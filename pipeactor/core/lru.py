@@ -1,4 +1,4 @@
-"""A bounded cache, for values that `functools.lru_cache` cannot make: from more than their key."""
+"""A dict that drops its least recently used entries."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a class was made a pytree, so that a stage can register its copy of the class alike."""
+"""Finds out how a class was registered as a pytree, so that a stage can do the same."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where arrays lie: how they are split over a mesh, and whether they may pass through the host."""
+"""Helpers that tell along which axis an array is sharded, and whether it may go to the host."""
 
 from __future__ import annotations
 

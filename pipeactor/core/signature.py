@@ -1,4 +1,4 @@
-"""What a compiled program depends on: a tree without the values of its arrays."""
+"""The signature of a pytree: its structure, shapes, dtypes and static leaves."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NEVER_NARROWED = frozenset(
 
 @dataclass
 class Abstract:
-    """Stands in for an array while shapes are propagated and nothing runs."""
+    """The shape and dtype of an array, used in its place when nothing is computed."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -44,6 +44,8 @@ class Static:
 
 
 class Signature(NamedTuple):
+    """A pytree without its arrays' values, by which a trace is cached."""
+
     skeleton: bytes
     entries: tuple[Any, ...]
     """For each leaf, a `Static` or an array's (shape, dtype, weak_type)."""

@@ -1,4 +1,4 @@
-"""How ranks are numbered."""
+"""The numbering of ranks by stage, replica and shard."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pytrees as a skeleton of bytes and a list of leaves.
+"""Flattens pytrees into a list of leaves and a structure that can be sent as bytes.
 
 Unlike JAX's own flattening, this keeps a dict's order and allows mixed keys, so a cut between two
 layers cannot be seen. The skeleton is a cache key and a wire format at once.
@@ -39,6 +39,8 @@ _TOO_MANY = (
 
 
 class Flat(NamedTuple):
+    """A flattened pytree. `skeleton` is its structure."""
+
     skeleton: bytes
     leaves: list[Any]
 

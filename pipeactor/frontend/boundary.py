@@ -1,4 +1,4 @@
-"""The mark by which a user says where a model may be cut."""
+"""`boundary`, with which a user marks where a model may be cut."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A function apart from the arrays that it closes over, so that each can go where it is read."""
+"""Takes the arrays out of a function's closure, so that each goes only where it is read."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_TRIALS = 16
 
 
 class Closure(NamedTuple):
-    """A function's pickle, with a gap for each of its weights and each object in `kept`.
+    """A pickled function, with placeholders for its weights and for the objects in `kept`.
 
     Without a pickle, the function itself is all that is kept.
     """

@@ -1,4 +1,4 @@
-"""Refusing a custom derivative whose closure a cut model cannot honour.
+"""Detects a `custom_vjp` or `custom_jvp` rule that reads a tracer or a variable that changes.
 
 `jax.grad(fn)` runs a rule when it is called. A cut model is traced first and differentiated later,
 when a variable that the rule closes over may have another value, or be a tracer that has ended.
@@ -31,6 +31,8 @@ Again = Callable[[OnOperation | None], Sequence[JaxprEqn]]
 
 
 class LeakError(ValueError):
+    """A custom derivative has captured a tracer from the model's function."""
+
     def __init__(self) -> None:
         super().__init__(
             "a custom derivative closes over a traced value. A Model runs the rule after its "

@@ -1,4 +1,4 @@
-"""Running only as much of a model's `init` as makes some of its leaves, or slices of them."""
+"""Runs only the part of a model's `init` that makes one stage's weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A whole model, as the user gives it."""
+"""`Model`, a whole model as one function."""
 
 from __future__ import annotations
 

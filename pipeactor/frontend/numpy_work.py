@@ -1,4 +1,4 @@
-"""Finding the closed-over NumPy arrays on which JAX would not compute what NumPy does.
+"""Finds the closed-over NumPy arrays that must not become tracers, or they would lose 64 bits.
 
 A tracer in an array's place turns NumPy's arithmetic into JAX's, which has no 64 bits by default.
 """

@@ -1,4 +1,4 @@
-"""The user's loss, in the one form that the rest of training uses: a total and its weight."""
+"""The user's loss function, with its checks and its `(total, weight)` form."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Share = float | str | None
 
 
 class Objective(NamedTuple):
-    """Without a `loss`, the model returns its own."""
+    """The user's loss. Without a `loss`, the model returns its own."""
 
     loss: Callable[..., Any] | None
     has_aux: bool

@@ -1,4 +1,4 @@
-"""The caller's side of a cut model: which chunk is sent which arrays of an input."""
+"""Sends each array of a `Model`'s input to the chunks that read it."""
 
 from __future__ import annotations
 
@@ -48,7 +48,9 @@ class Header(NamedTuple):
 
 
 class Signatures:
-    """Splits inputs. A Python number is static if `check(signature, train)` raises otherwise.
+    """Finds an input's signature, and which of its Python numbers must be static.
+
+    A number is static if `check(signature, train)` raises otherwise.
 
     So a model is traced again for each value that it branches on, and for no other. A bool is
     always static, since `flag is True` would not raise.

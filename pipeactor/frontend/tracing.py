@@ -1,4 +1,4 @@
-"""A model's function as one graph, traced on the shapes of its leaves and of an input."""
+"""Traces a `Model` to a graph, on the shapes of its weights and of an input."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ class Role(enum.Enum):
 
 
 class Source(NamedTuple):
+    """An input of a model's graph: its role, and which leaf or slice it is."""
+
     role: Role
     part: Part
 

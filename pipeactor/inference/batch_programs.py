@@ -1,4 +1,4 @@
-"""The programs that run several calls at once. They are compiled beside the compute thread."""
+"""Compiles, in the background, the programs that run several inference calls at once."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def may_gain(group: LayerGroup, traced: TracedSegment) -> bool:
 
 
 class CallKind:
-    """The calls that one traced segment runs, and which may therefore share a program.
+    """A class of calls that have the same trace, and so can be batched together.
 
     A batch's program takes the number of calls, the weights and then each call's arrays. It gives
     each call's new state and then each result, since JAX pairs donated inputs and outputs in order.

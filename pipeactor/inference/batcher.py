@@ -1,4 +1,4 @@
-"""The calls that wait at a stage, which run together where they can."""
+"""Continuous batching: queues the inference calls at a stage, and runs like ones together."""
 
 from __future__ import annotations
 

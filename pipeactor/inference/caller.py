@@ -1,4 +1,4 @@
-"""Requests on their way through the stages."""
+"""The caller's side of inference: it sends calls to the stages, and awaits their results."""
 
 from __future__ import annotations
 

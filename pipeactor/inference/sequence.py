@@ -1,4 +1,4 @@
-"""Calls that share a private copy of the layers' state."""
+"""`Sequence`, a run of calls with its own copy of the layers' state, such as a KV cache."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A rank's part in inference calls and sequences."""
+"""A stage's side of inference: it runs calls, and keeps the state of their sequences."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from pipeactor.transport.codec.shared_memory import Block, SharedMemoryPool
 
 
 class SegmentCall(NamedTuple):
-    """`segment(x, call)`, which a visit needs in order to go on."""
+    """A segment that a call must run next, with its arguments."""
 
     segment: Segment
     x: Flat

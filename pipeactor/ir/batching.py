@@ -1,4 +1,4 @@
-"""Selective batching: a graph that was traced for one call, run for several at once.
+"""Runs a graph that was traced for one call on a batch of calls.
 
 An operation is vmapped, so that weights are read once for all the calls, unless it touches a large
 leaf of state. Then it runs for each call, on that call's own buffer, which is never stacked.
@@ -52,7 +52,7 @@ def _can_be_stacked(aval: Any) -> bool:
 
 
 class Occupancy(NamedTuple):
-    """`size` places, of which the first `count` hold calls. The others are padding."""
+    """The size of a batch, and how many of its places hold calls rather than padding."""
 
     size: int
     count: Any

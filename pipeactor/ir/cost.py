@@ -1,4 +1,4 @@
-"""How much arithmetic an operation is, in FLOPs, from its shapes alone."""
+"""Counts an operation's FLOPs from its shapes."""
 
 from __future__ import annotations
 

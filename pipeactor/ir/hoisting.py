@@ -1,4 +1,4 @@
-"""Finding the work on weights alone that is better done once per step than per microbatch."""
+"""Finds computations on the weights alone that can run once for a step, not for each microbatch."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Who starts the ranks."""
+"""The launchers, which start the ranks' processes."""

@@ -1,4 +1,4 @@
-"""What every launcher provides."""
+"""The interfaces of a launcher, and of the ranks that it has started."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ranks that something else starts."""
+"""The `External` launcher, for ranks that Slurm, a shell or anything else starts."""
 
 from __future__ import annotations
 

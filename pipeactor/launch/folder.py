@@ -16,7 +16,10 @@ _LONGEST_PARENT = 60  # a socket's whole path is limited to about 100 bytes
 
 
 class PrivateFolder:
-    """Mode 0700. One that a killed program left behind is removed by the next that starts."""
+    """A temporary folder for one pipeline's sockets.
+
+    Mode 0700. One that a killed program left behind is removed by the next that starts.
+    """
 
     def __init__(self) -> None:
         parent = tempfile.gettempdir()

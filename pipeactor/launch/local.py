@@ -1,4 +1,4 @@
-"""One child process per rank."""
+"""The `Local` launcher, which starts one child process for each rank."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A rank's prints, with its number in front."""
+"""Prefixes each line that a rank prints with the rank's number."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Processes that import JAX while the caller cuts a model, for a pipeline's start to take."""
+"""Starts the ranks' processes early, so that they import JAX while the caller cuts a model."""
 
 from __future__ import annotations
 

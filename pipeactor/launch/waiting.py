@@ -1,4 +1,4 @@
-"""Waiting on the loop for something that only a thread or another process knows."""
+"""Polls a condition from the event loop, with a time limit."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A recording's idle time, beside what the simulator makes of the same costs."""
+"""Measures the pipeline bubble in a recording, and simulates it from the same costs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from pipeactor.schedules import Action, Kind, Schedule, Simulation
 
 
 class Comparison(NamedTuple):
-    """One step, or all calls. The bubble is the mean stage's share of time without a pass."""
+    """The measured and the simulated bubble.
+
+    One step, or all calls. The bubble is the mean stage's share of time without a pass.
+    """
 
     start: float
     seconds: float

@@ -1,4 +1,4 @@
-"""Putting the ranks' clocks on the caller's. No I/O."""
+"""Estimates the offset of each rank's clock from the caller's. No I/O."""
 
 from __future__ import annotations
 

@@ -15,6 +15,8 @@ PASSES = frozenset(kind.value for kind in Kind)
 
 
 class Event(NamedTuple):
+    """A span or a message, as one rank has recorded it."""
+
     rank: int
     kind: str
     start: float

@@ -43,6 +43,8 @@ class Bar(NamedTuple):
 
 
 class Row(NamedTuple):
+    """A labelled line of bars."""
+
     label: str
     spans: Sequence[Bar]
 
@@ -57,6 +59,8 @@ class Arrow(NamedTuple):
 
 
 class Panel(NamedTuple):
+    """Rows under one heading, with the arrows between them."""
+
     title: str
     rows: Sequence[Row]
     arrows: Sequence[Arrow] = ()

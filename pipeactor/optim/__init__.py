@@ -1,4 +1,4 @@
-"""An Optax update over the whole model, of which each stage holds and computes its own share."""
+"""Splits an Optax optimizer for the whole model, so that each stage updates its own weights."""
 
 from pipeactor.optim.gradient import sum_dtype
 from pipeactor.optim.programs import Exchange

@@ -35,7 +35,10 @@ class Holdings(NamedTuple):
 
 
 class UpdateAssignment(NamedTuple):
-    """`traced` has a parameter for each of the `holdings.holders`."""
+    """A traced update, and the rank that holds each of its parameters.
+
+    `traced` has a parameter for each of the `holdings.holders`.
+    """
 
     traced: TracedOptimizer
     holdings: Holdings

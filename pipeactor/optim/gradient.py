@@ -1,4 +1,4 @@
-"""The gradient that the accumulators stand for, and its norm over all stages."""
+"""Turns the gradient accumulators into the gradient, and computes its global norm."""
 
 from __future__ import annotations
 

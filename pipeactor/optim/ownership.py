@@ -1,4 +1,4 @@
-"""Which parameter each value and each state leaf belongs to, wherever that parameter is."""
+"""Finds the parameter to which each value and each leaf of the optimizer's state belongs."""
 
 from __future__ import annotations
 

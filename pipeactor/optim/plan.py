@@ -15,7 +15,9 @@ EVERYONE = UpdatePart(-1)
 
 
 class ExchangePlan:
-    """An operation on a parameter's tensors runs in its part; any other, wherever it is needed.
+    """Which scalars the stages exchange during an update, and in how many rounds.
+
+    An operation on a parameter's tensors runs in its part; any other, wherever it is needed.
 
     So only reductions of tensors, and scalar inputs, are ever sent. Arithmetic on them, such as
     the sum over all leaves, is repeated by each part, and costs no further round.

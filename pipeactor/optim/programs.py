@@ -1,4 +1,4 @@
-"""One stage's share of a plan, as compiled programs with an exchange after each round."""
+"""Compiles a stage's part of the optimizer's update, as one program for each round of exchange."""
 
 from __future__ import annotations
 

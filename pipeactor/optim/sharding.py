@@ -1,4 +1,4 @@
-"""Divides each stage's share of an optimizer further, among the stage's replicas.
+"""`shard_optimizer`: divides a stage's optimizer state among its replicas, as ZeRO does.
 
 A replica then counts as a stage of its own. Most leaves go to one replica whole. A few are sliced,
 to even out the shares, unless the optimizer would then have to send their tensors around.
@@ -21,7 +21,10 @@ from pipeactor.optim.tracing import TracedOptimizer
 
 
 class Replicas(NamedTuple):
-    """`split_axes` has, for each parameter of every stage, the axis that the mesh splits."""
+    """A stage's replicas, and this rank's place among them.
+
+    `split_axes` has, for each parameter of every stage, the axis that the mesh splits.
+    """
 
     size: int
     rank: int

@@ -1,4 +1,4 @@
-"""One stage's share of a whole-model Optax update."""
+"""`SplitOptimizer`, the part of an Optax optimizer that one stage runs."""
 
 from __future__ import annotations
 

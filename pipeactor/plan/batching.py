@@ -1,4 +1,4 @@
-"""Which of the calls that wait at a stage run next, and how many of them together. No I/O."""
+"""The scheduler of inference calls: which run next at a stage, and how many together. No I/O."""
 
 from __future__ import annotations
 

@@ -26,6 +26,8 @@ class Costs(NamedTuple):
 
 
 class TimedAction(NamedTuple):
+    """An action with its simulated start and end."""
+
     action: Action
     start: float
     end: float

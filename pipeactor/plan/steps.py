@@ -1,4 +1,4 @@
-"""The passes from a partition and a schedule's name to the plans of a training step."""
+"""Makes the plan of a training step from a partition and a schedule's name."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The proof that a schedule is complete and ordered, and that a plan cannot deadlock."""
+"""Checks that a schedule is complete and ordered, and that a plan cannot deadlock."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator

@@ -24,6 +24,8 @@ from pipeactor.transport.codec.wire import Message
 
 
 class State(enum.Enum):
+    """The states of a pipeline, from its start to its end."""
+
     STARTING = enum.auto()
     RUNNING = enum.auto()
     DIAGNOSING = enum.auto()

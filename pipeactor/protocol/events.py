@@ -1,4 +1,4 @@
-"""What goes into the controller, and the commands that come out."""
+"""The events that go into the controller, and the commands that come out."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class Outgoing(NamedTuple):
 
 
 class Request(NamedTuple):
+    """The caller wants these messages sent, and their answers collected."""
+
     id: int
     mode: Mode
     messages: Sequence[Outgoing]
@@ -49,6 +51,8 @@ class Cancelled(NamedTuple):
 
 
 class RankLost(NamedTuple):
+    """A rank cannot be reached, or its process has ended."""
+
     rank: int
     reason: str
 
@@ -80,6 +84,8 @@ class GiveUp(NamedTuple):
 
 
 class Close(NamedTuple):
+    """The user closes the pipeline."""
+
     pass
 
 
@@ -96,6 +102,8 @@ class Finish(NamedTuple):
 
 
 class Admit(NamedTuple):
+    """Let a process join as a rank."""
+
     hello: Hello
 
 

@@ -1,4 +1,4 @@
-"""What the caller and the ranks say to each other: one of these records and, maybe, a tree."""
+"""The records that the caller and the ranks send each other. A pytree may come with each."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ PROTOCOL = 5
 
 
 class Hello(NamedTuple):
+    """A process asks to join as this rank."""
+
     rank: int
     versions: dict[str, str]
     inbox: str
@@ -266,6 +268,8 @@ class Step(NamedTuple):
 
 
 class SetParams(NamedTuple):
+    """Replace parameters, or the optimizer's state, with those of the payload."""
+
     id: int
 
 
@@ -283,6 +287,8 @@ class Save(NamedTuple):
 
 
 class Restore(NamedTuple):
+    """Load a checkpoint."""
+
     id: int
     folder: str
     optimizer: bool = True
@@ -336,6 +342,8 @@ class Done(NamedTuple):
 
 
 class Failed(NamedTuple):
+    """A request has raised an error on this rank."""
+
     id: int
     failure: Failure
 
@@ -357,6 +365,8 @@ class Stuck(NamedTuple):
 
 
 class Output(NamedTuple):
+    """A line that a rank has printed."""
+
     stream: int
     line: str
     show: bool

@@ -1,4 +1,4 @@
-"""Which ranks are left, and which number each gets in another grid. No I/O."""
+"""Renumbers the surviving ranks when the number of stages changes. No I/O."""
 
 from __future__ import annotations
 

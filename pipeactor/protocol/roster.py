@@ -1,4 +1,4 @@
-"""Which process is which rank. No I/O."""
+"""The list of processes that have joined, by rank. No I/O."""
 
 from __future__ import annotations
 

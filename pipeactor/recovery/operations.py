@@ -1,4 +1,4 @@
-"""Operations that run in their turn, with no call inside the pipeline."""
+"""Runs steps, saves and other exclusive operations in turn, and again after a recovery."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The changes since a snapshot, in a form that can be made again under any cut."""
+"""The log of steps and other changes since a snapshot, which a recovery makes again."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ Pack = Callable[[Deployment, Any], Awaitable[list[Payload]]]
 
 
 class Change(NamedTuple):
-    """`redo()` makes it again. It keeps `nbytes` of the caller's memory."""
+    """An entry of the replay log.
+
+    `redo()` makes it again. It keeps `nbytes` of the caller's memory.
+    """
 
     redo: Callable[[], Awaitable[None]]
     nbytes: int = 0

@@ -1,4 +1,4 @@
-"""What a rank does for each request, and what it holds between requests."""
+"""The table from each kind of request to the feature that handles it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Every rank as threads of the caller's process."""
+"""The `InProcess` launcher, which runs every rank as threads of the caller's process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A rank's account of itself. It is made on the loop, so it does not wait for the work."""
+"""Answers the caller's questions about a rank's counters and stack, even while it computes."""
 
 from __future__ import annotations
 

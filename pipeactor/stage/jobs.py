@@ -22,6 +22,8 @@ _UNSHARDED = frozenset({m.Reserve, m.Setup, m.Spawn, m.Flush, m.Remove, m.AwaitS
 
 
 class Job(NamedTuple):
+    """A request that waits for the compute thread."""
+
     session: Session
     request: Any
     payload: Payload | None = None

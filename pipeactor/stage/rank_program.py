@@ -40,7 +40,10 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class RankProgram:
-    """The program may block its own loop as it likes: the actor's loop keeps moving messages."""
+    """A running `spawn` function.
+
+    The program may block its own loop as it likes: the actor's loop keeps moving messages.
+    """
 
     def __init__(self, session: Session) -> None:
         self._comm = session.comm

@@ -1,4 +1,4 @@
-"""A rank as it runs for real: the actor with its sockets, its compute thread and its watchdog."""
+"""Puts a rank together: the actor, its sockets, its compute thread and its watchdog."""
 
 from __future__ import annotations
 

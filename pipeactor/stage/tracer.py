@@ -25,7 +25,9 @@ Current = tuple[Any, float] | None
 
 
 class Tracer:
-    """A message makes a "send" event at one end and an "arrive" event at the other.
+    """Records a rank's events for `Pipeline.trace`.
+
+    A message makes a "send" event at one end and an "arrive" event at the other.
 
     The two have the same `serial`. To keep tracing cheap, only the makings of events are noted
     until `stop`.

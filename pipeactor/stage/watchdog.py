@@ -1,4 +1,4 @@
-"""Every way in which a rank notices that its caller is gone.
+"""Ends a rank when its caller is gone.
 
 The main one is a silent connection to the caller. It has no heartbeat: a caller that is suspended
 or busy is not gone. TCP keep-alives, which the caller's kernel answers, notice a vanished host.

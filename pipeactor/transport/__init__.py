@@ -1,1 +1,1 @@
-"""Trees from rank to rank. Nothing here knows a model."""
+"""Sends pytrees between processes. It knows nothing of models."""

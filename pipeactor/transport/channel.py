@@ -1,4 +1,4 @@
-"""What the controller and the workers need of a network."""
+"""The interface to the network, which the sockets and the simulation both implement."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tagged trees between ranks, for the length of one generation."""
+"""Sends and receives tagged pytrees between ranks, until the next restart or resize."""
 
 from __future__ import annotations
 

@@ -17,6 +17,8 @@ _ABORTS_REMEMBERED = 4096
 
 
 class Key(NamedTuple):
+    """What a message is filed under: its sender, its request and its tag."""
+
     source: int
     scope: int
     tag: Any

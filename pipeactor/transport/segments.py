@@ -1,4 +1,4 @@
-"""Memory that a rank writes, and that the other ranks of a team read if they are on its host.
+"""Shared memory for collectives among the ranks of one host.
 
 The files have no name in any folder, so none outlives the processes that use it. Every page is
 allocated up front: a shortage is then an `OSError` here, and not a SIGBUS at some later write.

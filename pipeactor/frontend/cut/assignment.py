@@ -1,4 +1,4 @@
-"""One trace under a cut: what each chunk computes, and what goes along each edge."""
+"""Assigns each operation of a trace to a chunk, and finds the values that the chunks exchange."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pipeactor.ir.graph import Op
 
 
 class ChunkAssignment:
-    """Every process makes the same one from the same trace.
+    """A trace, divided among the chunks of a cut. Every process computes the same one.
 
     `deliveries` has the chunks that the caller sends each array of the input to, by its number.
     For the example it is None: the input and all other values then go straight to their readers,

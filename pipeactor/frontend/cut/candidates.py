@@ -1,4 +1,4 @@
-"""Where the trunk of a model may be cut, and what a cut at each such position would mean.
+"""Finds the positions at which a model can be cut, and what each would cost.
 
 A position is a number of the trunk's nodes: those before the cut.
 """

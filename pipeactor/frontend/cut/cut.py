@@ -1,4 +1,4 @@
-"""A model's cut: what stays fixed, whatever input the model is traced for later."""
+"""The record of how a model was cut. It holds for every later input."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Edge = tuple[int, int]
 
 
 class Hints(NamedTuple):
-    """How the example was cut, for where the leaves' holders leave another trace a choice.
+    """How the example was cut, so that a trace for another input can be cut alike.
 
     Attributes:
         shares: The share of the work before each cut.

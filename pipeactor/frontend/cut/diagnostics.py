@@ -1,4 +1,4 @@
-"""Why a model cannot be traced or cut, in terms of the user's own code."""
+"""The error messages for a model that cannot be traced, or cut into enough stages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which operations of a program a cut must place, and what each of them reads.
+"""Sorts a model's operations into those that one chunk runs and those that chunks may repeat.
 
 The *trunk* is what is computed once and sent on: whatever combines weights with data, is costly,
 or has a side effect, and all that follows from it. The rest (a cast of a weight, a mask, positions)
@@ -45,7 +45,7 @@ class DataRule(enum.IntEnum):
 
 
 class Flow:
-    """A program's nodes and values, by what they depend on.
+    """A trace's operations and values, classified by whether they depend on data or weights.
 
     Attributes:
         trunk, summaries: Those nodes, in an order in which they can run.

@@ -1,4 +1,4 @@
-"""Moving nodes of the trunk forward, where the order of the user's code would make a poor cut."""
+"""Reorders a model's operations, where the order of the user's code would make a poor cut."""
 
 from __future__ import annotations
 

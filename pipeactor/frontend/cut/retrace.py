@@ -1,4 +1,7 @@
-"""Cutting the trunk of any trace so that it follows the leaves, which stay where they are."""
+"""Partitions a model that has been traced again, for another input.
+
+Parameters cannot move after start-up, so each operation goes to the chunk that owns its weights.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Splitting a `scan` into ranges of its iterations, and finding the leaves that it is over."""
+"""Splits a `scan` over stacked layers into ranges of iterations, so that it can span stages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A model's trace in which each slice of a leaf and each range of a loop stands by itself."""
+"""A model's trace after its scans are split into ranges and its stacked weights into slices."""
 
 from __future__ import annotations
 

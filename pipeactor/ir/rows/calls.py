@@ -1,4 +1,4 @@
-"""`shard_map` and linear solves on a microbatch."""
+"""How a `shard_map` or a linear solve runs on one microbatch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The values of small constants of a graph, such as `arange(len(x))`, found without compiling."""
+"""Evaluates a graph's small constants, such as `arange(len(x))`, in NumPy."""
 
 from __future__ import annotations
 

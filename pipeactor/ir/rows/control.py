@@ -1,4 +1,4 @@
-"""Loops and branches on a microbatch: the same operation around the microbatch's own bodies."""
+"""How a `scan`, a `while_loop` or a `cond` runs on one microbatch."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LONGEST_UNROLLED = 256
 
 
 class Nested(NamedTuple):
-    """A `RowStep` for an operation with a body, and what is known about its results."""
+    """How an operation with a body runs on a microbatch, and what is known about its results."""
 
     needs: Sequence[tuple[int, View]]
     facts: Sequence[Fact]

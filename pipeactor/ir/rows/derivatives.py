@@ -1,4 +1,4 @@
-"""Custom derivatives on a microbatch. A rule is part of the program, so it is traced whole too."""
+"""How a function with a custom derivative runs on one microbatch. Its rule is analysed too."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A microbatch's rows of a random draw, without the rest of the draw."""
+"""Draws only one microbatch's rows of an array of random numbers."""
 
 from __future__ import annotations
 

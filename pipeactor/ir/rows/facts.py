@@ -1,4 +1,4 @@
-"""What can be known about a value's rows, and the forms in which a microbatch can have a value."""
+"""The types of the analysis: where a value has its rows, and what a microbatch holds of it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`x[arange(len(x)), i]` and `x.at[arange(len(x)), i]`, in which each row names only itself."""
+"""Recognizes `x[arange(len(x)), i]` and `x.at[arange(len(x)), i]`, which keep the rows apart."""
 
 from __future__ import annotations
 

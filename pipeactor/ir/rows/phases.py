@@ -1,4 +1,4 @@
-"""A chunk's graph in three parts: before the microbatches, for each of them, and after them."""
+"""Divides a chunk's graph into what runs before the microbatches, for each, and after them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pipeactor.ir.rows.microbatch import MicrobatchProgram
 
 
 class Needs(NamedTuple):
-    """What a chunk reads of the arrays on one edge, by their positions, in each phase.
+    """Which arrays on an edge a chunk reads in each phase, by their positions.
 
     `differentiated` has the arrays that the loss is made from, and `pulled` those of them that its
     gradient reaches.
@@ -29,7 +29,10 @@ class Needs(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """`function(*resident, *reads)` gives the values `writes`, both by edge, and then `local`."""
+    """The early or the late phase of a chunk.
+
+    `function(*resident, *reads)` gives the values `writes`, both by edge, and then `local`.
+    """
 
     reads: list[list[int]]
     given: list[int]
@@ -52,7 +55,7 @@ class Collected(NamedTuple):
 
 
 class Phases:
-    """How a chunk computes what is asked of it.
+    """A chunk's early phase, its program for a microbatch, and its late phase.
 
     The early phase computes what depends on data alone and is read whole, such as a count of
     tokens. The late phase computes what mixes the rows of activations, and the step's results.

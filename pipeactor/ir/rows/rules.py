@@ -1,4 +1,4 @@
-"""For one primitive, how the rows of an operand or a result lie in the others."""
+"""Follows the batch's axis through one operation, and runs that operation on a microbatch."""
 
 from __future__ import annotations
 

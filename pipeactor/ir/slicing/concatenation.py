@@ -1,4 +1,4 @@
-"""Operations that only cut an axis or join along one, whose spans are spans of their operands."""
+"""Slices of the results of `slice`, `split`, `concatenate` and `stack`."""
 
 from __future__ import annotations
 

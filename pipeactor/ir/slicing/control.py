@@ -1,4 +1,4 @@
-"""Regions of the results of a call, a `cond` or a `scan`, from just what they need of its body.
+"""Computes slices of the results of a call, a `cond` or a `scan`, from a part of its body.
 
 A region's value here is a position: among the results if it is wanted, else among the operands.
 """
@@ -20,7 +20,7 @@ Plan = Callable[[Graph, Sequence[Region]], SliceSteps]
 
 
 class Excerpt(NamedTuple):
-    """`run(*needs)` gives the wanted regions."""
+    """The part of an operation that makes some regions of its results: `run(*needs)`."""
 
     needs: list[Region]
     run: Callable[..., list[Any]]

@@ -1,4 +1,4 @@
-"""Works back from the regions that are wanted of a graph to the steps that make them."""
+"""Finds the least work that computes given slices of a graph's values."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def plan(graph: Graph, wanted: Sequence[Region]) -> SliceSteps:
 
 
 class Planner:
-    """The values in `sliced` are made only in their slices. `excerpts` is a cache."""
+    """Walks a graph backwards from the wanted regions, and collects the steps that make them.
+
+    The values in `sliced` are made only in their slices. `excerpts` is a cache.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Which values of a graph are in slices, given the inputs that are."""
+"""Propagates the slicing of a graph's inputs to the values that are made from them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This process's connection to Ray, which is ours to end only if we made it."""
+"""Connects to Ray, and disconnects only if pipeactor made the connection."""
 
 from __future__ import annotations
 

@@ -47,6 +47,8 @@ class _Member:
 
 
 class RayFleet(Fleet):
+    """The ranks of one pipeline on Ray."""
+
     def __init__(
         self, launcher: Ray, topology: Topology, devices: int, demand: dict[str, float]
     ) -> None:

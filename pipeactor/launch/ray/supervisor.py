@@ -20,6 +20,8 @@ from pipeactor.transport.sockets import addresses
 
 
 class Supervisor:
+    """Starts a rank's process on its node, and reports its output and its end."""
+
     _process: StageProcess
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What a schedule is made of."""
+"""`Action` and `Schedule`: one pass of a microbatch, and each stage's order of them."""
 
 import enum
 from dataclasses import dataclass

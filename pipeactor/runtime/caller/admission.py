@@ -1,4 +1,4 @@
-"""The queue in which calls and operations wait for their turn."""
+"""A first-in, first-out limit on how many calls are inside the pipeline."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeping the calls of a batch together on their way through the caller."""
+"""Keeps calls that were batched together when their next calls pass through the caller."""
 
 from __future__ import annotations
 

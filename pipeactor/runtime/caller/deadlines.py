@@ -1,4 +1,4 @@
-"""Turning a deadline that has passed into an error that says who held the work."""
+"""Timeouts, with errors that say which rank was holding the work up."""
 
 from __future__ import annotations
 

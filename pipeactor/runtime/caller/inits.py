@@ -1,4 +1,4 @@
-"""Comparing what parameters each layer began with in different processes."""
+"""Checks that every process that runs a layer's `init` gets the same parameters."""
 
 from __future__ import annotations
 

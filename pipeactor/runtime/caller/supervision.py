@@ -1,4 +1,4 @@
-"""The ranks' output, and the error that says how one of them ended."""
+"""Explains why a rank has ended, from its exit status and its last output."""
 
 from __future__ import annotations
 

@@ -18,7 +18,10 @@ from pipeactor.transport.mailbox import AbandonedError, AbortedError, Key, Mailb
 
 
 class ShardBarrier:
-    """Shards take the same jobs in the same order, so a count names a job on all of them."""
+    """A barrier among the shards of a stage, which they pass before each program.
+
+    Shards take the same jobs in the same order, so a count names a job on all of them.
+    """
 
     _comm: Communicator
 

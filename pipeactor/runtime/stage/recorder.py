@@ -1,4 +1,4 @@
-"""What a rank is doing, and how long it has been busy."""
+"""Records what a rank's compute thread is doing, and for how long."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ _ACCOUNTS = {"compile": _COMPILING, "load": _COMPILING, "wait": _IDLE, "reduce":
 
 
 class Times(NamedTuple):
+    """The seconds that a rank has spent working, compiling and waiting."""
+
     busy_s: float
     compile_s: float
     idle_s: float
 
 
 class Span:
+    """A `with` block whose time is recorded."""
+
     __slots__ = ("account", "detail", "kind", "recorder", "start")
 
     def __init__(self, recorder: Recorder, kind: str, detail: dict[str, Any]) -> None:
@@ -41,7 +45,9 @@ class Span:
 
 
 class Recorder:
-    """The compute thread opens and closes spans; the loop may look at any time.
+    """A rank's open spans, and its totals of time.
+
+    The compute thread opens and closes spans; the loop may look at any time.
 
     Each moment counts for the innermost open span alone.
     """

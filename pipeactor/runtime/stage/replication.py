@@ -1,4 +1,4 @@
-"""What the replicas of a stage do together: at the start, and once per step."""
+"""Keeps a stage's replicas alike: their initial weights, and their state after each step."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A rank's view of the others during one generation."""
+"""A rank's connections to the other ranks, which last until the next restart or resize."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A step's batch: checking it, and cutting it into microbatches as it is."""
+"""Checks a step's batch, and splits it into microbatches for layers that see one at a time."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Microbatches:
 
 
 class Batch(NamedTuple):
-    """Microbatches that the layers see as they are. Microbatch i begins at the row `bounds[i]`."""
+    """A batch as a list of microbatches. Microbatch i begins at the row `bounds[i]`."""
 
     inputs: Sequence[Any]
     targets: Sequence[Any]

@@ -1,4 +1,4 @@
-"""Joining what the plain layers have made of each microbatch into a batch for the other layers."""
+"""Joins the outputs of the plain layers, which ran on each microbatch, into a batch again."""
 
 from __future__ import annotations
 

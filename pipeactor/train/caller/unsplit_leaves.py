@@ -1,4 +1,4 @@
-"""The parts of a batch that go whole to every microbatch, although they may hold rows."""
+"""Errors and warnings for objects and lists in a batch, whose rows cannot be split."""
 
 from __future__ import annotations
 

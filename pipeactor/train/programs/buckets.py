@@ -1,4 +1,4 @@
-"""A backward program in several parts, each of which finishes a bucket of the accumulators."""
+"""Splits a backward program into gradient buckets, so that replicas can send each early."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One chunk of the model in training: its passes, on one microbatch or one stack of them each."""
+"""`TrainingChunk`, which runs a chunk's forward and backward passes on microbatches."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A chunk's computation, before it is differentiated."""
+"""The function that a chunk differentiates: its layers and, in the last chunk, the loss."""
 
 from __future__ import annotations
 

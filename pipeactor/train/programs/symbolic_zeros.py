@@ -1,4 +1,4 @@
-"""Identities that let us see, and set, which derivatives are structurally zero.
+"""Keeps track of which gradients are symbolic zeros, on both sides of a cut.
 
 One process never multiplies by a gradient that is absent, so an unused `log(0)` does no harm. To
 get the same across a cut, absent gradients must stay absent rather than become arrays of zeros.

@@ -1,4 +1,4 @@
-"""The replicas' gradient sum by pulls: each replica adds up its share, on its device.
+"""A reduce-scatter of gradients among replicas, which stays on their devices.
 
 Sending never waits, and nothing is taken until all ranks have agreed that their passes went well.
 So a bucket travels while the backward pass goes on, and a failure leaves nobody waiting for one.

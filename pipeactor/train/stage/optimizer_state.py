@@ -1,4 +1,4 @@
-"""A stage's share of the optimizer's state, leaf by leaf, however its replicas divide it."""
+"""Reads and replaces a stage's optimizer state by leaf, also when replicas have divided it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class OptimizerState:
-    """The names are those of `optimizer.state_owners`, which do not depend on the replicas."""
+    """A stage's optimizer state, as whole leaves by name.
+
+    The names are those of `optimizer.state_owners`, which do not depend on the replicas.
+    """
 
     def __init__(self, optimizer: SplitOptimizer, weights: Weights) -> None:
         self.optimizer, self._weights = optimizer, weights

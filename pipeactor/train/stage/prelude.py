@@ -1,4 +1,4 @@
-"""The layers up to the last plain one, which run on a step's microbatches before all else."""
+"""Runs the prelude: the layers up to the last plain one, which cannot be traced."""
 
 from __future__ import annotations
 

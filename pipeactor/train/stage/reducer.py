@@ -1,4 +1,4 @@
-"""Brings a step's gradients to the ranks that update with them, and the new weights back."""
+"""Sums gradients over tied weights and replicas, and hands the new weights back."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from pipeactor.transport.collectives.agreement import Vote
 
 
 class Reducer:
-    """For the slots `owned`, which this stage updates, and its trainable ties.
+    """A stage's reductions of gradients, for its trainable ties and the slots that it updates.
 
     The replicas sum by pulls on an accelerator, or if they divide the optimizer by
     `optimizer_shares`. On CPUs they otherwise use `all_reduce`, which has shared memory.

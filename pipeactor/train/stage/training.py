@@ -1,4 +1,4 @@
-"""A rank's share of training: its chunks, its gradient accumulators and its optimizer state."""
+"""`Training`, a rank's chunks, gradient accumulators and optimizer state."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ logger = logging.getLogger("pipeactor")
 
 
 class Outcome(NamedTuple):
-    """Of a rank's passes. There are no `losses` if it, or a rank that it heard from, has failed."""
+    """The result of a rank's passes.
+
+    Of a rank's passes. There are no `losses` if it, or a rank that it heard from, has failed.
+    """
 
     losses: LossAccumulator | None
     failure: Failure | None
@@ -69,7 +72,7 @@ class PendingStep(NamedTuple):
 
 
 class Training:
-    """The computing that a `StepTransaction` directs."""
+    """Runs a step's passes, prepares its update, and applies it, as `StepTransaction` directs."""
 
     def __init__(self, session: Session, model: StageModel, config: TrainConfig) -> None:
         from pipeactor import optim

@@ -18,7 +18,10 @@ from pipeactor.transport.mailbox import AbortedError
 
 @dataclass
 class StepTransaction:
-    """Until the commit it changes only the gradient accumulators. Rank 0 reports the result."""
+    """A step as a transaction.
+
+    Until the commit it changes only the gradient accumulators. Rank 0 reports the result.
+    """
 
     session: Session
     request: m.Step

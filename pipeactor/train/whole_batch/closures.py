@@ -1,4 +1,4 @@
-"""Tracing a function so that its custom derivatives read their closures as under `jax.grad`.
+"""Closure conversion for custom derivatives, so that they read what they would under `jax.grad`.
 
 There a rule runs when it is called, and may use a loop's variable or a traced value. The rule of a
 jaxpr runs later, so here each is traced at its call, and what it closes over becomes an operand.

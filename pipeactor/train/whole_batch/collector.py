@@ -1,4 +1,4 @@
-"""Joining what the microbatches give a chunk's late phase, and dividing its gradients."""
+"""Gathers the microbatches' outputs for the late phase, and gives each its part of the gradient."""
 
 from __future__ import annotations
 

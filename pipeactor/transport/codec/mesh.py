@@ -1,4 +1,4 @@
-"""Arrays that lie on a stage's mesh, as the parts that each of its ranks sends or receives.
+"""Sends an array that is sharded over a stage's mesh as its shards.
 
 All stages and replicas have meshes of one shape, and a rank talks to the ranks with its own shard
 number. So each part goes to the device that has the same place in the other mesh.

@@ -1,4 +1,4 @@
-"""A tree, packed for the wire.
+"""Serializes a pytree for sending.
 
 A leaf travels in one of three ways: tiny ones inside the header, larger ones as further ZeroMQ
 frames, and bulk between ranks as arrays on the sender's transfer server. Between a caller and the

@@ -33,6 +33,8 @@ class Offer(NamedTuple):
 
 
 class Message(NamedTuple):
+    """A record, with its sender and the pytree that comes with it."""
+
     source: int
     generation: int
     record: Any
@@ -41,6 +43,8 @@ class Message(NamedTuple):
 
 
 class MalformedError(Exception):
+    """A message is unauthenticated, too large or unreadable."""
+
     pass
 
 

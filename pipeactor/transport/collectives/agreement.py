@@ -1,4 +1,4 @@
-"""Agreement, and the collectives that only copy.
+"""The collectives that agree on an error, and those that only copy, such as `all_gather`.
 
 Every collective begins with `agree`, the same small exchange whichever collective it is. So ranks
 that disagree, or have a bad argument, all find out before any payload moves.

@@ -1,4 +1,4 @@
-"""Bounds what a rank program has sent and its peer has not yet received."""
+"""Credit-based flow control, which bounds what a `spawn` rank has sent and is unread."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a rank program holds."""
+"""`Group`, through which a `spawn` function sends, receives and runs collectives."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The two ways to reduce vectors that are too long to ride with the agreement.
+"""`all_reduce` of large arrays, through shared memory or over the network.
 
 In both, each rank reduces one slice of every chunk and shares it, which moves under 2 x size bytes
 per rank. Two ranks just swap their chunks, which moves as many bytes and copies fewer.

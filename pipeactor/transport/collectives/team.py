@@ -1,4 +1,4 @@
-"""Some ranks that talk among themselves, numbered from 0."""
+"""A subset of the ranks, numbered from 0, such as the replicas of one stage."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Who may talk to whom: ipc sockets in a private folder, or CurveZMQ keyed from a token."""
+"""Authentication: ipc sockets in a private folder, or CurveZMQ with keys from a token."""
 
 from __future__ import annotations
 

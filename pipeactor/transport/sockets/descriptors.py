@@ -1,4 +1,4 @@
-"""The limit on open files, whose usual 1024 is used up by some 70 ranks."""
+"""Raises the limit on open files, since some 70 ranks use up the usual 1024."""
 
 from __future__ import annotations
 

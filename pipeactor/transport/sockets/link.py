@@ -1,4 +1,4 @@
-"""The way to one peer: a socket that any thread may send on, and a heartbeat beside it."""
+"""The connection to one peer: a socket that any thread may send on, and a heartbeat."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What libzmq reports about one outgoing connection, turned into "it is lost"."""
+"""Watches libzmq's events for one connection, and reports when it is lost."""
 
 from __future__ import annotations
 
