@@ -1,4 +1,4 @@
-"""The counts that docs/scaling.md gives."""
+"""The connections and open files of 16 ranks, which is the most that have run."""
 
 import os
 
