@@ -17,7 +17,7 @@ import pipeactor as pa
 from pipeactor.checkpoint.format import manifest, revisions, zarr
 from tests.checkpoint import toy
 from tests.scale import isolation
-from tests.support import assert_same_bits, eventually, python, script
+from tests.support import assert_same_bits, eventually, finished, python, script
 
 FIXTURE = Path(__file__).parent / "format-1"
 
@@ -226,6 +226,25 @@ def test_a_save_that_was_overtaken_can_do_no_harm(tmp_path):
     revisions.discard(tmp_path, [slow.revision, quick.revision])
     assert manifest.read(tmp_path) == quick
     assert_only_a_checkpoint(tmp_path)
+
+
+AT_EXIT = """
+import atexit, pathlib, sys
+import numpy as np
+from pipeactor.checkpoint.format import locations, zarr
+
+@atexit.register
+def write_and_remove():
+    folder = pathlib.Path(sys.argv[1], "arrays")
+    print(len(zarr.write(folder, [zarr.NamedArray("w", np.ones(2))])["files"]), end=" ")
+    locations.remove_tree(folder)
+    print(folder.exists())
+"""
+
+
+async def test_files_are_written_and_removed_while_the_interpreter_exits(tmp_path):
+    with python(script(tmp_path, AT_EXIT), tmp_path) as process:
+        assert await finished(process) == (0, "2 False\n", "")
 
 
 SAVING_FOR_EVER = """

@@ -93,15 +93,13 @@ def write(folder: Path, contents: Mapping[str, np.ndarray]) -> dict[str, list[An
             if is_local:
                 path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
-            if is_local:
-                sync(path)
         return [len(data), f"{zlib.crc32(data):08x}"]
 
     written = dict(zip(contents, locations.in_parallel(write_one, contents), strict=True))
-    if is_local:
+    if is_local:  # only now, so that the file system can commit many files at once
         with writing(folder):
             parents = {folder / parent for name in contents for parent in Path(name).parents}
-            locations.in_parallel(sync, parents)
+            locations.in_parallel(sync, [*(folder / name for name in contents), *parents])
     return written
 
 

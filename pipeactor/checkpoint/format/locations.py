@@ -10,7 +10,7 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
@@ -111,19 +111,15 @@ def remove(file: Path) -> bool:
 
 def remove_tree(folder: Path) -> None:
     """All that `within` lists, and the folders that are then empty."""
-    paths = [folder / name for name in within(folder)]
+    in_parallel(remove, [folder / name for name in within(folder)])
     if isinstance(folder, StorePath):
-        in_parallel(remove, paths)
         with accessing(folder):
             left = folder.below("directory")  # none, unless the namespace is hierarchical
-        for depth in sorted({name.count("/") for name in left}, reverse=True):
-            in_parallel(remove_if_empty, [folder / n for n in left if n.count("/") == depth])
-        remove_if_empty(folder)
-        return
-    for path in paths:
-        remove(path)
-    for parent, _, _ in os.walk(folder, topdown=False):
-        remove_if_empty(Path(parent))
+    else:
+        left = [Path(path).relative_to(folder).as_posix() for path, _, _ in os.walk(folder)][1:]
+    for depth in sorted({name.count("/") for name in left}, reverse=True):
+        in_parallel(remove_if_empty, [folder / n for n in left if n.count("/") == depth])
+    remove_if_empty(folder)
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -132,10 +128,18 @@ def remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def in_parallel(request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """A store or a disk takes long to answer each request, but answers many at once."""
+def in_parallel(request: Callable[[Any], Any], items: Collection[Any]) -> list[Any]:
+    """A store or a disk takes long to answer each request, but answers many at once.
+
+    A request must be safe to repeat.
+    """
     with ThreadPoolExecutor(_PARALLEL_REQUESTS, "pipeactor-store") as pool:
-        return list(pool.map(request, items))
+        try:
+            results = pool.map(request, items)
+        except RuntimeError:  # the interpreter is exiting, and starts no thread
+            pool.shutdown()
+            results = map(request, items)
+        return list(results)
 
 
 def _children(folder: Path) -> list[Path]:
