@@ -1,4 +1,4 @@
-"""The user's saves and restores, each in its turn."""
+"""The caller's side of `save`, `saved` and `restore`."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _NAMES_LOGGED = 20
 
 @dataclass
 class Checkpointer:
+    """Queues saves and restores behind the steps, and tells the recovery about them."""
+
     deployment: Deployment
     operations: Operations
     snapshots: Snapshots

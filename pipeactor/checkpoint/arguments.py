@@ -1,4 +1,4 @@
-"""Checks of what a caller gives to `save` and `restore`, and folders in that form."""
+"""The `folder` and `extra` of `save` and `restore`: checking them, and using such a folder."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ class BackgroundSave:
             raise
 
     async def redo(self) -> None:
-        """For a recovery that has brought the ranks back to the state that was captured."""
+        """Save again, once a recovery has brought the ranks back to the state that was captured."""
         if self._settled:
             return
         request = self.request._replace(revision=revisions.new_name(), background=False)

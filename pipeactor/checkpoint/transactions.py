@@ -28,14 +28,14 @@ class Restored(NamedTuple):
 async def save(
     driver: Driver, request: m.Save, on_commit: Callable[[], None] = lambda: None
 ) -> None:
-    """It writes the checkpoint or, if it is a `background` save, captures the state for it."""
+    """Write a checkpoint. A `background` save only copies the state into host memory."""
     await driver.transaction(lambda id, _: request._replace(id=id), None, lambda _: on_commit())
 
 
 async def restore(
     driver: Driver, request: m.Restore, on_commit: Callable[[Restored], None] = lambda found: None
 ) -> Restored | None:
-    """None if there is no checkpoint, and the request allows that."""
+    """Load a checkpoint. Gives None if there is none, and the request allows that."""
 
     def found(answers: dict[int, Any]) -> Restored:
         revision, step, extra, is_whole, _ = answers[0]

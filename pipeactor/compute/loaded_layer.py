@@ -109,7 +109,7 @@ class LoadedLayer:
         return leaves
 
     def call(self, arrays: Any, x: Any, state: Any, key: Any, train: bool) -> tuple[Any, Any]:
-        """`(y, new_state)`. `key` is that of the request or microbatch."""
+        """Run the layer, and give `(y, new_state)`. `key` is that of the request or microbatch."""
         options = {"state": state} if self.has_state else {}
         if self.wants_key:
             options["key"] = keys.for_layer(key, self.key_index)

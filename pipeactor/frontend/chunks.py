@@ -72,7 +72,7 @@ def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Mod
 
 
 class _Tracer:
-    """A jaxpr cannot be pickled, so each process traces the model itself, once for its chunks."""
+    """Traces the model on a stage, once for all its chunks, since a jaxpr cannot be pickled."""
 
     def __init__(self, cut: Cut) -> None:
         self.cut = cut
@@ -141,7 +141,7 @@ def _array(leaf: Any) -> Any:
 
 
 def _take(leaves: Sequence[Any], parts: Sequence[Part]) -> list[Any]:
-    """A slice of a NumPy array is a view, where that of a JAX array would be a copy."""
+    """These parts of the leaves. Slices are NumPy views, since JAX's would be copies."""
 
     def take(part: Part) -> Any:
         leaf = leaves[part.leaf]

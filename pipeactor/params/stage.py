@@ -30,7 +30,7 @@ _VALUES = (*trees.NUMBERS, str, bytes, np.ndarray, np.generic)
 
 
 class NewValues(NamedTuple):
-    """What a stage is sent. Each item for a layer begins with the layer's index.
+    """The new values for one stage. Each item for a layer begins with the layer's index.
 
     Attributes:
         params: The index among the layer's arrays, and the array.
@@ -47,7 +47,7 @@ class NewValues(NamedTuple):
 
 @dataclass
 class SetParamsTransaction:
-    """The new values wait in host memory until the decision, as those of a restore do."""
+    """Takes new weights or optimizer state, which wait in host memory until the decision."""
 
     session: Session
     payload: Payload
@@ -101,7 +101,7 @@ class SetParamsTransaction:
 def require_unchanged(
     name: str, path: str, new: Any, present: Mapping[str, Any], getter: str = "params"
 ) -> None:
-    """A leaf that is not an array is part of the code. `present` has those leaves by path."""
+    """Refuse a new value for a leaf that is not an array. `present` has those leaves by path."""
     name += path
     if path not in present:
         raise ValueError(f"the tree must be shaped like {getter}(), which has no leaf at {name}")
@@ -118,7 +118,7 @@ def require_unchanged(
 
 
 def _is_same(old: Any, new: Any) -> bool | None:
-    """None if unknown: what has been to another process need not equal itself."""
+    """Whether they are equal, or None if unknown: a pickled copy need not equal its original."""
     if isinstance(old, _VALUES):
         return np.array_equal(old, new) or repr(old) == repr(new)
     if type(old).__name__ != type(new).__name__:
@@ -126,13 +126,13 @@ def _is_same(old: Any, new: Any) -> bool | None:
     if hasattr(old, "__name__") and hasattr(new, "__name__"):
         return old.__name__ == new.__name__
     with contextlib.suppress(Exception):
-        if (old == new) is True or _travelled(old) == _travelled(new):
+        if (old == new) is True or _stable_pickle(old) == _stable_pickle(new):
             return True
     return None
 
 
-def _travelled(leaf: Any) -> bytes:
-    """A first pickle may differ from later ones, as a jitted function's does."""
+def _stable_pickle(leaf: Any) -> bytes:
+    """The pickle of a copy, since a first pickle may differ, as a jitted function's does."""
     return pickling.dumps(pickling.loads(pickling.dumps(leaf)))
 
 

@@ -75,6 +75,10 @@ async def test_shards_and_replicas_exchange_checkpoints(tmp_path):
         assert_same_bits(await split.params(), before)
         assert (await split.step(*toy.batch(3))).step == 4
 
+        for trainer in (split, replicated):  # Orbax must not wait for the other shard
+            await trainer.restore(FIXTURES / "format-1")
+        assert_same_bits(await split.params(), await replicated.params())
+
 
 @pytest.mark.quick
 async def test_committed_checkpoints_of_layers_in_formats_1_and_4_restore(tmp_path):

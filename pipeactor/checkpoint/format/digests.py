@@ -18,7 +18,7 @@ from pipeactor.core import trees
 
 
 def digest(array: Any, part: LeafRange | None = None) -> str:
-    """Of `array`, which is a whole leaf or that `part` of one."""
+    """The digest of `array`, which is a whole leaf or that `part` of one."""
     data = np.asarray(jax.random.key_data(array) if trees.is_key(array) else array)
     if not data.nbytes:
         return _text(0)
@@ -48,7 +48,7 @@ def _text(number: int) -> str:
 
 
 def _factors(axis: int, start: int, count: int) -> np.ndarray:
-    """By SplitMix64, since the streams of NumPy's generators may change between its releases."""
+    """Odd numbers from SplitMix64, since NumPy's generators may change between its releases."""
     x = (
         np.arange(start + 1, start + count + 1, dtype=np.uint64) + (axis << 48)
     ) * 0x9E3779B97F4A7C15

@@ -100,7 +100,7 @@ def read(file: Path) -> bytes:
 
 
 def remove(file: Path) -> bool:
-    """Whether it was there."""
+    """Delete a file, and say whether it was there."""
     try:
         with accessing(file):
             file.unlink()
@@ -110,7 +110,7 @@ def remove(file: Path) -> bool:
 
 
 def remove_tree(folder: Path) -> None:
-    """All that `within` lists, and the folders that are then empty."""
+    """Delete all that `within` lists, and the folders that are then empty."""
     in_parallel(remove, [folder / name for name in within(folder)])
     if isinstance(folder, StorePath):
         with accessing(folder):

@@ -57,6 +57,6 @@ def record(array: Any) -> Record:
 
 
 def leaf_names(prefix: str, paths: Mapping[int, str]) -> dict[int, str]:
-    """By position. A class may give two children one key, and these get their positions too."""
+    """A unique name for each position, even where a class gives two children the same key."""
     uses = Counter(paths.values())
     return {i: f"{prefix}{path}" + f"#{i}" * (uses[path] > 1) for i, path in paths.items()}

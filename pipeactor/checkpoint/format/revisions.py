@@ -121,7 +121,7 @@ def listed(folder: Path) -> list[str]:
 
 
 def in_the_way(folder: Path) -> list[str]:
-    """What no save wrote, but replacing the checkpoint would remove. A newer format raises."""
+    """The user's files that replacing the checkpoint would remove. A newer format raises."""
     try:
         current = manifest.read(folder)
     except manifest.NewerFormatError:
@@ -136,7 +136,7 @@ def in_the_way(folder: Path) -> list[str]:
 
 
 def _foreign(folder: Path) -> list[str]:
-    """All that no save wrote."""
+    """The names of all that the folder holds and no save wrote."""
     ours = {name + suffix for name in listed(folder) for suffix in ("", _TICKET, _DRAFT)}
     ours.add(manifest.NAME)
     beside = [n for n in locations.names(folder) if n not in ours or locations.is_link(folder / n)]

@@ -75,13 +75,13 @@ def rotate(folder: Path, saved: int, keep: int) -> None:
 
 
 def _steps(folder: Path) -> list[int]:
-    """Highest first, whole or not."""
+    """The numbers of the folder's steps, whole or not, highest first."""
     matches = map(_STEP.fullmatch, locations.names(folder))
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def _is_whole(path: Path) -> bool:
-    """A damaged step must not take the place of a good one among those that are kept."""
+    """Whether its manifest can be read. A damaged step must not count among those kept."""
     try:
         manifest.read(path)
     except CheckpointError:

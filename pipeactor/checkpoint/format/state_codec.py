@@ -46,7 +46,7 @@ class StateCodec:
         return self._initial_paths <= set(theirs)
 
     def encode(self, state: Any) -> tuple[Any, dict[str, Any]]:
-        """Raises CheckpointError for a state that `decode` could not give back."""
+        """The tree as JSON, and its arrays. Raises CheckpointError if they would not decode."""
         found: dict[str, Any] = {}
         outline = self._encode(state, "state", found)
         decoded = self._decode(outline, self._template, "state", lambda name, _: found[name])
@@ -132,7 +132,7 @@ class StateCodec:
 
 
 def combine(present: Any, stored: Any) -> tuple[Any, list[str]]:
-    """`present` with the leaves that `stored` has at the same paths, and the names of the rest."""
+    """Fill `present` with the leaves that `stored` has at its paths. Also names those it lacks."""
     ours, theirs = trees.flatten(present), trees.flatten(stored)
     values, paths = dict(zip(trees.paths(theirs), theirs.leaves, strict=True)), trees.paths(ours)
     leaves = [values.get(path, leaf) for path, leaf in zip(paths, ours.leaves, strict=True)]
@@ -148,7 +148,7 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _children(node: Any) -> list[Any] | None:
-    """Of a registered class or a named tuple."""
+    """The children of a registered class or a named tuple, or None for anything else."""
     is_node = node is not None and is_tree_node(type(node))
     return list(flatten_one_level(node)[0]) if is_node else None
 
@@ -174,7 +174,7 @@ def _empty_dict(tag: str, like: Any) -> dict[Any, Any]:
 
 
 def _constant_name(leaf: Any) -> str | None:
-    """For a dtype, a class or a function. Other callable objects may have changed inside."""
+    """The name of a dtype, a class or a function. Other callables may have changed inside."""
     if isinstance(leaf, np.dtype):
         return leaf.name
     if inspect.isclass(leaf) or inspect.isfunction(leaf) or inspect.isbuiltin(leaf):

@@ -1,4 +1,4 @@
-"""The names and ranges in a checkpoint of what a `ParamLayout` describes."""
+"""Which leaf of a checkpoint, or which slice of one, each array of a layer is."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class HeldArray(NamedTuple):
 
 
 def leaf_keys(kind: str, layout: ParamLayout) -> dict[int, LeafKey]:
-    """By the leaf's number. `kind` is "params" or "state"."""
+    """The key of each leaf, by its number. `kind` is "params" or "state"."""
     paths: dict[int, dict[int, str]] = collections.defaultdict(dict)
     for leaf in layout.leaves.values():
         paths[leaf.layer or 0][leaf.position] = leaf.path

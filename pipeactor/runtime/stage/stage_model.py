@@ -1,4 +1,4 @@
-"""A rank's share of the model: its layers, their weights, and their compiled programs."""
+"""The layers that one rank holds, with their weights and their compiled programs."""
 
 from __future__ import annotations
 

@@ -21,7 +21,6 @@ from pipeactor.core.failure import Failure, blame
 from pipeactor.core.sharding import split_axis, stays_on_device
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.train_config import TrainConfig
-from pipeactor.frontend.trainable import trained_leaves
 from pipeactor.plan.steps import plan_step
 from pipeactor.protocol.messages import Step
 from pipeactor.runtime.stage import replication, ties
@@ -36,6 +35,7 @@ from pipeactor.train.stage.passes import Passes
 from pipeactor.train.stage.prelude import Prelude
 from pipeactor.train.stage.reducer import Reducer
 from pipeactor.train.stage.surveys import StageSurveys, StaleSurveyError
+from pipeactor.train.stage.trained_leaves import trained_leaves
 from pipeactor.train.stage.whole_batch import WholeBatch
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.collectives.agreement import Vote
