@@ -74,6 +74,19 @@ def _share_compiled_programs(config):
     config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """`@pytest.mark.sample(*ids)` gives the mark `full` to all other variants of a test."""
+    tests = yield
+    if isinstance(tests, list) and tests and (sample := tests[0].get_closest_marker("sample")):
+        by_id = {test.callspec.id: test for test in tests}
+        if unknown := set(sample.args) - by_id.keys():
+            raise ValueError(f"{tests[0].originalname} has no variants {sorted(unknown)}")
+        for name in by_id.keys() - set(sample.args):
+            by_id[name].add_marker(pytest.mark.full)
+    return tests
+
+
 def pytest_collection_finish():
     # Tracing makes many objects; without this the collector searches the imported ones for ever.
     gc.freeze()

@@ -32,6 +32,7 @@ def answers(section, contenders, tmp_path, *more):
     return Settings(**summary["workload"]), summary["answers"].values()
 
 
+@pytest.mark.full
 def test_the_chains_add_two(tmp_path):
     settings, found = answers("chain", ["pipeactor", "bare"], tmp_path)
     expected = [workloads.fingerprint(workloads.payload(size) + 2) for size, _ in settings.sizes]
@@ -39,6 +40,7 @@ def test_the_chains_add_two(tmp_path):
         np.testing.assert_allclose(answer, np.ravel(expected), rtol=1e-6)
 
 
+@pytest.mark.full
 def test_the_reductions_add_both_ranks(tmp_path):
     settings, found = answers("all-reduce", ["pipeactor", "bare"], tmp_path)
     payloads = [workloads.payload(size) for size, _ in settings.sizes]

@@ -8,6 +8,7 @@ from scripts.fault_harness.workload import Workload
 from tests.support import finished, python
 
 
+@pytest.mark.full
 @pytest.mark.timeout(300)
 async def test_a_short_run_of_the_fault_harness_finds_nothing():
     with python("-m", "scripts.fault_harness", "--faults", 5, "--stages", 2) as harness:

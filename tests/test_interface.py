@@ -31,7 +31,6 @@ def test_the_exports():
     assert issubclass(pa.StageTimeout, TimeoutError)
 
 
-@pytest.mark.quick
 async def test_a_caller_that_uses_only_numpy_never_starts_a_backend():
     program = """
 import asyncio, numpy as np, pipeactor as pa, pipeactor.spmd, jax

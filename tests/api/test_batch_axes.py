@@ -101,6 +101,7 @@ async def test_without_batch_axes_the_rows_are_found_or_the_refusal_points_to_it
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
+@pytest.mark.sample("layers")
 async def test_the_model_returns_the_loss(whole):
     batch = inputs(5)
     (value, metrics), grads = jax.value_and_grad(loss_fn, has_aux=True)(PARAMS, batch)

@@ -71,6 +71,7 @@ class Run:
     ("kind", "options"),
     [("layers", {}), ("model", SHARDED), pytest.param("layers", SHARDED, marks=pytest.mark.full)],
 )
+@pytest.mark.sample("layers-options0")
 async def test_what_init_takes_from_the_weights_follows_them_through_a_recovery(kind, options):
     launcher = Losable()
     run = Run(kind, anchored(), launcher=launcher, restarts=1, **options)

@@ -55,6 +55,7 @@ def trainer_of(optimizer, **options):
     ],
     ids=["zero_nans", "apply_if_finite", "clip"],
 )
+@pytest.mark.sample("zero_nans", "apply_if_finite")
 async def test_an_optimizer_that_handles_them_gets_gradients_that_are_not_finite(
     optimizer, bad, options, caplog
 ):
@@ -80,6 +81,7 @@ async def test_an_optimizer_that_handles_them_gets_gradients_that_are_not_finite
     ],
     ids=["zero_nans", "MultiSteps"],
 )
+@pytest.mark.sample("zero_nans")
 async def test_other_steps_are_skipped_with_a_warning_and_not_for_ever(
     optimizer, bad, options, caplog
 ):

@@ -86,6 +86,7 @@ async def test_the_start_refuses_it(make, cls):
 
 
 @pytest.mark.parametrize("kind", ["layers", "model"])
+@pytest.mark.sample("model")
 async def test_a_running_trainer_refuses_it_and_goes_on(kind):
     model = LAYERS if kind == "layers" else pa.Model(chain, PARAMS)
     async with trainer_of(model, example=X, example_targets=TARGETS, restarts=1) as trainer:

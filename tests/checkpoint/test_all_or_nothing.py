@@ -265,6 +265,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.full
 async def test_sigkill_while_rotating_or_saving_over_the_only_checkpoint(tmp_path):
     """A stopped process leaves on disk what a killed one would, so one gives many moments."""
     run, rng, remains = tmp_path / "run", np.random.default_rng(0), []

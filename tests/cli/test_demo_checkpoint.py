@@ -2,6 +2,8 @@ import asyncio
 import re
 import signal
 
+import pytest
+
 from pipeactor.checkpoint.format import manifest
 from tests.support import finished, python
 
@@ -14,6 +16,7 @@ def read_until(stream, text):
         seen += character
 
 
+@pytest.mark.full
 async def test_it_saves_on_ctrl_c_and_on_sigterm_and_resumes(tmp_path):
     flags = ["--checkpoint", "my run", "--stages", 1, "--microbatches", 1, "--steps", 100_000]
     step = 0

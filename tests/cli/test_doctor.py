@@ -21,6 +21,7 @@ def test_a_healthy_machine_passes_with_its_figures(capsys):
     assert float(re.search(r"(\d+) MiB/s", out)[1]) > 0
 
 
+@pytest.mark.full
 def test_a_platform_that_cannot_start_fails_with_the_remedy(capsys, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "abacus")
     assert main(["doctor"]) == 1

@@ -15,6 +15,7 @@ def test_several_devices_learn_what_one_does():
     np.testing.assert_allclose(shared, alone, atol=1e-4)
 
 
+@pytest.mark.full
 def test_the_script_lowers_the_cost_on_all_devices(capsys):
     evolution_strategy.main()
     before, after = re.fullmatch(r"4 device.* (\S+) -> (\S+)\n", capsys.readouterr().out).groups()

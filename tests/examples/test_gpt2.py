@@ -35,6 +35,7 @@ def distilgpt2(gpt2, downloaded):
     return gpt2.Checkpoint.find(downloaded)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("stages", [3, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
 async def test_distilgpt2_gives_the_logits_and_tokens_of_transformers(gpt2, distilgpt2, stages):
     async def check(case):

@@ -110,6 +110,7 @@ def plain_greedy(weights, prompt, count):
     return tokens[len(prompt) :]
 
 
+@pytest.mark.full
 async def test_a_sequence_gets_the_same_tokens_alone_and_among_31_others(llama, tiny):
     rng, weights = np.random.default_rng(1), tiny_llama.random_weights()
     lengths = [1, 32, 33, 64, 16, 17, 62, *rng.integers(1, 65, 25)]  # around pieces and pages
@@ -136,6 +137,7 @@ async def test_a_sequence_gets_the_same_tokens_alone_and_among_31_others(llama, 
 
 
 @pytest.mark.parametrize("page_size", [64, 2**40])
+@pytest.mark.sample("64")
 async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monkeypatch, page_size):
     """The checkpoint is as large ones are stored: bfloat16, in several files, and tied."""
     weights = {k: v.astype(jnp.bfloat16) for k, v in tiny_llama.random_weights().items()}
@@ -180,6 +182,7 @@ async def test_a_prompt_has_one_piece_for_each_stage_under_way(llama, tiny, monk
 
 
 @pytest.mark.parametrize("count", [1, 16])
+@pytest.mark.sample("1")
 def test_attention_reads_no_page_after_the_last_in_use(examples_folder, count):
     rng, start = np.random.default_rng(0), 80
     queries = rng.normal(size=(4, count, 8)).astype(np.float32)

@@ -45,6 +45,7 @@ def reference(model):
     ("name", "stages"),
     [pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.full) for case in GRID],
 )
+@pytest.mark.sample("U-Net-2")
 async def test_loss_gradients_and_three_adamw_steps_at_two_lengths(name, stages):
     model, optimizer = ARCHITECTURES[name](), optax.adamw(1e-2, eps=1e-3)
     batches = [model.batch(ROWS, length) for length in (3, 5)]

@@ -119,6 +119,7 @@ def test_other_leaves_are_not_made_even_inside_a_jit():
 @pytest.mark.parametrize(
     "setting", ["rbg", "not partitionable", pytest.param("x64", marks=pytest.mark.full)]
 )
+@pytest.mark.sample("rbg")
 def test_other_generators_and_widths(setting):
     def init(key):
         draw = jax.vmap(lambda key: jax.random.bits(key, (D,)))

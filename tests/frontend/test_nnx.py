@@ -90,6 +90,7 @@ def scanned(rngs):
         pytest.param(scanned, nnx.Param, 3, 2, marks=pytest.mark.full),
     ],
 )
+@pytest.mark.sample("unrolled-Param-2-1")
 async def test_a_module_trains_as_in_flax_and_takes_the_result_back(make, wrt, stages, parts):
     module, expected = make(nnx.Rngs(0)), make(nnx.Rngs(0))
     frozen = nnx.All(nnx.Param, nnx.Not(wrt))
@@ -191,6 +192,7 @@ class Distilling(nnx.Module):
 
 
 @pytest.mark.parametrize("make", [frozen_norm, Distilling])
+@pytest.mark.sample("frozen_norm")
 async def test_a_step_keeps_the_modes_and_a_second_trainer_goes_on_from_the_first(make):
     module, expected = make(nnx.Rngs(0)), make(nnx.Rngs(0))
     model = pa.Model(module)
@@ -249,6 +251,7 @@ def test_a_write_to_a_param_is_refused_by_name(scan):
 
 
 @pytest.mark.parametrize("name", ["WeightNorm", "SpectralNorm"])
+@pytest.mark.sample("WeightNorm")
 async def test_flaxs_normalized_weights_are_made_anew_in_each_call(name):
     module = getattr(nnx, name)(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
     async with trainer_of(pa.Model(module), 1, microbatches=1) as trainer:

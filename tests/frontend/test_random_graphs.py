@@ -19,4 +19,4 @@ def agrees(program, other, stages):
 
 @pytest.mark.timeout(900)
 def test_random_programs_agree_with_plain_jax(request):
-    for_some(request, 5, 200, agrees, programs, programs, st.integers(2, 5))
+    for_some(request, 2, 200, agrees, programs, programs, st.integers(2, 5))

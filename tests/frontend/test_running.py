@@ -65,6 +65,7 @@ async def assert_trains(trainer, params=PARAMS):
         pytest.param("zb-v", 3, 1, marks=FULL),
     ],
 )
+@pytest.mark.sample("1f1b-3-1")
 async def test_schedules_and_replicas(schedule, stages, replicas):
     options = {"schedule": schedule, "stages": stages, "replicas": replicas}
     async with trainer_of(pa.Model(network, PARAMS), **options) as trainer:
@@ -136,6 +137,7 @@ async def test_each_sequence_has_its_own_growing_cache():
         await asyncio.gather(decode(ROWS), decode(TARGETS))
 
 
+@pytest.mark.full
 async def test_a_lost_stage_is_replaced_and_training_goes_on_alike():
     model = pa.Model(network, PARAMS)
     async with trainer_of(model, stages=2, restarts=1, launcher=pa.Local()) as trainer:

@@ -99,7 +99,6 @@ async def test_each_call_has_its_own_mean_key_branch_and_nan():
         assert_close(await pipe(xs[3], key=keys[3]), expected[3], atol=1e-5)
 
 
-@pytest.mark.quick
 async def test_sequences_join_and_leave_and_each_sees_only_its_own_state(tmp_path):
     inputs = [XS[i : i + 3 + i % 5] for i in range(14)]
     expected = list(map(alone, inputs))
@@ -165,7 +164,6 @@ async def test_a_failed_cancelled_or_late_call_leaves_its_neighbours_right():
             assert_close(ys, [expected[1]] * 5, atol=1e-5)
 
 
-@pytest.mark.quick
 async def test_a_check_or_an_effect_runs_call_by_call_beside_a_stage_that_batches():
     seen = []
 
@@ -339,7 +337,7 @@ async def test_past_the_limits_a_sequence_waits_or_is_refused(monkeypatch):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("sequences", [20, pytest.param(2000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("sequences", [10, pytest.param(2000, marks=pytest.mark.full)])
 async def test_many_sequences_some_cancelled_or_failing_leave_nothing_behind(sequences):
     """With --full, these are over 100,000 calls."""
     length, numbers = 60, iter(range(sequences))

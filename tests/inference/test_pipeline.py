@@ -40,6 +40,7 @@ async def nothing_is_pinned(pipe):
 
 
 @pytest.mark.quick
+@pytest.mark.sample("local", "in process")
 async def test_every_launcher_keeps_the_promise(three_stages):
     Pair = collections.namedtuple("Pair", "left right")
 
@@ -142,6 +143,7 @@ async def test_requests_overlap(signal_named):
         assert [y[0] for y in await calls] == [0, 1, 2]
 
 
+@pytest.mark.full
 async def test_ten_thousand_requests_leave_every_process_level():
     def usage():
         processes = [psutil.Process(pid) for pid in (os.getpid(), *(w.pid for w in pipe.workers))]
@@ -162,6 +164,7 @@ async def test_ten_thousand_requests_leave_every_process_level():
     assert (growth[:, 1:] <= 0).all(), growth
 
 
+@pytest.mark.full
 async def test_four_pipelines_start_at_once_under_a_long_tmpdir(tmp_path, monkeypatch):
     folder = tmp_path / ("x" * 150)
     folder.mkdir()
@@ -176,6 +179,7 @@ async def test_four_pipelines_start_at_once_under_a_long_tmpdir(tmp_path, monkey
     assert await asyncio.gather(*map(run, range(4))) == [0, 2, 4, 6]
 
 
+@pytest.mark.full
 async def test_stages_inherit_the_settings_that_change_numbers():
     def settings(_, x, *, key):
         return x / 3, jax.config.jax_default_matmul_precision, str(jax.random.key_impl(key))

@@ -26,6 +26,7 @@ FORMS = {
 
 @pytest.mark.parametrize("rows_first", [False, True])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sample("plain-False", "plain-True", "remat in a scan-True")
 def test_weight_gradients_sum_over_one_axis_and_equal_jaxs(form, rows_first, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_WANTS_ROWS_FIRST", rows_first)
     draw = np.random.default_rng(0).standard_normal

@@ -45,6 +45,7 @@ def listening(pid):
 
 
 @pytest.mark.parametrize("external", [False, True])
+@pytest.mark.sample("True")
 async def test_all_stages_trace_a_loop_over_a_set_alike(external, address, stage, monkeypatch):
     def fn(params, x):
         branches = {name: x * params[name] for name in set(params) - {"last"}}
@@ -113,6 +114,7 @@ async def test_the_alarm_is_not_armed_while_the_handshake_could_set_it_off(addre
 
 
 @pytest.mark.parametrize(("blow", "seconds"), [(signal.SIGKILL, 2), (signal.SIGSTOP, 1 + 2)])
+@pytest.mark.sample("9-2")
 async def test_a_stage_that_is_not_our_child_is_supervised_too(address, stage, blow, seconds):
     process = stage(0)
     launcher = pa.External(address)

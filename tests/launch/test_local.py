@@ -1,13 +1,10 @@
 import os
 import stat
 
-import pytest
-
 from pipeactor.launch.folder import PrivateFolder
 from tests.support import finished, python, script
 
 
-@pytest.mark.quick
 async def test_a_script_needs_no_guard_and_may_use_its_own_classes_and_modules(tmp_path):
     script(tmp_path, "def double(p, x): return 2 * x\nclass Foreign: pass", "beside.py")
     program = script(

@@ -37,6 +37,7 @@ async def test_the_process_that_runs_during_the_tracing_becomes_the_rank(childre
 
 
 @pytest.mark.parametrize("change", ["environment", "folder", "killed"])
+@pytest.mark.sample("environment")
 async def test_a_process_that_no_longer_fits_is_not_used(change, children, monkeypatch, tmp_path):
     pipe = pipeline()
     (early,) = children()

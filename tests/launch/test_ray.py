@@ -195,6 +195,7 @@ def ray_folder(monkeypatch):
         yield folder
 
 
+@pytest.mark.full
 @needs_ray
 @pytest.mark.privileged
 @pytest.mark.timeout(300)
@@ -224,7 +225,11 @@ async def on_a_cluster_of_its_own(folder):
     )
     sys.path.append(folder)
     layers = [pa.Layer(importlib.import_module("beside").fn, jit=False)]
-    async with pa.Pipeline(layers, stages=1, launcher=pa.Ray(env={"COLOUR": "red"})) as pipe:
+    launcher = pa.Ray(env={"COLOUR": "red"})
+    async with pa.Pipeline(layers, stages=1, restarts=1, launcher=launcher) as pipe:
+        first = pipe.workers[0].pid
+        psutil.Process(first).parent().kill()  # its actor
+        await eventually(lambda: not is_running(first))
         values = await asyncio.gather(*map(pipe, ("COLOUR", "JAX_PLATFORMS", "NPROC")))
         assert values == ["red", "cpu", "1"]
         with pytest.raises(pa.StageLost, match=r"(?s)exit code 3.*last words"):
@@ -235,7 +240,7 @@ async def on_a_cluster_of_its_own(folder):
 
 @needs_ray
 @pytest.mark.privileged
-def test_without_a_cluster_it_starts_one_and_ends_it(ray_folder):
+def test_without_a_cluster_it_starts_one_replaces_a_lost_actor_and_ends_it(ray_folder):
     assert "[rank 0] given COLOUR" in isolation.run(on_a_cluster_of_its_own, ray_folder)
 
 

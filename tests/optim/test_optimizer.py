@@ -110,6 +110,7 @@ def test_array_hyperparameters_are_replicated():
     ],
     ids=["moment widens", "adam"],
 )
+@pytest.mark.sample("moment widens")
 def test_bfloat16(optimizer):
     assert_equals_one_process(optimizer, small_model(jnp.bfloat16), [TWO], tolerance=2e-2)
 
@@ -188,6 +189,7 @@ def test_a_side_effect_happens_once_and_only_in_the_branch_taken():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("name", ["adafactor", "multi steps", "muon"])
+@pytest.mark.sample("adafactor")
 def test_on_meshes_state_is_sharded_like_its_parameter(name):
     model, specs = small_model(), [None, P("model"), None, P(None, "model")]
     stages = assert_equals_one_process(CASES[name][0], model, [TWO], devices=2, specs=specs)
@@ -202,6 +204,7 @@ def test_on_meshes_state_is_sharded_like_its_parameter(name):
 
 
 @pytest.mark.parametrize("name", ["clip twice", "prodigy"])
+@pytest.mark.sample("clip twice")
 def test_a_large_stage_is_updated_in_parts(name, monkeypatch):
     monkeypatch.setattr(parts, "SMALL_PART", 2)
     stages = assert_equals_one_process(CASES[name][0], small_model(), [[0, 0, 1, 0]])

@@ -81,10 +81,12 @@ OTHERS = {
 @pytest.mark.parametrize(
     "name", [*SAMPLE, *(pytest.param(n, marks=pytest.mark.full) for n in OTHERS)]
 )
+@pytest.mark.sample("lamb", "muon on stacked biases")
 def test_equals_one_process(name):
     agrees((SAMPLE | OTHERS)[name])
 
 
+@pytest.mark.full
 def test_slices_on_meshes():
     stages = agrees(optax.lamb(0.1), devices=2, specs=[None] * 4 + [P("model")] * 2 + [None])
     assert stages.optimizers[1].state["[0].nu['blocks']['w'][:, 2:3]"].sharding.spec == P("model")

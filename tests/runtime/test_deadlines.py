@@ -67,6 +67,7 @@ async def test_each_call_blames_the_stage_that_it_is_stuck_at(signal_named):
         (pa.Microbatches([X, X[:1]]), "microbatch 0", "compiling the forward pass of microbatch 0"),
     ],
 )
+@pytest.mark.sample("x1-microbatch 0-compiling the forward pass of microbatch 0")
 async def test_a_step_blames_the_rank_that_the_others_wait_for(x, whose, doing, signal_named):
     release = signal_named("release")
 

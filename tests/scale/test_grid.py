@@ -19,6 +19,7 @@ from tests.support import assert_close, assert_same_bits
         (1, 1, 2),
     ],
 )
+@pytest.mark.sample("1-1-2")
 async def test_training_gives_the_single_process_result(replicas, shards, devices):
     reference = network.OneProcess()
     async with network.trainer(replicas=replicas, shards=shards, devices=devices) as trainer:

@@ -21,6 +21,7 @@ def incoming_connections(pid):
     return len(paths) - len(set(paths))
 
 
+@pytest.mark.full
 @pytest.mark.timeout(400)
 async def test_sixteen_ranks_start_step_and_close():
     layers = [pa.Layer(lambda w, x: w * x, np.float32(1.1))] * STAGES

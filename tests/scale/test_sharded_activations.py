@@ -45,7 +45,7 @@ async def test_two_shards_pull_an_activation_once_whatever_their_process_index(t
 
     reverse = """
         import jax.distributed
-        from pipeactor.worker.process.world import World
+        from pipeactor.stage.world import World
 
         def start(self, setup, topology, *more, start=World.start):
             initialize = jax.distributed.initialize

@@ -53,6 +53,7 @@ def expected(functions, params, optimizer, x, targets, steps):
     ],
 )
 @pytest.mark.parametrize("replicas", [2, full(4)])
+@pytest.mark.sample("2-optimizer2")
 async def test_optimizers_that_read_whole_leaves(optimizer, replicas):
     params, (x, targets) = mixed_params(), oracle.batch(8, 3)
     losses, norms, after = expected([mixed], [params], optimizer, x, targets, 3)

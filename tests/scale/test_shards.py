@@ -90,6 +90,7 @@ async def test_a_stage_of_two_processes_with_two_devices_each():
         )
 
 
+@pytest.mark.full
 async def test_sharded_stages_under_zb_v_with_state_and_differently_sharded_activations():
     def rows(w, x, *, state):
         return jax.lax.with_sharding_constraint(x * w + state, P("model")), state + 1
@@ -118,6 +119,7 @@ async def test_sharded_stages_under_zb_v_with_state_and_differently_sharded_acti
         assert all(stats.bytes_pulled > 0 for stats in await trainer.stats())
 
 
+@pytest.mark.full
 async def test_traces_begin_and_end_while_calls_pass_through_shards(tmp_path):
     """A trace's requests reach the later stage's shards in different places among the calls."""
     # The shards exchange the result of plain Python, so they must take it at the same moment.

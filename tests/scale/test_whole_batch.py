@@ -67,6 +67,7 @@ def trainer(loss, **options):
     return pa.Trainer(layers, loss, OPTIMIZER, stages=2, microbatches=2, has_aux=True, **options)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("loss", [pytest.param(masked, marks=pytest.mark.full), contrastive])
 @pytest.mark.parametrize("on_device", [pytest.param("0", marks=pytest.mark.full), "1"])
 async def test_replicas_of_two_devices(loss, on_device, monkeypatch):

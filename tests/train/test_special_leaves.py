@@ -23,6 +23,7 @@ SCALES = "_overwrite_with_gradient"
         ),
     ],
 )
+@pytest.mark.sample("options1-<lambda>")
 async def test_the_scales_of_fp8_layers_are_combined_by_their_maximum(options, loss):
     from flax import linen as nn
 

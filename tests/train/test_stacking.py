@@ -63,6 +63,7 @@ def by_microbatch(functions, params, loss, x, targets, count=8):
         pytest.param("zb-h1", {"stack": 2}, marks=pytest.mark.full),
     ],
 )
+@pytest.mark.sample("1f1b-options0", "zb-v-options1")
 async def test_a_stacked_step_is_the_step_of_one_process(schedule, options, tmp_path):
     def gradient(params):
         return oracle.value_and_grad([dense] * 4, params, squared_error, *BATCH)
@@ -96,6 +97,7 @@ async def test_each_microbatch_keeps_its_own_key_statistics_and_metrics(tmp_path
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+@pytest.mark.sample("1f1b")
 async def test_a_microbatch_without_weight_is_left_out_of_its_stack(schedule):
     def loss(y, targets):
         weight = jnp.sum(targets[:, 0] != 0)
@@ -135,6 +137,7 @@ def with_rbg(p, x):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("fn", [clipped, branching, with_rbg])
+@pytest.mark.sample("clipped", "branching")
 async def test_what_vmap_would_change_is_never_stacked(fn, tmp_path):
     def summed(y, targets):
         return jnp.sum((y - targets) ** 2), 0.125
@@ -167,6 +170,7 @@ async def test_a_custom_derivative_reads_its_closure_as_under_grad(stack):
         assert_close(await trainer.value_and_grad(*BATCH), expected, atol=1e-5)
 
 
+@pytest.mark.full
 async def test_a_recovery_replays_stacked_steps_bit_for_bit():
     found = []
     for lose in (False, True):
@@ -194,6 +198,7 @@ def test_the_choice_weighs_the_bubble_and_keeps_to_the_memory_budget():
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+@pytest.mark.sample("zb-v")
 async def test_hoisted_casts_follow_the_weights_from_step_to_step(schedule):
     def mixed(p, x):
         product = jnp.dot(x, p["w"].astype(jnp.bfloat16), preferred_element_type=jnp.float32)
@@ -211,11 +216,13 @@ async def test_hoisted_casts_follow_the_weights_from_step_to_step(schedule):
     assert_close(found, losses, rtol=2e-3)
 
 
-@pytest.mark.parametrize(
-    "schedule",
-    [pytest.param("1f1b", marks=pytest.mark.full), pytest.param("zb-v", marks=pytest.mark.quick)],
-)
-async def test_dispatching_ahead_gives_the_same_bits_and_names_who_failed(schedule, monkeypatch):
+@pytest.mark.quick
+@pytest.mark.parametrize("launcher", [pa.InProcess, pa.Local])
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+@pytest.mark.sample("zb-v-InProcess")
+async def test_dispatching_ahead_gives_the_same_bits_and_names_who_failed(
+    schedule, launcher, monkeypatch
+):
     def check(x):
         if np.isinf(x).any():
             raise ValueError("an infinite input")
@@ -230,7 +237,7 @@ async def test_dispatching_ahead_gives_the_same_bits_and_names_who_failed(schedu
     bad[70_000] = np.inf
     for ahead in "01":
         monkeypatch.setenv("PIPEACTOR_DISPATCH_AHEAD", ahead)
-        async with trainer_of(layers, schedule=schedule, launcher=pa.Local()) as trainer:
+        async with trainer_of(layers, schedule=schedule, launcher=launcher()) as trainer:
             await trainer.step(x, targets)
             for batch in [(bad, targets), in_pieces(bad, targets)]:  # before the passes, and in one
                 with pytest.raises(pa.StageError, match=r"(?s)layers? 0.*infinite input") as caught:

@@ -27,9 +27,7 @@ def pytest_generate_tests(metafunc):
         grid = list(itertools.product(SCHEDULES, (1, 2, 3, 4), (1, 2, 3, 7, 16), OPTIMIZERS))
         if not metafunc.config.getoption("--full"):
             random.Random(0).shuffle(grid)
-            sampled = SCHEDULES[:-1]  # dualpipe-v has a test of its own below
-            grid = [c for s in sampled for c in [c for c in grid if c[0] == s][:2]]
-            grid += [(schedule, 3, 2, "sgd") for schedule in SCHEDULES]
+            grid = grid[:2] + [(schedule, 3, 2, "sgd") for schedule in SCHEDULES]
         metafunc.parametrize("case", sorted(set(grid)), ids=lambda c: "-".join(map(str, c)))
 
 
@@ -78,6 +76,7 @@ async def test_the_grid_in_process(case):
         *(pytest.param(s, marks=pytest.mark.full) for s in SCHEDULES if s not in ("1f1b", "zb-v")),
     ],
 )
+@pytest.mark.sample("zb-v")
 async def test_each_schedule_on_real_processes(schedule):
     await check(schedule, 2, 7, "adamw", pa.Local())
 
@@ -94,6 +93,7 @@ def cross_entropy(logits, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("stages", "counts", "stack"),
     [(3, (1, 2, 7), 1), pytest.param(2, (2, 6, 10), 2, marks=pytest.mark.full)],
@@ -127,6 +127,7 @@ async def test_a_tied_embedding_under_dualpipe_v(stages, counts, stack):
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+@pytest.mark.sample("zb-v")
 async def test_nothing_compiles_after_the_first_step(schedule):
     def noisy(p, x, *, key, state):
         return dense(p, x) + 0.01 * jax.random.normal(key, x.shape), state + x.mean()
@@ -157,6 +158,7 @@ async def test_nothing_compiles_after_the_first_step(schedule):
 
 
 @pytest.mark.parametrize("frozen_first", [False, True])
+@pytest.mark.sample("False")
 async def test_under_1f1b_memory_does_not_grow_with_the_microbatches(frozen_first):
     def peak(pid):
         with open(f"/proc/{pid}/status") as status:

@@ -30,6 +30,7 @@ async def assert_gradient(functions, params, loss=squared_error, x=X, targets=T,
 
 
 @pytest.mark.parametrize(("rows", "microbatches"), [(10, 4), (3, 8), (8, 1), (8, 2), (8, 8)])
+@pytest.mark.sample("10-4", "3-8")
 async def test_sgd_takes_the_step_of_the_mean_over_all_rows(rows, microbatches):
     _, grads = oracle.value_and_grad([dense] * 2, PARAMS[:2], squared_error, X[:rows], T[:rows])
     async with trainer(LAYERS[:2], microbatches=microbatches) as t:
@@ -39,6 +40,7 @@ async def test_sgd_takes_the_step_of_the_mean_over_all_rows(rows, microbatches):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb-h1"])
+@pytest.mark.sample("1f1b")
 async def test_totals_and_weights_with_a_piece_of_weight_zero(schedule):
     def loss(y, mask):
         mean = (y * mask).sum() / mask.sum()  # NaN, with a NaN gradient, if the mask is empty
@@ -72,6 +74,7 @@ async def test_microbatches_of_different_lengths_are_weighted_by_their_rows():
 
 
 @pytest.mark.parametrize(("stages", "schedule"), [(1, "1f1b"), (3, "zb-h1"), (2, "zb-v")])
+@pytest.mark.sample("2-zb-v")
 async def test_a_tied_embedding_under_adamw(stages, schedule):
     table = np.random.default_rng(0).normal(size=(7, 4)).astype(np.float32)
     ids, labels = np.arange(10) % 7, np.arange(10) % 5
@@ -149,6 +152,7 @@ async def test_a_frozen_first_stage_is_sent_no_bulk_back():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
+@pytest.mark.sample("zb-h1")
 async def test_skipped_ignored_stopped_and_auxiliary_leaves(schedule):
     def first(p, x):
         h = dense(p, x)
@@ -179,6 +183,7 @@ async def test_skipped_ignored_stopped_and_auxiliary_leaves(schedule):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("schedule", "remat"), [("zb-h1", False), ("zb-v", False), ("zb-v", True)])
+@pytest.mark.sample("zb-v-True")
 async def test_custom_vjp_scan_and_cond_under_the_zero_bubble_schedules(schedule, remat):
     @jax.custom_vjp
     def odd(w, x):
@@ -196,7 +201,10 @@ async def test_custom_vjp_scan_and_cond_under_the_zero_bubble_schedules(schedule
     await assert_gradient(functions, PARAMS, schedule=schedule, remat=remat)
 
 
-async def test_dropout_does_not_depend_on_the_cut_or_on_remat():
+@pytest.mark.parametrize(
+    ("stages", "remat"), [(2, True), pytest.param(3, False, marks=pytest.mark.full)]
+)
+async def test_dropout_does_not_depend_on_the_cut_or_on_remat(stages, remat):
     def dropout(p, x, *, key, train):
         return dense(p, x) * (jax.random.bernoulli(key, 0.5, x.shape) if train else 0.5)
 
@@ -211,11 +219,11 @@ async def test_dropout_does_not_depend_on_the_cut_or_on_remat():
     reference = await run(1, False)
     functions = [lambda p, x: dense(p, x) * 0.5] * 3
     assert_close(reference[2], oracle.value_and_grad(functions, PARAMS[:3], squared_error, X, T)[0])
-    for stages, remat in [(2, True), (3, False)]:
-        assert_close(await run(stages, remat), reference)
+    assert_close(await run(stages, remat), reference)
 
 
 @pytest.mark.parametrize(("schedule", "remat"), [("1f1b", False), ("interleaved", True)])
+@pytest.mark.sample("interleaved-True")
 async def test_batch_statistics_are_updated_once_per_microbatch_in_order(schedule, remat):
     def normalise(p, x, *, state, train):
         mean, count = state

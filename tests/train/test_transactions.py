@@ -78,6 +78,9 @@ async def assert_goes_on(t, undisturbed):
         ("backward", 1, 1, "interleaved"),
     ],
 )
+@pytest.mark.sample(
+    "forward-loss-1-1f1b", "forward-0-0-gpipe", "early-2-1-1f1b", "backward-2-1-zb-v"
+)
 async def test_a_failure_in_microbatch_5_changes_nothing(
     direction, at, rank, schedule, undisturbed
 ):

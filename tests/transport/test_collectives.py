@@ -25,6 +25,7 @@ def bytes_received():
 
 
 @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.quick), 3, 5])
+@pytest.mark.sample("2", "3")
 async def test_results_equal_numpys_on_real_processes(size):
     def tree_of(rank):
         random = np.random.default_rng(rank)
@@ -191,6 +192,7 @@ async def test_scatter_gives_ragged_and_empty_pieces_and_agrees_on_bad_input():
         assert_same_bits(results, [piece] * 3)
 
 
+@pytest.mark.full
 async def test_scattering_256_mib_moves_only_each_ranks_piece_and_stages_little():
     def peak():
         with open("/proc/self/status") as status:

@@ -18,14 +18,16 @@ import asyncio, resource, sys
 import jax, jax.numpy as jnp, numpy as np, optax
 import pipeactor as pa
 
+STAGES, CALLS = map(int, sys.argv[2:])
+
 async def chain():
-    layers = [pa.Layer(lambda p, x: x * p, np.float32(2))] * 4
-    async with pa.Pipeline(layers, stages=4) as pipe:
+    layers = [pa.Layer(lambda p, x: x * p, np.float32(2))] * STAGES
+    async with pa.Pipeline(layers, stages=STAGES) as pipe:
         index = 0
-        async for y in pipe.map(np.full(8 << 20, i, np.float32) for i in range(16)):
-            assert (np.asarray(y) == 16 * index).all()
+        async for y in pipe.map(np.full(8 << 20, i, np.float32) for i in range(CALLS)):
+            assert (np.asarray(y) == 2**STAGES * index).all()
             index += 1
-        assert index == 16
+        assert index == CALLS
 
 async def train():
     x = np.linspace(0, 1, 4 << 21, dtype=np.float32).reshape(4, -1)
@@ -44,8 +46,9 @@ async def ring(group):
 
 async def main():
     await chain()
-    await train()
-    assert await pa.spawn(ring, pa.Topology(3)) == [True] * 3
+    if STAGES > 2:
+        await train()
+        assert await pa.spawn(ring, pa.Topology(3)) == [True] * 3
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (int(sys.argv[1]),) * 2)
@@ -54,11 +57,12 @@ if __name__ == "__main__":
 
 
 @pytest.mark.timeout(300)
-async def test_two_jobs_at_once_move_large_arrays_at_8_mib_and_at_64_kib(tmp_path):
+@pytest.mark.parametrize(("stages", "calls"), [(2, 6), pytest.param(4, 16, marks=pytest.mark.full)])
+async def test_two_jobs_at_once_move_large_arrays_at_8_mib_and_at_64_kib(tmp_path, stages, calls):
     path, (_, hard) = script(tmp_path, JOB), resource.getrlimit(resource.RLIMIT_MEMLOCK)
 
     async def run(limit):
-        with python(path, str(limit)) as process:
+        with python(path, limit, stages, calls) as process:
             return await finished(process, 280)
 
     for status, _, errors in await asyncio.gather(run(hard), run(min(hard, 64 * KIB))):

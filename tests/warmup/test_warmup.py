@@ -269,6 +269,7 @@ def centred(w, x, *, state):
     ],
     ids=["one pass", "two phases", "plain", "unsplit", "per microbatch"],
 )
+@pytest.mark.sample("two phases", "plain")
 async def test_the_work_on_the_whole_batch_is_compiled_ahead_too(first, loss, options):
     layers, mask = [first, pa.Layer(dense, weight(1))], np.float32(np.arange(8) % 3)
     options = {"stages": 2, "launcher": HERE, "example": X, "example_targets": mask, **options}
@@ -295,6 +296,7 @@ async def test_the_loss_counts_with_the_last_layer_and_frozen_layers_count_less(
     assert "give example_targets" in caplog.text
 
 
+@pytest.mark.full
 async def test_an_example_works_across_the_processes_of_a_sharded_stage(tmp_path):
     def init(key):
         (tmp_path / str(os.getpid())).touch()

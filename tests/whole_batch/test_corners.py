@@ -130,6 +130,19 @@ CORNERS = {
 
 
 @pytest.mark.parametrize("name", CORNERS)
+@pytest.mark.sample(
+    "a teacher that attaches a term",
+    "a teacher with a rule",
+    "a term attached to a sum",
+    "an unsigned count",
+    "a product of booleans",
+    "a sum over a named axis",
+    "a nuclear norm",
+    "a draw from the outputs",
+    "an empty array",
+    "one array twice",
+    "one row",
+)
 async def test_a_corner_with_replicas_and_remat(name):
     fn, batch = CORNERS[name]
     model = pa.Model(fn, PARAMS, remat="reference" not in name)
@@ -139,6 +152,11 @@ async def test_a_corner_with_replicas_and_remat(name):
 
 @pytest.mark.parametrize("setting", ["jax_remat3", "jax_custom_vjp3", "jax_enable_x64"])
 @pytest.mark.parametrize("name", ["balance_loss", "attached_balance_loss", "noise_from_a_key"])
+@pytest.mark.sample(
+    "attached_balance_loss-jax_custom_vjp3",
+    "noise_from_a_key-jax_remat3",
+    "attached_balance_loss-jax_enable_x64",
+)
 async def test_under_other_settings(setting, name):
     if setting not in jax.config.values:
         pytest.skip(f"this JAX has no {setting}")
@@ -172,6 +190,7 @@ def test_a_draw_from_the_microbatchs_own_key_keeps_the_rows_apart():
     assert pa.explain(layers, X, stages=2, loss=lambda y, _: y.mean()).step == "one pass"
 
 
+@pytest.mark.full
 async def test_an_nnx_batch_norm_trains_as_in_one_process(caplog):
     def make():
         rngs = nnx.Rngs(0)

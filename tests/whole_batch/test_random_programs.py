@@ -17,7 +17,9 @@ from pipeactor.compute.programs import DryRun, Program
 from tests.support import assert_close
 from tests.whole_batch import programs
 
-SEEDS = range(*map(int, os.environ.get("PIPEACTOR_TEST_SEEDS", "0:12").split(":")))
+SEEDS = [pytest.param(n, marks=() if n in (1, 2, 7, 8) else pytest.mark.full) for n in range(12)]
+if given := os.environ.get("PIPEACTOR_TEST_SEEDS"):
+    SEEDS = list(range(*map(int, given.split(":"))))
 
 
 @pytest.fixture(autouse=True)

@@ -81,6 +81,11 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
+@pytest.mark.sample(
+    "{'schedule': 'dualpipe-v', 'stack': 1}",
+    "{'schedule': 'zb-v', 'stack': 2}",
+    "{'microbatches': 3, 'replicas': 2, 'shard_optimizer': True}",
+)
 async def test_every_layout_takes_the_step_of_one_process(options):
     def loss(y, t):
         return contrastive(y, t) if "pairs" in t else masked(y, t)
@@ -98,6 +103,7 @@ async def test_every_layout_takes_the_step_of_one_process(options):
     [{"devices": 2}, pytest.param({"shards": 2, "launcher": pa.Local()}, marks=pytest.mark.full)],
     ids=["devices", "shards"],
 )
+@pytest.mark.sample("devices-contrastive")
 async def test_sharded_stages(name, options):
     fn, batch, _ = CASES[name]
     specs = {key: P(None, "model") if key in "abc" else None for key in PARAMS}
@@ -105,6 +111,7 @@ async def test_sharded_stages(name, options):
         close(await t.value_and_grad(batch), oracle(fn, PARAMS, batch))
 
 
+@pytest.mark.full
 async def test_dispatching_ahead(monkeypatch):
     monkeypatch.setenv("PIPEACTOR_DISPATCH_AHEAD", "1")
     monkeypatch.setenv("PIPEACTOR_STAY_ON_DEVICE", "1")
@@ -241,6 +248,7 @@ async def test_mixing_between_layers_refuses_to_be_split(options):
 
 @pytest.mark.parametrize("loss", [masked, contrastive])
 @pytest.mark.parametrize("form", ["layers", "model", "model with its loss"])
+@pytest.mark.sample("layers-contrastive", "model-masked")
 async def test_per_microbatch_keeps_the_layers_apart_and_the_loss_whole(form, loss):
     def counting(w, x, *, state):
         return normalized(w, x) + state, state + 0.1
