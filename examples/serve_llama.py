@@ -4,6 +4,9 @@
 
 Each request is a `pipe.sequence()` of a model that is written for one sequence. pipeactor batches
 the calls of all that are open.
+
+`openai_requests.py` and `openai_replies.py` hold the API's formats, and `llama_engine.py` and
+`chat_text.py` lead from a request to tokens and back to text.
 """
 
 import argparse

@@ -49,6 +49,7 @@ def test_the_reductions_add_both_ranks(tmp_path):
         np.testing.assert_allclose(answer, np.ravel(expected), rtol=1e-6)
 
 
+@pytest.mark.full
 def test_the_training_steps_give_the_losses_of_sgd_by_hand(tmp_path):
     settings, found = answers(
         "train-small", ["pipeactor-1f1b", "jax-one-core", "jax-spmd"], tmp_path

@@ -125,7 +125,6 @@ print(json.dumps({
 """
 
 
-@pytest.mark.quick
 def test_a_world_of_two_processes(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with contextlib.ExitStack() as stack:

@@ -87,6 +87,7 @@ async def test_a_checkpoint_that_does_not_fit_or_is_damaged_changes_nothing(tmp_
         assert_same_bits(await pipe.params(), before)
 
 
+@pytest.mark.full
 async def test_ties_keys_static_leaves_and_a_state_that_grows(tmp_path):
     def fn(params, x, *, state):
         x = params["act"](x @ params["a"]) @ params["c"] @ params["b"]

@@ -48,6 +48,7 @@ def assert_same_export(one, other):
         assert_same_bits(load_file(one / "model" / file), load_file(other / "model" / file))
 
 
+@pytest.mark.full
 def test_stopped_by_sigterm_and_resumed_it_ends_with_the_same_bits(
     example, tiny, text, tmp_path, monkeypatch, capsys
 ):

@@ -67,7 +67,7 @@ STACKED = {
     "linen": linen,
     "linen on axis 1": lambda key: linen(key, 1),
 }
-SAMPLE = {"a middle axis", "vmap", "carried key, reversed", "linen"}
+SAMPLE = {"a middle axis", "vmap", "linen"}
 
 
 def largest(jaxpr):

@@ -73,7 +73,6 @@ async def converse(pipe, xs):
         return [await seq(x) for x in xs]
 
 
-@pytest.mark.quick
 async def test_each_call_has_its_own_mean_key_branch_and_nan():
     def centre(w, x, *, key):
         return (x - x.mean()) @ w + jax.random.normal(key, x.shape)

@@ -39,7 +39,6 @@ async def nothing_is_pinned(pipe):
     return True
 
 
-@pytest.mark.quick
 @pytest.mark.sample("local", "in process")
 async def test_every_launcher_keeps_the_promise(three_stages):
     Pair = collections.namedtuple("Pair", "left right")

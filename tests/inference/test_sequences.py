@@ -8,8 +8,6 @@ import pytest
 
 import pipeactor as pa
 
-pytestmark = pytest.mark.quick
-
 
 def running_sum(_, x, *, state):
     return state + x, state + x

@@ -136,6 +136,7 @@ async def test_a_step_has_every_action_once_and_no_receive_before_its_send(
 
 
 @pytest.mark.parametrize("stack", [1, 2])
+@pytest.mark.sample("2")
 async def test_a_step_in_two_phases_has_each_phase_and_the_work_on_the_whole_batch(tmp_path, stack):
     def first(w, x):
         return x * w, jnp.var(x * w, axis=0)

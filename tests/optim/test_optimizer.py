@@ -75,7 +75,6 @@ def test_a_model_without_parameters_still_counts_steps():
     assert [(p.grad_norm, p.finite) for p in stages.prepare([], 0.0)] == [(0.0, True)] * 2
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     "optimizer",
     [

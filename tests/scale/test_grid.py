@@ -10,16 +10,10 @@ from tests.scale import network
 from tests.support import assert_close, assert_same_bits
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("replicas", "shards", "devices"),
-    [
-        pytest.param(2, 1, 1, marks=pytest.mark.full),
-        pytest.param(1, 2, 1, marks=pytest.mark.full),
-        (2, 2, 1),
-        (1, 1, 2),
-    ],
+    ("replicas", "shards", "devices"), [(2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 1, 2)]
 )
-@pytest.mark.sample("1-1-2")
 async def test_training_gives_the_single_process_result(replicas, shards, devices):
     reference = network.OneProcess()
     async with network.trainer(replicas=replicas, shards=shards, devices=devices) as trainer:

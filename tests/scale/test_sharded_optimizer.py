@@ -96,6 +96,7 @@ async def test_ties_a_mesh_and_checkpoints_that_move_between_layouts(tmp_path):
         await network.step_both(trainer, reference, batch)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "optimizer",
     [

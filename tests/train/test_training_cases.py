@@ -38,7 +38,6 @@ async def test_sgd_takes_the_step_of_the_mean_over_all_rows(rows, microbatches):
         assert_close(await t.params(), jax.tree.map(lambda p, g: p - 0.1 * g, PARAMS[:2], grads))
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb-h1"])
 @pytest.mark.sample("1f1b")
 async def test_totals_and_weights_with_a_piece_of_weight_zero(schedule):

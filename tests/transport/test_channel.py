@@ -18,13 +18,12 @@ from pipeactor.transport.sockets.auth import SocketAuth
 from tests.support import eventually, reserved_port
 from tests.transport.ends import AUTH
 
-pytestmark = pytest.mark.quick
-
 
 def send_raw(end, to, frames):
     end.channel.watch(to).send(frames)
 
 
+@pytest.mark.quick
 async def test_bulk_is_pulled_in_order_with_small_messages_and_then_let_go(ends):
     a, b = ends
     sizes = [1 << 22, 1, 1 << 17, 1 << 20, 5]
@@ -38,6 +37,7 @@ async def test_bulk_is_pulled_in_order_with_small_messages_and_then_let_go(ends)
     assert (b.channel.bulk.pulled_bytes, b.channel.inline_bytes) == (bulk, 4 * 6)
 
 
+@pytest.mark.quick
 async def test_what_the_transfer_server_would_lose_or_hang_on_survives(ends):
     a, b = ends
     keys = jax.random.split(jax.random.key(1), 100_000)
@@ -52,6 +52,7 @@ async def test_what_the_transfer_server_would_lose_or_hang_on_survives(ends):
     assert np.asarray(our_wide).tobytes() == np.asarray(wide).tobytes()
 
 
+@pytest.mark.quick
 async def test_donating_an_offered_array_does_not_change_what_is_pulled(ends):
     a, b = ends
     array = jnp.arange(1 << 20) + 1
@@ -71,6 +72,7 @@ async def test_nothing_is_dropped_far_past_the_high_water_mark(ends):
 
 
 @pytest.mark.parametrize("listening", [False, True])
+@pytest.mark.quick
 async def test_a_pull_that_stalls_while_the_peer_lives_is_reported(ends, listening):
     a, b = ends
     with socket.socket() as mute:
@@ -113,6 +115,7 @@ async def test_sending_does_not_block_after_a_failed_handshake(ends):
     assert a.losses[0] == (2, f"it cannot be reached at {inbox}")
 
 
+@pytest.mark.quick
 async def test_messages_of_a_past_generation_are_dropped_and_their_offers_freed(ends):
     a, b = ends
     peers = {0: a.channel.address, 1: b.channel.address}
@@ -164,6 +167,7 @@ async def test_an_oversized_frame_costs_only_its_senders_link(ends):
     assert b.trees() == ["still here"]
 
 
+@pytest.mark.quick
 async def test_a_pull_without_room_fails_its_message_and_is_discarded_later(ends, monkeypatch):
     a, b = ends
     huge = {"uuid": 7, "arrays": [((1 << 24, 1 << 24), "float32")]}
