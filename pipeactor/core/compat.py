@@ -10,6 +10,7 @@ import gc
 import inspect
 import os
 import pkgutil
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -165,6 +166,26 @@ def watch_operations(callback: Callable[[JaxprEqn], None]) -> Callable[[], None]
         raise UnsupportedJaxError(feature, "JaxprStackFrame.tracing_eqns")
     frame.tracing_eqns = Watched(frame.tracing_eqns)
     return refill
+
+
+def reduce_jaxpr_part(obj: Any) -> Any:
+    """How to pickle those parts of a jaxpr that JAX pickles wrongly or not at all, or else None."""
+    name = type(obj).__name__
+    if name == "JaxprEqnContext":
+        slots = [slot for slot in type(obj).__slots__ if slot[0] != "_" and hasattr(obj, slot)]
+        return _immutable, (type(obj), {slot: getattr(obj, slot) for slot in slots})
+    if name == "TypedNdArray":
+        return type(obj), (obj.val, obj.aval)
+    if isinstance(obj, jax.core.Trace):  # a custom derivative reads this of the trace that made it
+        return types.SimpleNamespace, (), {"requires_low": getattr(obj, "requires_low", True)}
+    return None
+
+
+def _immutable(cls: type, attributes: Mapping[str, Any]) -> Any:
+    obj: Any = object.__new__(cls)
+    for name, value in attributes.items():
+        object.__setattr__(obj, name, value)
+    return obj
 
 
 def pytree_functions(cls: type) -> tuple[Callable[..., Any], ...] | None:

@@ -97,7 +97,7 @@ class Failure(NamedTuple):
         return cls(rank, topology.coords(rank)[0], layer, kind, summary, message, _pickle(error))
 
     def error(self) -> errors.PipelineError:
-        cause = self._cause()
+        cause = _rebuilt(self.pickled, self.summary)
         if self.kind == "checkpoint" and isinstance(cause, errors.CheckpointError):
             return cause
         cls = _CLASSES.get(self.kind, errors.StageError)
@@ -107,19 +107,38 @@ class Failure(NamedTuple):
         vars(error)["_failure"] = self
         return error
 
-    def _cause(self) -> BaseException:
+
+class PickledError(NamedTuple):
+    """An exception in the caller, for the rank on whose behalf it was raised."""
+
+    summary: str
+    traceback: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException) -> PickledError:
+        summary, text = map(_printable, _formatted(error))
+        return cls(summary, text, _pickle(error))
+
+    def error(self) -> BaseException:
+        error = _rebuilt(self.pickled, self.summary)
+        error.__cause__ = RemoteError(f"in the caller:\n{self.traceback}")
+        return error
+
+
+def _rebuilt(pickled: bytes, summary: str) -> BaseException:
+    with contextlib.suppress(Exception):
+        whole, parts = pickling.loads(pickled)
+        cls, args, attributes = pickling.loads(parts)
         with contextlib.suppress(Exception):
-            whole, parts = pickling.loads(self.pickled)
-            cls, args, attributes = pickling.loads(parts)
-            with contextlib.suppress(Exception):
-                if repr((cause := pickling.loads(whole)).args) == repr(args):
-                    return cause
-            # Pickle calls the constructor with `args`, which suits few custom exceptions.
-            cause = cls.__new__(cls)
-            cause.args = args
-            vars(cause).update(attributes)
-            return cause
-        return RemoteError(self.summary)
+            if repr((cause := pickling.loads(whole)).args) == repr(args):
+                return cause
+        # Pickle calls the constructor with `args`, which suits few custom exceptions.
+        cause = cls.__new__(cls)
+        cause.args = args
+        vars(cause).update(attributes)
+        return cause
+    return RemoteError(summary)
 
 
 def _formatted(error: BaseException) -> tuple[str, str]:

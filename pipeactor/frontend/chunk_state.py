@@ -1,7 +1,7 @@
 """The state of a `Model`'s chunk, which is a dict of "arrays" and "types".
 
 The arrays are the chunk's parts of the user's state. The types are the shapes and dtypes of all
-its whole leaves, which training may change, and which each chunk needs to trace the model again.
+its whole leaves, which training may change, and on which the chunk's graph depends.
 """
 
 from __future__ import annotations
@@ -17,9 +17,14 @@ from pipeactor.frontend.layout import ParamLayout
 
 
 def make(arrays: list[Any], whole_leaves: Iterable[Any]) -> dict[str, Any]:
-    """The types are text, which is a static leaf that is cheap to compare."""
-    types = [(x.shape, x.dtype.name, getattr(x, "weak_type", False)) for x in whole_leaves]
-    return {"arrays": arrays, "types": json.dumps(types)}
+    return {"arrays": arrays, "types": write_types(whole_leaves)}
+
+
+def write_types(whole_leaves: Iterable[Any]) -> str:
+    """As text, which is a static leaf that is cheap to compare."""
+    return json.dumps(
+        [(x.shape, x.dtype.name, getattr(x, "weak_type", False)) for x in whole_leaves]
+    )
 
 
 def read_types(layout: ParamLayout, types: str) -> dict[int, jax.ShapeDtypeStruct]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,27 +13,25 @@ import numpy as np
 from pipeactor.compute.keys import Keys
 from pipeactor.core import trees
 from pipeactor.core.layer import ModelLayer, Shared
-from pipeactor.frontend import chunk_state, leaf_shapes, numpy_work
-from pipeactor.frontend.cut.assignment import ChunkAssignment
+from pipeactor.frontend import chunk_state, leaf_shapes
 from pipeactor.frontend.cut.cut import Cut
 from pipeactor.frontend.cut.flow import LARGE_BYTES
 from pipeactor.frontend.initialization import make_parts
 from pipeactor.frontend.layout import ParamLayout, Part
 from pipeactor.frontend.model import Model
-from pipeactor.frontend.routing import Header, message, read_message
-from pipeactor.frontend.tracing import ModelTrace, Role, Source
-from pipeactor.ir.graph import Op
-from pipeactor.ir.interpreter import evaluate, typed
-
-_TRACES_KEPT = 16
+from pipeactor.frontend.routing import message, read_message
+from pipeactor.frontend.tracer import CallType, ChunkGraphs
+from pipeactor.ir.interpreter import typed
 
 
-def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[ModelLayer]:
+def chunks(
+    model: Model, cut: Cut, graphs: ChunkGraphs, closed: Sequence[Any], seed: int
+) -> list[ModelLayer]:
     """A layer for each chunk. It refers to its own arrays alone, so only those are pickled with it.
 
     Its params are a list: its parts of the user's params, and then of the closed-over arrays.
     """
-    layer, tracer = model.layer, _Tracer(cut)
+    layer = model.layer
     given = [_array(leaf) for leaf in jax.tree.leaves(layer.params)]
     make_state = leaf_shapes.state_maker(model)
     state = None if make_state else jax.tree.leaves(leaf_shapes.with_arrays(layer.state))
@@ -58,7 +56,7 @@ def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Mod
                     _take(state, cut.state.parts[index]), cut.state.leaves.values()
                 )
             )
-        fn = functools.partial(_run, tracer, index)
+        fn = functools.partial(_run, graphs, index, sum(to == index for _, to in cut.edges))
         # A keyword that is bound is not asked of the stage, which then makes no key for it.
         fn = fn if cut.function.wants_key else functools.partial(fn, key=None)
         fn = fn if cut.function.wants_train else functools.partial(fn, train=False)
@@ -71,69 +69,34 @@ def chunks(model: Model, cut: Cut, closed: Sequence[Any], seed: int) -> list[Mod
     return made
 
 
-class _Tracer:
-    """Traces the model on a stage, once for all its chunks, since a jaxpr cannot be pickled."""
-
-    def __init__(self, cut: Cut) -> None:
-        self.cut = cut
-        self.assignment = functools.lru_cache(_TRACES_KEPT)(self._assign)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Tracer, (self.cut,)
-
-    def _assign(
-        self, text: str | None, train: bool, key: Any, types: str | None, _: Any
-    ) -> ChunkAssignment:
-        header = Header.of(self.cut, self.cut.example) if text is None else Header.decode(text)
-        state = self.cut.state
-        state_types = (
-            None if state is None or types is None else chunk_state.read_types(state, types)
-        )
-        trace = ModelTrace(self.cut.function, header.x, train, key, state_types)
-        numpy_work.require_no_rounding(trace)
-        return ChunkAssignment(self.cut, trace, header.deliveries)
-
-
 def _run(
-    tracer: _Tracer, index: int, params: Any, x: Any, *, key: Any, train: bool, state: Any = None
+    graphs: ChunkGraphs,
+    index: int,
+    edges_in: int,
+    params: Any,
+    x: Any,
+    *,
+    key: Any,
+    train: bool,
+    state: Any = None,
 ) -> Any:
     """A chunk's function. The header comes from the chunk before it, and goes to the next."""
-    cut = tracer.cut
-    incoming = [edge for edge in cut.edges if edge[1] == index]
-    outgoing = [edge for edge in cut.edges if edge[0] == index]
-    received = list(map(read_message, x if len(incoming) > 1 else [x]))
+    received = list(map(read_message, x if edges_in > 1 else [x]))
     header = received[-1][1]
     key_type = None if key is None else jax.ShapeDtypeStruct(key.shape, key.dtype)
-    # Stages that are threads share a tracer, but a trace may name the devices of one.
-    thread = threading.get_ident()
-    assignment = tracer.assignment(header, train, key_type, state and state["types"], thread)
-    traced = assignment.program
-    values = {source: value for value, source in traced.sources.items()}
-    kept = [values[source] for source in cut.held(index, Role.STATE)]
-
-    arrays = dict(traced.graph.constants)
-    weights = cut.held(index, Role.PARAM, Role.CLOSED)
-    arrays.update(zip(map(values.__getitem__, weights), params, strict=True))
-    arrays.update(zip(kept, state["arrays"] if state else (), strict=True))
-    if key is not None:
-        arrays[values[Source(Role.KEY, Part(0))]] = key
-    for edge, (given, _) in zip(incoming, received, strict=True):
-        arrays.update(zip(assignment.sent[edge], given, strict=True))
-
-    sent = [assignment.sent[edge] for edge in outgoing] or [traced.results]
-    written = [traced.writes[value] for value in kept]
-    wanted = [*written, *(value for each in sent for value in each)]
-    made = zip(wanted, evaluate(assignment.nodes[index], Op.apply, arrays, wanted), strict=True)
-    arrays = {value: typed(array, traced.graph.avals[value]) for value, array in made}
-    results = [[arrays[value] for value in each] for each in sent]
-    if outgoing:
-        messages = [message(each, None if i else header) for i, each in enumerate(results)]
-        y = tuple(messages) if len(outgoing) > 1 else messages[0]
+    chunk = graphs.get(index, CallType(header, train, key_type, state and state["types"]))
+    graph, old = chunk.graph, state["arrays"] if state else []
+    args = [*params, *old, *[key] * (key is not None), *(a for own, _ in received for a in own)]
+    results = graph.program(graph.ops, graph.inputs, graph.outputs)(*args)
+    made = map(typed, results, (graph.avals[value] for value in graph.outputs))
+    new = list(itertools.islice(made, len(old)))
+    if chunk.result is None:
+        sent = (list(itertools.islice(made, count)) for count in chunk.sent)
+        messages = [message(each, None if i else header) for i, each in enumerate(sent)]
+        y = tuple(messages) if len(messages) > 1 else messages[0]
     else:
-        y = trees.unflatten(traced.trace.result.fill(results[0]))
-    if state is None:
-        return y
-    return y, chunk_state.make([arrays[value] for value in written], traced.trace.new_state_types)
+        y = trees.unflatten(chunk.result.fill(made))
+    return y if state is None else (y, chunk_state.make(new, chunk.state_types))
 
 
 def _array(leaf: Any) -> Any:

@@ -45,7 +45,7 @@ def separate(
     whole = Closure(None, [fn])
     try:
         groups = [_weights_in(fn)]
-    except Exception:  # what cannot be pickled still runs in this process
+    except Exception:  # its arrays then become constants of the graph
         return whole, []
     best: tuple[Closure, list[Any]] = whole, []
     for trial in range(_MOST_TRIALS):
@@ -65,6 +65,20 @@ def separate(
             if staying and (rest := [weight for weight in weights if id(weight) not in staying]):
                 groups.append(rest)
     return best
+
+
+def snapshot(closure: Closure) -> Closure:
+    """The function as it is now, so that a later trace does not see what the user changes.
+
+    One that cannot be pickled stays live, as under `jax.jit`.
+    """
+    if closure.pickled is None:
+        try:
+            closure = _without(closure.kept[0], [])
+        except Exception:
+            return closure
+    kept = [each.copy("K") if type(each) is np.ndarray else each for each in closure.kept]
+    return Closure(closure.pickled, kept)
 
 
 def _weights_in(fn: Callable[..., Any]) -> list[Any]:

@@ -21,6 +21,7 @@ from pipeactor.frontend.model import Model
 from pipeactor.frontend.nnx import VARIABLES_PATH, Adapted
 from pipeactor.frontend.partitioned_model import PartitionedModel, TracedLayouts
 from pipeactor.frontend.routing import Router, Signatures
+from pipeactor.frontend.tracer import ChunkGraphs, ModelTracer
 from pipeactor.frontend.tracing import Function, ModelTrace, Role
 
 
@@ -40,6 +41,7 @@ class CutModel(PartitionedModel):
         example: The example's trace, with each operation assigned to a chunk.
     """
 
+    graphs: ChunkGraphs
     route_depends_on_cut = True
 
     def __init__(
@@ -72,13 +74,14 @@ class CutModel(PartitionedModel):
                 stages = max(1, min(stages, survey.most_chunks // per_stage))
             self.stages, count = stages, stages * per_stage
             self.cut, self.example = cutting.find_cut(trace, survey, count, per_stage)
+        self.graphs = ChunkGraphs(ModelTracer(self.cut, trace, self._mesh))
         self.route = Router(self.cut, self._signatures).route
         self.edges, self.layouts = self.cut.edges, TracedLayouts(self.cut.params, self.cut.state)
         self.variables = None if model.adapted is None else self.cut.state
 
     @functools.cached_property
     def layers(self) -> tuple[Layer, ...]:  # type: ignore[override]
-        return tuple(chunks.chunks(self.model, self.cut, self._closed, self._seed))
+        return tuple(chunks.chunks(self.model, self.cut, self.graphs, self._closed, self._seed))
 
     def join_params(self, params: list[Any], states: list[Any]) -> Any:
         tree = self.cut.params.join(params)

@@ -10,6 +10,7 @@ from pipeactor.core.layer import Layer
 from pipeactor.core.new_values import GivenTree
 from pipeactor.frontend.layer_summary import LayerSummary, layout_of_layers
 from pipeactor.frontend.layout import ParamLayout
+from pipeactor.frontend.tracer import ChunkGraphs
 
 Route = Callable[[Any, bool], Mapping[int, Any]]
 """From an input, and whether it is for training, to a tree for each chunk that the caller feeds."""
@@ -37,6 +38,7 @@ class PartitionedModel(abc.ABC):
     Attributes:
         layers: The user's own, or the chunks of a `Model`.
         edges: Pairs of a sender and a receiver, beyond each chunk's edge to the next.
+        graphs: Where the layers get their graphs, if the caller traces for them.
         route_depends_on_cut: Whether an input has to be routed again after a resize.
         variables: The layout of a state that `params()` shows too, as for an NNX module.
     """
@@ -44,6 +46,7 @@ class PartitionedModel(abc.ABC):
     layers: tuple[Layer, ...]
     route: Route
     edges: Sequence[tuple[int, int]] = ()
+    graphs: ChunkGraphs | None = None
     layouts = TracedLayouts()
     route_depends_on_cut = False
     variables: ParamLayout | None = None

@@ -43,7 +43,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """All that a process needs to trace a model. It holds none of the model's weights."""
+    """A model's function with its weights taken out, and the layouts of what it is traced on."""
 
     closure: Closure
     layouts: Mapping[Role, ParamLayout]

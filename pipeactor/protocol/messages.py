@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pipeactor.core.failure import Failure
 
-PROTOCOL = 5
+PROTOCOL = 6
 """Raise it with any change below. `Hello` and `Shutdown` must keep their places and fields."""
 
 
@@ -327,7 +327,19 @@ class BarrierSignal(NamedTuple):
     failure: Failure | None = None
 
 
+class SendGraph(NamedTuple):
+    """The answer to `NeedGraph`, with the graph or with what tracing has raised."""
+
+    id: int
+
+
 # To the caller.
+
+
+class NeedGraph(NamedTuple):
+    """A rank asks for the graph of a `Model`'s chunk that the payload describes."""
+
+    id: int
 
 
 class Done(NamedTuple):
@@ -377,8 +389,8 @@ RECORDS: tuple[type[Any], ...] = (
     *(Reserve, Setup, Spawn, Measure, Load, Finalize, OpenPool, WarmUp, Infer, Release, Params),
     *(Remove, Inspect, Trace, Flush, Step, Save, Restore, Abort, Decision, Returned, BarrierSignal),
     *(Done, Failed, Lost, Stuck, Output, Rejoin, SetParams, FetchOptimizer, AwaitSave, Publish),
-    SurveyBatch,
+    *(SurveyBatch, NeedGraph, SendGraph),
 )
 TRANSACTIONS = (Step, SetParams, Save, Restore)
-TIMELESS = (Hello, Shutdown, Rejoin, Connect, Move, BarrierSignal, Output)
+TIMELESS = (Hello, Shutdown, Rejoin, Connect, Move, BarrierSignal, Output, NeedGraph, SendGraph)
 """The records that are not dropped when they come from another generation."""

@@ -9,6 +9,7 @@ from pipeactor.core.topology import CALLER, Topology
 from pipeactor.protocol import commit
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.stage.barrier import ShardBarrier
+from pipeactor.runtime.stage.graph_requests import GraphRequests
 from pipeactor.runtime.stage.recorder import Recorder
 from pipeactor.runtime.stage.session import Session
 from pipeactor.stage.jobs import Job, Jobs
@@ -28,9 +29,11 @@ class Actor:
         self.channel, self.jobs = channel, jobs
         self.session: Session | None = None
         self.barrier, self.recorder = ShardBarrier(), Recorder()
+        self.graphs = GraphRequests(channel)
         self.at_once: dict[type, Callable[[Message], None]] = {
             m.Connect: self._connect,
             m.BarrierSignal: self.barrier.on_signal,
+            m.SendGraph: self.graphs.on_answer,
         }
 
     def on_message(self, message: Message) -> None:
@@ -63,6 +66,7 @@ class Actor:
     def stop(self) -> None:
         """Give up the work that is under way."""
         self.jobs.stop()
+        self.graphs.stop()
         self.barrier.mailbox.abandon()
         if self.session is not None:
             self.session.comm.abandon()
@@ -79,7 +83,7 @@ class Actor:
             channel.send(CALLER, m.Failed(request.id, Failure.of(error, channel.rank, topology)))
             return
         comm = Communicator(channel, topology, earlier and earlier.comm.device)
-        self.session = Session(comm, self.barrier, self.recorder)
+        self.session = Session(comm, self.barrier, self.recorder, self.graphs)
         if earlier is not None:
             earlier.comm.abandon()
         self.jobs.submit(Job(self.session, request))

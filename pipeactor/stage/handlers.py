@@ -109,6 +109,12 @@ class Handlers:
             code = self._shelf[shipped] if isinstance(shipped, int) else pickling.loads(shipped)
         return code, *rest
 
+    def _unwrap_layers(self, session: Session, payload: Payload) -> tuple[Any, ...]:
+        (*code, graphs), *rest = self._unwrap(payload, "the layers")
+        if graphs is not None and graphs.tracer is None:
+            graphs.ask_caller = session.graphs.ask
+        return code, *rest
+
     def _setup(self, session: Session, request: m.Setup, _: Any) -> Outgoing:
         if self._world.placement is None:  # else an interrupted recovery has begun again
             with blame("starting JAX", argument=True), session.recorder.span("load"):
@@ -128,12 +134,12 @@ class Handlers:
             return done(request, (result, sent))
 
     def _measure(self, session: Session, request: m.Measure, payload: Payload) -> Outgoing:
-        (partition, layers, _, config), example = self._unwrap(payload, "the layers")
+        (partition, layers, _, config), example = self._unwrap_layers(session, payload)
         return warmup.measure(session, request, partition, layers, config, example, self._placement)
 
     def _load(self, session: Session, request: m.Load, payload: Payload) -> Outgoing:
         with session.recorder.span("load"):
-            ((partition, layers, traced, self._config),) = self._unwrap(payload, "the layers")
+            ((partition, layers, traced, self._config),) = self._unwrap_layers(session, payload)
             model = StageModel(session, request, partition, layers, traced, self._placement)
             self._model = model
         # An interrupted recovery loads a rank twice.

@@ -20,7 +20,9 @@ class Composed:
         self.cut = self.prepared.cut
         self.chunks = self.prepared.layers
         if pickle:
-            self.chunks = pickling.loads(pickling.dumps(self.chunks))
+            graphs = self.prepared.graphs
+            self.chunks, theirs = pickling.loads(pickling.dumps((self.chunks, graphs)))
+            theirs.ask_caller = graphs.tracer.answer
         self.states = [c.state() if callable(c.state) else c.state for c in self.chunks]
         self.sent = {}
 

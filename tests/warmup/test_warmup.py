@@ -355,6 +355,6 @@ async def test_a_trainer_traces_inference_only_when_it_is_asked_for(whole):
     async with pa.Trainer(given, squared_error, optax.sgd(0.0), **options) as trainer:
         at_start = list(modes)
         await trainer.step(X, X)
-        assert modes == at_start == [True] * (3 if whole else 1)  # the caller, and each stage
+        assert modes == at_start == [True]
         assert_close(await trainer(X), dense(weights[1], dense(weights[0], X)))
-        assert modes[len(at_start) :] == [False] * (2 if whole else 1)
+        assert modes[len(at_start) :] == [False]

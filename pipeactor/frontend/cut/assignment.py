@@ -14,7 +14,7 @@ from pipeactor.ir.graph import Op
 
 
 class ChunkAssignment:
-    """A trace, divided among the chunks of a cut. Every process computes the same one.
+    """A trace, divided among the chunks of a cut.
 
     `deliveries` has the chunks that the caller sends each array of the input to, by its number.
     For the example it is None: the input and all other values then go straight to their readers,

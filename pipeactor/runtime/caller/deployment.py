@@ -65,6 +65,8 @@ class Deployment:
         """Take a cut, for ranks that have loaded nothing yet."""
         self.model, self.partition = model, partition
         self.layers, self.route = model.layers, model.route
+        if model.graphs is not None and model.graphs.tracer is not None:
+            self.driver.make_graph = model.graphs.tracer.answer
         self._summaries: dict[int, LayerSummary] = {}
         self._inits = InitComparison()
         self.ranks_with = functools.cache(self._ranks_with)
@@ -84,7 +86,7 @@ class Deployment:
         fleet, config = self.driver.fleet, self.train_config
         layers = {index: self.layers[index] for index in self.partition.layers_on(stage)}
         try:
-            code = self.partition, layers, self.model.layouts, config
+            code = self.partition, layers, self.model.layouts, config, self.model.graphs
             return startup.ship(fleet, code, "the layers")
         except TypeError:
             for index, layer in layers.items():

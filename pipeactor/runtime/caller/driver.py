@@ -7,9 +7,11 @@ import contextlib
 import itertools
 import logging
 import secrets
+import threading
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
+from pipeactor.core.failure import PickledError
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineError
 from pipeactor.launch.base import Fleet
@@ -21,7 +23,7 @@ from pipeactor.protocol.events import Finish, Mode, Outgoing
 from pipeactor.runtime.caller.coalescing import Bursts
 from pipeactor.runtime.caller.supervision import Supervision
 from pipeactor.transport.channel import Channel, Peer
-from pipeactor.transport.codec.payload import Payload, unpack_tree
+from pipeactor.transport.codec.payload import Payload, pack_tree, unpack_tree
 from pipeactor.transport.codec.wire import Message
 from pipeactor.transport.sockets import descriptors
 
@@ -40,10 +42,12 @@ class Driver:
     Attributes:
         recover: Set it to carry out a `Recover` or `Reshape` command.
         on_stuck: Set it to hear of rank programs that can only wait.
+        make_graph: Set it to answer `NeedGraph`.
     """
 
     recover: Callable[[e.Recover | e.Reshape], Coroutine[Any, Any, None]]
     on_stuck: Callable[[int, m.Stuck], None]
+    make_graph: Callable[[bytes], bytes]
 
     def __init__(self, topology: Topology, fleet: Fleet, heartbeat_timeout: float) -> None:
         self.topology, self.fleet, self.ranks = topology, fleet, range(topology.size)
@@ -106,11 +110,29 @@ class Driver:
             self._supervision.on_output(message.source, message.record)
         elif type(message.record) is m.Stuck:
             self.on_stuck(message.source, message.record)
+        elif type(message.record) is m.NeedGraph:
+            # On the loop, a long trace would hold up other calls, and every deadline.
+            threading.Thread(
+                target=self._send_graph, args=(message,), name="pipeactor-trace", daemon=True
+            ).start()
         elif not self._retiring:
             for each in (messages := self._bursts.received(message)):
                 self.handle(each)
             if len(messages) > 1:
                 self._bursts.expect(len(messages))
+
+    def _send_graph(self, message: Message) -> None:
+        def send(answer: Payload) -> None:
+            if self.error is None:
+                self.channel.send(message.source, m.SendGraph(message.record.id), answer)
+
+        assert message.payload is not None
+        try:
+            answer = pack_tree(self.make_graph(unpack_tree(message.payload)))
+        except BaseException as error:
+            answer = pack_tree(tuple(PickledError.of(error)))
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(send, answer)
 
     def _on_lost(self, rank: int, reason: str) -> None:
         self.handle(e.RankLost(rank, reason))

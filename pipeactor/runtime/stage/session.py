@@ -9,6 +9,7 @@ from pipeactor.core.topology import CALLER
 from pipeactor.protocol.events import Outgoing
 from pipeactor.protocol.messages import Done
 from pipeactor.runtime.stage.barrier import ShardBarrier
+from pipeactor.runtime.stage.graph_requests import GraphRequests
 from pipeactor.runtime.stage.recorder import Recorder
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.collectives import agreement
@@ -30,8 +31,10 @@ class Session:
         stage_ranks: By stage, the rank with the same replica and shard as this one.
     """
 
-    def __init__(self, comm: Communicator, barrier: ShardBarrier, recorder: Recorder) -> None:
-        self.comm, self.barrier, self.recorder = comm, barrier, recorder
+    def __init__(
+        self, comm: Communicator, barrier: ShardBarrier, recorder: Recorder, graphs: GraphRequests
+    ) -> None:
+        self.comm, self.barrier, self.recorder, self.graphs = comm, barrier, recorder, graphs
         self.rank, self.topology = comm.rank, comm.topology
         self.stage, self.replica, self.shard = comm.topology.coords(comm.rank)
         self.stage_ranks = self.topology.peers(self.rank, "stages")

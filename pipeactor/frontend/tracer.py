@@ -1,0 +1,115 @@
+"""Traces and cuts a `Model` in the caller, once for each kind of input, and serves the stages.
+
+A stage asks for its chunk's graph when it first compiles for an input. Only it knows all that the
+trace depends on: a call's key and the state may have changed their types on the way there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from pipeactor.core import pickling, settings
+from pipeactor.frontend import chunk_state, closure, numpy_work
+from pipeactor.frontend.chunk_graph import ChunkGraph, chunk_graph
+from pipeactor.frontend.cut.assignment import ChunkAssignment
+from pipeactor.frontend.cut.cut import Cut
+from pipeactor.frontend.routing import Header
+from pipeactor.frontend.tracing import ModelTrace
+from pipeactor.ir import serialization
+
+_TRACES_KEPT = 16
+
+
+class CallType(NamedTuple):
+    """All that a trace depends on, apart from JAX's settings.
+
+    Attributes:
+        header: The input's encoded `Header`, or None if it is like the example.
+        key: The shape and dtype of the key, if the model takes one.
+        state: The "types" of the chunks' state, if there is one.
+    """
+
+    header: str | None
+    train: bool
+    key: jax.ShapeDtypeStruct | None
+    state: str | None
+
+
+class ModelTracer:
+    """The caller's traces of a model, under its `cut`. Any thread may ask for them.
+
+    Args:
+        example: The trace that the cut was made from, under the present settings.
+        mesh: Gives the context in which the model may name the stages' mesh.
+    """
+
+    def __init__(
+        self,
+        cut: Cut,
+        example: ModelTrace,
+        mesh: Callable[[], contextlib.AbstractContextManager[Any]],
+    ) -> None:
+        self._cut, self._example, self._mesh = cut, example, mesh
+        self._settings, self._lock = settings.current(), threading.Lock()
+        self._assignment = functools.lru_cache(_TRACES_KEPT)(self._assign)
+        function, state = cut.function, cut.state
+        self._function = dataclasses.replace(function, closure=closure.snapshot(function.closure))
+        key = jax.eval_shape(jax.random.key, 0) if function.wants_key else None
+        self._example_type = CallType(
+            None,
+            function.wants_train and cut.hints.train,
+            None if key is None else jax.ShapeDtypeStruct(key.shape, key.dtype),
+            chunk_state.write_types(x.abstract for x in state.leaves.values()) if state else None,
+        )
+
+    def answer(self, request: bytes, shared: list[Any] | None = None) -> bytes:
+        """The serialized `ChunkGraph` that `ChunkGraphs` has asked for."""
+        index, call, theirs = pickling.loads(request)
+        changed = frozenset((k, v) for k, v in theirs.items() if self._settings.get(k, v) != v)
+        with self._lock, settings.applied_to_thread(theirs), self._mesh():
+            graph = chunk_graph(self._cut, self._assignment(call, changed), index)
+            return serialization.dumps(graph, shared)
+
+    def _assign(self, call: CallType, changed_settings: frozenset[Any]) -> ChunkAssignment:
+        cut, trace = self._cut, self._example
+        header = Header.of(cut, cut.example) if call.header is None else Header.decode(call.header)
+        if call != self._example_type or changed_settings:
+            types = cut.state and call.state and chunk_state.read_types(cut.state, call.state)
+            trace = ModelTrace(self._function, header.x, call.train, call.key, types or None)
+            numpy_work.require_no_rounding(trace)
+        return ChunkAssignment(cut, trace, header.deliveries)
+
+
+class ChunkGraphs:
+    """A stage's source of graphs. Pickled, it leaves the `tracer` and the model's function behind.
+
+    Attributes:
+        ask_caller: A stage in a process of its own sets it, to reach `ModelTracer.answer`.
+    """
+
+    ask_caller: Callable[[bytes], bytes]
+
+    def __init__(self, tracer: ModelTracer | None) -> None:
+        self.tracer = tracer
+        self._fetched = functools.lru_cache(_TRACES_KEPT)(self._fetch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChunkGraphs, (None,)
+
+    def get(self, index: int, call: CallType) -> ChunkGraph:
+        # Stages that are threads share this object, but each has its own devices.
+        return self._fetched(index, call, threading.get_ident())
+
+    def _fetch(self, index: int, call: CallType, _: int) -> ChunkGraph:
+        request = pickling.dumps((index, call, settings.current()))
+        if self.tracer is None:
+            return serialization.loads(self.ask_caller(request))
+        shared: list[Any] = []
+        return serialization.loads(self.tracer.answer(request, shared), shared)

@@ -1,0 +1,95 @@
+"""The caller traces a `Model` once for each shape, and the stages get only graphs."""
+
+import asyncio
+import os
+import threading
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import pipeactor as pa
+from pipeactor.core import pickling
+from pipeactor.frontend.cut_model import CutModel
+from tests.frontend.composition import Composed, assert_close
+from tests.oracle import batch, dense, dense_params, squared_error
+
+PARAMS = dense_params(3)
+X, TARGETS = batch(8)
+
+
+def chain(params, x):
+    for p in params:
+        x = dense(p, x)
+    return x
+
+
+@pytest.mark.quick
+async def test_one_trace_for_each_shape_of_a_function_that_cannot_be_pickled():
+    traces, lock = [], threading.Lock()
+
+    def fn(params, x):
+        with lock:
+            traces.append((os.getpid(), len(x)))
+        if len(x) == 5:
+            raise KeyError("five rows")
+        return chain(params, x)
+
+    options = {"stages": 2, "example": X, "microbatches": 4}
+    async with pa.Trainer(pa.Model(fn, PARAMS), squared_error, optax.sgd(0), **options) as trainer:
+        for rows in (8, 6, 8, 6):
+            loss = (await trainer.step(X[:rows], TARGETS[:rows])).loss
+            assert_close(loss, squared_error(chain(PARAMS, X[:rows]), TARGETS[:rows]))
+            assert_close(await trainer(X[:rows]), chain(PARAMS, X[:rows]))
+        assert traces == [(os.getpid(), 8), (os.getpid(), 6)]
+
+        with pytest.raises(pa.StageError, match=r'(?s)five rows.*raise KeyError\("five') as raised:
+            await trainer(X[:5])
+        assert isinstance(raised.value.__cause__, KeyError)
+        assert_close(await trainer(X), chain(PARAMS, X))
+
+
+def test_a_later_trace_sees_the_function_as_it_was_at_the_start():
+    scale, offset = 2.0, np.ones(4, np.float32)
+
+    def fn(params, x):
+        return chain(params, x * scale + offset)
+
+    composed, expected = Composed(pa.Model(fn, PARAMS), X, 2), fn(PARAMS, X[:3])
+    scale, offset[:] = 3.0, 5
+    assert_close(composed(PARAMS, X[:3]), expected)
+
+
+def test_settings_that_change_between_the_cut_and_the_start_reach_the_trace():
+    composed = Composed(pa.Model(chain, PARAMS), X, 2)
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" in str(jax.make_jaxpr(composed)(PARAMS, X))
+
+
+def test_a_stage_is_sent_neither_the_function_nor_what_it_only_refers_to():
+    class Net:
+        unused = os.urandom(1 << 20)
+
+        def apply(self, params, x):
+            return chain(params, x)
+
+    prepared = CutModel(pa.Model(Net().apply, PARAMS), X, 3)
+    assert len(pickling.dumps((prepared.layers, prepared.graphs))) < 1 << 14
+
+
+async def test_a_trace_that_does_not_end_leaves_the_callers_loop_free():
+    release = threading.Event()
+
+    def fn(params, x):
+        if len(x) == 3:
+            release.wait()
+        return chain(params, x)
+
+    async with pa.Pipeline(pa.Model(fn, PARAMS), stages=2, example=X) as pipe:
+        try:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(pipe(X[:3]), 0.2)
+        finally:
+            release.set()
+        assert_close(await pipe(X[:3]), chain(PARAMS, X[:3]))
