@@ -167,8 +167,10 @@ class SignatureCache(Generic[T]):
         self._misses = 0
 
     def get(self, key: Hashable, trace: Callable[[], T]) -> T:
-        with contextlib.suppress(KeyError):
+        try:
             return self._entries[key]
+        except KeyError:
+            pass
         with self._context.compiling(), self._context.placement.tracing():
             entry = self._entries[key] = trace()
         self._misses += 1

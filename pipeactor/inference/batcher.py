@@ -229,13 +229,14 @@ class Batcher:
         for (session, (to, record, payload)), following in zip(
             messages, [*messages[1:], None], strict=False
         ):
-            if type(record) is m.Infer:
-                record = record._replace(in_flight=round(self.load.calls))
             alike = following and (following[1].to, type(following[1].record)) == (to, type(record))
             # A pull is worth starting at once.
-            if alike and payload is not None and not payload.bulk and hasattr(record, "more"):
+            more = bool(alike and payload and not payload.bulk and hasattr(record, "more"))
+            if type(record) is m.Infer:
+                record = record._replace(in_flight=round(self.load.calls), more=more)
+            elif more:
                 record = record._replace(more=True)
-            session.comm.tell(to, record, payload)
+            session.comm.tell(to, record, payload, more=more)
 
     def close(self) -> None:
         self.programs.close()

@@ -50,8 +50,14 @@ class Channel(Protocol):
         generation: int | None = None,
         *,
         unordered: bool = False,
+        more: bool = False,
     ) -> None:
-        """Send from any thread, without waiting. Work of a past `generation` sends nothing."""
+        """Send from any thread, without waiting. Work of a past `generation` sends nothing.
+
+        Args:
+            unordered: It may overtake earlier messages, as a small one does by the direct inbox.
+            more: Another to the same peer follows at once, and this one may wait for it.
+        """
 
     def waiter(self, source: int) -> Waiter:
         """For the compute thread, which is about to wait for a message from `source`."""

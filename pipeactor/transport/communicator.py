@@ -45,8 +45,8 @@ class Communicator:
         self.mailbox.abandon()
         self.segments.clear()
 
-    def tell(self, to: int, record: Any, payload: Payload | None = None) -> None:
-        self.channel.send(to, record, payload, self.generation)
+    def tell(self, to: int, record: Any, payload: Payload | None = None, *, more: bool = False) -> None:
+        self.channel.send(to, record, payload, self.generation, more=more)
 
     def pack(self, flat: trees.Flat, *, borrow: bool = False, whole: bool = False) -> Payload:
         """Unless `whole`, it takes this rank's parts of what lies on the stage's mesh.

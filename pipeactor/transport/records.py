@@ -11,6 +11,12 @@ class Data(NamedTuple):
     serial: int = 0
 
 
+class Bundle(NamedTuple):
+    """Several small messages that travel as one."""
+
+    headers: list[bytes]
+
+
 class Invite(NamedTuple):
     """The address of the sender's direct inbox."""
 
@@ -67,4 +73,4 @@ class Probe(NamedTuple):
     serial: int
 
 
-RECORDS = (Data, Invite, Ack, Stalled, Canary, Broken, Resend, Resent, Credit, Probe)
+RECORDS = (Bundle, Data, Invite, Ack, Stalled, Canary, Broken, Resend, Resent, Credit, Probe)

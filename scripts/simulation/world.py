@@ -168,6 +168,7 @@ class Process:
         generation: int | None = None,
         *,
         unordered: bool = False,
+        more: bool = False,
     ) -> None:
         self.point(f"before sending {type(record).__name__}")
         if to in self._peers and generation in (None, self.generation) and self.alive:

@@ -103,7 +103,9 @@ class Driver:
 
     def _send(self, outgoing: Outgoing) -> None:
         # A rank waits for a decision by its id, so no order matters.
-        self.channel.send(*outgoing, unordered=type(outgoing.record) is m.Decision)
+        kind = type(record := outgoing.record)
+        more = kind is m.Infer and record.more
+        self.channel.send(*outgoing, unordered=kind is m.Decision, more=more)
 
     def _on_message(self, message: Message) -> None:
         if type(message.record) is m.Output:

@@ -22,7 +22,7 @@ from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Codec, MalformedError, Message
 from pipeactor.transport.mailbox import AbandonedError
 from pipeactor.transport.pulls import bulk
-from pipeactor.transport.records import Ack, Invite
+from pipeactor.transport.records import Ack, Bundle, Invite
 from pipeactor.transport.sockets.auth import SocketAuth
 from pipeactor.transport.sockets.datagrams import DatagramInbox, DatagramLink
 from pipeactor.transport.sockets.direct_inbox import DirectInbox
@@ -31,6 +31,7 @@ from pipeactor.transport.sockets.link import Link
 logger = logging.getLogger("pipeactor")
 
 _MESSAGES_PER_TURN = 256
+_BUNDLED_BYTES = 16 << 10
 _EVENTS = int(zmq.EVENTS)
 
 
@@ -63,6 +64,7 @@ class SocketChannel:
         self._peers: dict[int, Peer] = {}
         self._links: dict[int, Link] = {}
         self._direct_links: dict[int, Link | DatagramLink] = {}
+        self._bundles: dict[int, list[bytes]] = {}
         self._invited = {rank} if self.on_one_host else {rank, CALLER}
         self._parting: list[Link] = []
         self._closed = False
@@ -103,6 +105,7 @@ class SocketChannel:
         with self._lock:
             self._peers.pop(peer, None)
             self._invited.discard(peer)
+            self._bundles.pop(peer, None)
             if link := self._links.pop(peer, None):
                 link.close(linger)
             if direct_link := self._direct_links.pop(peer, None):
@@ -141,8 +144,8 @@ class SocketChannel:
         generation: int | None = None,
         *,
         unordered: bool = False,
+        more: bool = False,
     ) -> None:
-        """An `unordered` message that is only a header goes to the peer's direct inbox."""
         with self._lock:
             if to not in self._peers or (generation is not None and generation != self.generation):
                 return
@@ -155,10 +158,26 @@ class SocketChannel:
             direct_link = self._direct_links.get(to) if tiny else None
             if direct_link is not None and direct_link.try_send(frames[0]):
                 return
-            self.watch(to).send(frames)
+            if more or to in self._bundles:
+                self._bundle(to, frames, more)
+            else:
+                self.watch(to).send(frames)
         if unordered and self.spin_seconds:
             # The peer waits for it, and ZeroMQ's thread would wait for the next program's core.
             os.sched_yield()
+
+    def _bundle(self, to: int, frames: list[Any], more: bool) -> None:
+        """Small messages leave as one, since waking the peer costs more than their bytes."""
+        headers = self._bundles.setdefault(to, [])
+        if fits := len(frames) == 1 and len(frames[0]) <= _BUNDLED_BYTES:
+            headers += frames
+        if fits and more and len(headers) < _MESSAGES_PER_TURN:
+            return
+        link, bundle = self.watch(to), Bundle(self._bundles.pop(to))
+        if headers:
+            link.send(self.codec.encode(Message(self.rank, self.generation, bundle)))
+        if not fits:
+            link.send(frames)
 
     def watch(self, peer: int) -> Link:
         with self._lock:
@@ -222,7 +241,10 @@ class SocketChannel:
         current, receiver = generation == self.generation, self.bulk.receivers.get(source)
         if payload is not None and source != CALLER:
             self.inline_bytes += payload.inline_bytes
-        if type(record) in bulk.RECORDS:
+        if type(record) is Bundle:
+            for each in record.headers:
+                self._receive(each, [])
+        elif type(record) in bulk.RECORDS:
             with self._lock:
                 self.bulk.handle(source, record, payload)
         elif type(record) is Invite:
