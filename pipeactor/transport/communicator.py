@@ -45,7 +45,9 @@ class Communicator:
         self.mailbox.abandon()
         self.segments.clear()
 
-    def tell(self, to: int, record: Any, payload: Payload | None = None, *, more: bool = False) -> None:
+    def tell(
+        self, to: int, record: Any, payload: Payload | None = None, *, more: bool = False
+    ) -> None:
         self.channel.send(to, record, payload, self.generation, more=more)
 
     def pack(self, flat: trees.Flat, *, borrow: bool = False, whole: bool = False) -> Payload:

@@ -63,6 +63,20 @@ async def test_donating_an_offered_array_does_not_change_what_is_pulled(ends):
     np.testing.assert_array_equal(b.trees()[0], np.arange(1 << 20) + 1)
 
 
+@pytest.mark.quick
+async def test_messages_that_announce_more_leave_together_and_in_order(ends):
+    a, b = ends
+    sizes = [1, 2, 10_000, 3, 1 << 20, 4, *[5] * 300, 6]
+    link, sent = a.channel.watch(1), []
+    link.send = lambda frames, send=link.send: (sent.append(frames), send(frames))
+    for index, size in enumerate(sizes):
+        packed = payload.pack_tree(np.full(size, index, np.int32), a.channel.bulk.device)
+        a.channel.send(1, Data(0, index), packed, more=index < len(sizes) - 1)
+    assert len(sent) == 4
+    await eventually(lambda: len(b.messages) == len(sizes))
+    assert [(len(tree), tree[0]) for tree in b.trees()] == [(n, i) for i, n in enumerate(sizes)]
+
+
 async def test_nothing_is_dropped_far_past_the_high_water_mark(ends):
     a, b = ends
     for index in range(5000):

@@ -13,6 +13,7 @@ from pipeactor.core import trees
 from pipeactor.core.signature import Abstract
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import WHOLE_BATCH, Share
+from pipeactor.frontend.partitioned_model import Route
 from pipeactor.protocol.messages import Split
 from pipeactor.train.caller import batch_axes, unsplit_leaves
 
@@ -47,18 +48,24 @@ class Batch(NamedTuple):
 
 
 class Routed(NamedTuple):
-    """Microbatches for the ranks: each one's `inputs` by chunk.
+    """Microbatches for the ranks. `inputs` has those of each chunk that the caller feeds.
 
     After a survey, `wholes` has the arrays that go whole, by chunk or `CALLER` for the targets, and
     `layout` keeps the survey alive.
     """
 
-    inputs: Sequence[Mapping[int, Any]]
+    inputs: Mapping[int, Sequence[Any]]
     targets: Sequence[Any]
     shares: Sequence[Share]
     wholes: Mapping[int, list[Any]] = {}
     split: Split | None = None
     layout: object = None
+
+
+def route_each(route: Route, inputs: Sequence[Any], train: bool) -> dict[int, list[Any]]:
+    """`Routed.inputs`, from each microbatch's x."""
+    routed = [route(x, train) for x in inputs]
+    return {chunk: [each[chunk] for each in routed] for chunk in routed[0]}
 
 
 class Splitting(NamedTuple):

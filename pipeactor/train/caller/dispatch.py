@@ -13,6 +13,7 @@ from pipeactor.frontend.objective import WHOLE_BATCH, Share
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.train.caller import batches
+from pipeactor.train.caller.row_slices import RowSlices
 from pipeactor.transport.codec.payload import Payload, pack_tree
 
 
@@ -31,15 +32,15 @@ class RankBatch(NamedTuple):
 
 
 def routed(deployment: Deployment, batch: batches.Batch, train: bool) -> batches.Routed:
-    return batches.Routed([deployment.route(x, train) for x in batch.inputs], *batch[1:3])
+    return batches.Routed(batches.route_each(deployment.route, batch.inputs, train), *batch[1:3])
 
 
-def by_stage(deployment: Deployment, batch: batches.Routed) -> list[list[list[Any]]]:
+def by_stage(deployment: Deployment, batch: batches.Routed) -> list[list[Sequence[Any]]]:
     """For each stage: the microbatches on each edge from the caller, and then any targets."""
     partition = deployment.partition
     return [
-        [[trees[edge.target] for trees in batch.inputs] for edge in partition.inputs_on(stage)]
-        + [list(batch.targets)] * (stage == partition.chunk_stages[-1])
+        [batch.inputs[edge.target] for edge in partition.inputs_on(stage)]
+        + [batch.targets] * (stage == partition.chunk_stages[-1])
         for stage in range(deployment.driver.topology.stages)
     ]
 
@@ -52,7 +53,8 @@ def deal(deployment: Deployment, batch: batches.Routed, train: bool) -> list[Ran
     """A batch, dealt out to the replicas and packed for each rank."""
     topology, stages, made = deployment.driver.topology, deployment.partition.chunk_stages, {}
     for replica, span in enumerate(batches.even_spans(len(batch.shares), topology.replicas)):
-        own = batches.Routed(batch.inputs[span], batch.targets[span], batch.shares[span])
+        inputs = {chunk: each[span] for chunk, each in batch.inputs.items()}
+        own = batches.Routed(inputs, batch.targets[span], batch.shares[span])
         shares = list(own.shares)
         alike = train and deployment.may_stack and len(shares) > 1 and len(set(shares)) == 1
         for stage, data in enumerate(by_stage(deployment, own)):
@@ -62,6 +64,8 @@ def deal(deployment: Deployment, batch: batches.Routed, train: bool) -> list[Ran
                 count, data = len(shares), [each[0] for each in joined if each]
                 kind = batch.split.survey if batch.split else shares[0] is None
                 layouts = (bool(batch.split), kind, *(each[1] for each in joined if each))
+            else:
+                data = list(map(list, data))
             # The targets go under `CALLER`, which as an index is the last chunk.
             wholes = {at: each for at, each in batch.wholes.items() if stages[at] == stage and each}
             payload = pack_tree([count, data, wholes] if wholes else [count, data])
@@ -90,6 +94,9 @@ def _stack(microbatches: Sequence[Any]) -> tuple[Any, Hashable] | None:
 
     None unless the microbatches have the same shapes, and the same scalars and other leaves.
     """
+    if isinstance(microbatches, RowSlices):
+        arrays = microbatches.stacked()
+        return None if arrays is None else (arrays, tuple(array.shape[1:] for array in arrays))
     first, *others = flats = [trees.flatten(each) for each in microbatches]
     if any(each.skeleton != first.skeleton for each in others):
         return None

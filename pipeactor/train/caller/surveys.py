@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.train.caller import batches
 from pipeactor.train.caller.batches import Batch, Routed
+from pipeactor.train.caller.row_slices import RowSlices
 from pipeactor.train.stage.surveys import Report
 from pipeactor.train.whole_batch.search import Choice, search
 from pipeactor.train.whole_batch.survey import Findings, Note, Terms
@@ -97,17 +98,18 @@ class RowLayout:
             RowSpan(start, stop - start, self.rows) for start, stop in itertools.pairwise(bounds)
         ]
 
-        def views(place: int, span: RowSpan) -> list[Any]:
+        def slices(place: int) -> RowSlices:
             arrays, wanted = inputs.arrays[place], self.needs[place].each
-            return [span.rows_of(arrays[i], axis) for i, axis in wanted if isinstance(axis, Axis)]
+            return RowSlices([(arrays[i], at) for i, at in wanted if isinstance(at, Axis)], spans)
 
+        fed: Mapping[int, Sequence[Any]]
         if inputs.own is None:
-            fed = [{c: views(c, span) for c in self.needs if c != CALLER} for span in spans]
+            fed = {chunk: slices(chunk) for chunk in self.needs if chunk != CALLER}
         else:
-            fed = [inputs._route(x, inputs.train) for x in inputs.own.inputs]
+            fed = batches.route_each(inputs._route, inputs.own.inputs, inputs.train)
         return Routed(
             fed,
-            [views(CALLER, span) for span in spans],
+            slices(CALLER),
             [span.size / self.rows for span in spans],
             {
                 place: [inputs.arrays[place][i] for i in own.early]

@@ -12,7 +12,7 @@ from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import Objective
 from pipeactor.ir.rows.phases import Needs, Phases
-from pipeactor.plan.instructions import Run
+from pipeactor.plan.instructions import Plan, Run
 from pipeactor.plan.schedules.actions import Kind
 from pipeactor.plan.steps import ALL_ROWS, plan_once
 from pipeactor.protocol import messages as m
@@ -37,6 +37,8 @@ class Surveyed(NamedTuple):
     surveys: dict[int, Survey]
     phases: dict[int, Phases]
     states: dict[int, Signature]
+    plans: dict[tuple[str, bool], Plan | None]
+    """Those of the early and late phases, by name and by whether they have a backward pass."""
 
 
 class Report(NamedTuple):
@@ -67,7 +69,7 @@ class StageSurveys:
     def run(self, session: Session, request: m.SurveyBatch, payload: Payload) -> Outgoing:
         """Answers with this rank's failure, if any, and its pickled `Report`."""
         model, terms = self._model, Terms(*request.terms)
-        found, states = Surveyed(terms, {}, {}, self.state_types()), model.weights.states
+        found, states = Surveyed(terms, {}, {}, self.state_types(), {}), model.weights.states
         needs: dict[int, Needs] = {}
         findings: list[Findings] = []
         guessed: list[Flat | None] = [None]

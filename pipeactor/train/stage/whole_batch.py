@@ -70,7 +70,7 @@ class WholeBatch:
         self._two_phases = self._split.two_phases and call.train
         self._old_states = dict(call.states)
         self._collectors = {chunk: Collector(phases) for chunk, phases in self._phases.items()}
-        self._early: dict[int, dict[int, Any]] = {}
+        self._early: dict[int, dict[int, Any]] = {chunk: {} for chunk in self._phases}
         self._collected: dict[int, list[Any]] = {}
         self._tails: dict[int, Microbatch | None] = {}
         self._seeds: dict[int, Gradients] = {}
@@ -113,15 +113,24 @@ class WholeBatch:
         return [RowSpan(start, stop - start, bounds[-1]) for start, stop in pairs]
 
     def _run_once(self, name: str, number: int, run_pass: Any, *, backward: bool) -> None:
-        """Only the edges that carry something in this phase get a message."""
+        plans = self._surveyed.plans
+        if (name, backward) not in plans:
+            plans[name, backward] = self._plan(name, number, backward)
+        if (plan := plans[name, backward]) is not None:
+            self._executor.run(plan, run_pass, spans=False)
+
+    def _plan(self, name: str, number: int, backward: bool) -> Plan | None:
+        """None if this stage has no part in the phase. Edges that carry nothing get no message."""
         partition, edges = self._model.partition, set[Edge]()
-        for chunk, phases in self._phases.items() if self._after is None else ():
-            phase = getattr(phases, name)
+        own: dict[int, Phase] = {chunk: getattr(each, name) for chunk, each in self._phases.items()}
+        if not any(p.computes or any((*p.reads, *p.writes, p.given, p.local)) for p in own.values()):
+            return None
+        for chunk, phase in own.items() if self._after is None else ():
             pairs = [*zip(partition.into(chunk), phase.reads, strict=False)]
             pairs += zip(partition.out_of(chunk), phase.writes, strict=True)
             edges.update(edge for edge, values in pairs if values and edge.source != CALLER)
         carrying = dataclasses.replace(partition, edges=tuple(sorted(edges)))
-        self._executor.run(plan_once(carrying, backward, number), run_pass, spans=False)
+        return plan_once(carrying, backward, number)
 
     def _compute(
         self, run: Run, name: str, arrays: list[Any], differentiate: bool

@@ -74,8 +74,8 @@ class Collector:
         for arrays, size, stack in unread:
             for each, parts, array in zip(self._collected, self._parts, arrays, strict=True):
                 on_host = array if trees.is_key(array) else np.asarray(array)
+                view = each.view
                 for own in on_host if stack > 1 else [on_host]:
-                    view = each.view
                     shape = view.unmerged(own.shape, size) if isinstance(view, Axis) else own.shape
                     parts.append(own.reshape(shape))
         for each, parts in zip(self._collected, self._parts, strict=True):
