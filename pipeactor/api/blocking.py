@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from pipeactor.api import pipeline, spawning, trainer, user_warnings
-from pipeactor.api.loop_thread import Portal
+from pipeactor.api.loop_thread import LoopThread
 from pipeactor.errors import PipelineClosed
 
 P = ParamSpec("P")
@@ -49,7 +49,7 @@ class Pipeline:
 
     _async: Any
     _starting: threading.Lock
-    _portal: Portal | None = None
+    _loop_thread: LoopThread | None = None
 
     __init__ = _constructor(pipeline.Pipeline)
     __call__ = _method(pipeline.Pipeline.__call__)
@@ -60,12 +60,12 @@ class Pipeline:
 
     def start(self) -> Self:
         """Start the ranks, with this thread's JAX settings. If that fails, no process is left."""
-        portal, is_first = self._open()
+        loop_thread, is_first = self._open()
         try:
-            portal.call(self._async.start)
+            loop_thread.call(self._async.start)
         except BaseException:
             if is_first:
-                portal.close()
+                loop_thread.close()
             raise
         return self
 
@@ -99,19 +99,19 @@ class Pipeline:
         """A `with` block whose timeline is written to `path`: Chrome's JSON, or ".svg"."""
         return self._entered(lambda: self._async.trace(path))
 
-    def _open(self) -> tuple[Portal, bool]:
-        """The portal, and whether this call made it."""
+    def _open(self) -> tuple[LoopThread, bool]:
+        """The thread, and whether this call made it."""
         with self._starting:
-            if self._portal is not None:
-                return self._portal, False
-            self._portal = Portal(self._async.aclose)
-            weakref.finalize(self, self._portal.stop)
-            return self._portal, True
+            if self._loop_thread is not None:
+                return self._loop_thread, False
+            self._loop_thread = LoopThread(self._async.aclose)
+            weakref.finalize(self, self._loop_thread.stop)
+            return self._loop_thread, True
 
-    def _started(self) -> Portal:
-        if self._portal is None:
+    def _started(self) -> LoopThread:
+        if self._loop_thread is None:
             raise PipelineClosed("the pipeline has not started: use `with` or `start()`")
-        return self._portal
+        return self._loop_thread
 
     def _iterate(self, method: Callable[[Any], Any], items: Any) -> Generator[Any, None, None]:
         def generate(owner: Pipeline) -> Generator[Any, None, None]:
@@ -125,10 +125,10 @@ class Pipeline:
 
     @contextlib.contextmanager
     def _entered(self, make: Callable[[], Any]) -> Iterator[Any]:
-        portal, stack = self._started(), contextlib.AsyncExitStack()
+        loop_thread, stack = self._started(), contextlib.AsyncExitStack()
         failure: tuple[Any, Any, Any] = None, None, None
         try:
-            yield portal.call(lambda: stack.enter_async_context(make()))
+            yield loop_thread.call(lambda: stack.enter_async_context(make()))
         except BaseException as error:
             # Raised in a task, an interruption would end the loop.
             passed = error if isinstance(error, Exception) else RuntimeError("interrupted")
@@ -136,7 +136,7 @@ class Pipeline:
             raise
         finally:
             with contextlib.suppress(PipelineClosed):
-                portal.call(lambda: stack.__aexit__(*failure))
+                loop_thread.call(lambda: stack.__aexit__(*failure))
 
 
 class Trainer(Pipeline):
@@ -171,8 +171,8 @@ class Trainer(Pipeline):
 def _function(twin: Callable[P, Awaitable[T]]) -> Callable[P, T]:
     @functools.wraps(twin, assigned=("__name__", "__qualname__"))
     def function(*args: P.args, **kwargs: P.kwargs) -> T:
-        with contextlib.closing(Portal()) as portal:
-            return portal.call(lambda: twin(*args, **kwargs))
+        with contextlib.closing(LoopThread()) as loop_thread:
+            return loop_thread.call(lambda: twin(*args, **kwargs))
 
     return function
 

@@ -18,9 +18,9 @@ from pipeactor.core.topology import CALLER
 from pipeactor.frontend.objective import Objective
 from pipeactor.frontend.partitioned_model import Route
 from pipeactor.train.caller import batches
-from pipeactor.train.caller.batches import Splitting, Whole
-from pipeactor.train.caller.surveys import Inputs
-from pipeactor.train.whole_batch.survey import Findings, Surveyor
+from pipeactor.train.caller.analysis import Inputs
+from pipeactor.train.caller.batches import Splitting, StepArguments
+from pipeactor.train.whole_batch.chunk_analysis import ChunkAnalyzer, Findings
 
 
 class Verdict(NamedTuple):
@@ -31,7 +31,11 @@ class Verdict(NamedTuple):
 
 
 def verdict(
-    layers: Sequence[Layer], route: Route, objective: Objective, splitting: Splitting, batch: Whole
+    layers: Sequence[Layer],
+    route: Route,
+    objective: Objective,
+    splitting: Splitting,
+    batch: StepArguments,
 ) -> Verdict:
     if batch.given is not None:
         return Verdict("one pass", "the layers and the loss see each given microbatch by itself")
@@ -46,7 +50,11 @@ def verdict(
 
 
 def _findings(
-    layers: Sequence[Layer], route: Route, objective: Objective, splitting: Splitting, batch: Whole
+    layers: Sequence[Layer],
+    route: Route,
+    objective: Objective,
+    splitting: Splitting,
+    batch: StepArguments,
 ) -> Findings | None:
     context, keys = CompileContext(Placement(jax.devices()[:1])), Keys(0)
     weights = Weights(dict(enumerate(layers)), keys, context.placement, shapes_only=True)
@@ -57,16 +65,16 @@ def _findings(
         for segment in segments.segments(loaded[:start], weights, context):
             x = segment(x, call)
         batch = batch.with_input(batches.zeros(x))
-    surveyor = Surveyor(segments.LayerGroup(loaded[start:], weights, context), objective)
+    analyzer = ChunkAnalyzer(segments.LayerGroup(loaded[start:], weights, context), objective)
     own = batch.cut(splitting.count(1)) if splitting.per_microbatch else None
     inputs = Inputs(route, batch, True, own)
     choices: Any = inputs.choices()
     try:
         choice = next(choices)
         while True:
-            notes, terms = inputs.notes(choice), inputs.terms(choice)
-            survey = surveyor.survey([notes[0]], notes[CALLER], weights.states, terms, 0)
-            choice = choices.send(survey.findings([]))
+            notes, assumptions = inputs.notes(choice), inputs.assumptions(choice)
+            analysis = analyzer.analyze([notes[0]], notes[CALLER], weights.states, assumptions, 0)
+            choice = choices.send(analysis.findings([]))
     except StopIteration as best:
         return best.value and best.value[1]
 

@@ -21,10 +21,10 @@ Jobs = queue.SimpleQueue[Callable[[], None]]
 """What the loop asks a waiting thread to do."""
 
 _END = object()
-_open: set[Portal] = set()
+_open: set[LoopThread] = set()
 
 
-class Portal:
+class LoopThread:
     """An event loop in its own thread, which runs coroutines for the blocking API.
 
     The loop runs under the JAX settings of the thread that makes it, and ends with `cleanup`.
@@ -161,8 +161,8 @@ class Relay:
     There it may be slow, use what is local to that thread, and make blocking calls of its own.
     """
 
-    def __init__(self, items: Iterable[Any], jobs: Jobs, portal: Portal) -> None:
-        self._items, self._jobs, self._portal = iter(items), jobs, portal
+    def __init__(self, items: Iterable[Any], jobs: Jobs, loop_thread: LoopThread) -> None:
+        self._items, self._jobs, self._loop_thread = iter(items), jobs, loop_thread
 
     def __aiter__(self) -> Relay:
         return self
@@ -176,7 +176,7 @@ class Relay:
                 answer = next(self._items, _END), None
             except Exception as error:
                 answer = None, error
-            self._portal.post(lambda: answers.put_nowait(answer))
+            self._loop_thread.post(lambda: answers.put_nowait(answer))
 
         self._jobs.put(read)
         item, error = await answers.get()
@@ -189,9 +189,9 @@ class Relay:
 
 @atexit.register
 def _close_all() -> None:
-    portals = list(_open)
-    for portal in portals:
-        portal.stop()
-    for portal in portals:
+    loop_threads = list(_open)
+    for loop_thread in loop_threads:
+        loop_thread.stop()
+    for loop_thread in loop_threads:
         with contextlib.suppress(RuntimeError):  # no thread can start now; the stages end with us
-            portal.close()
+            loop_thread.close()

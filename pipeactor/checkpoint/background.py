@@ -46,9 +46,9 @@ class BackgroundSave:
         driver = self._driver
         try:
             try:
-                shares = await driver.ask(lambda id, _: m.AwaitSave(id))
-                failure = next((s for s in shares.values() if not isinstance(s, str)), None)
-                payload = pack_tree(None if failure else list(shares.values()))
+                sections = await driver.ask(lambda id, _: m.AwaitSave(id))
+                failure = next((s for s in sections.values() if not isinstance(s, str)), None)
+                payload = pack_tree(None if failure else list(sections.values()))
                 await driver.ask(lambda id, _: m.Publish(id), [0], lambda _: payload)
                 self._settle(failure and Failure(*failure).error())
             except StageLost as loss:

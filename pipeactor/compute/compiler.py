@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from pipeactor.core import settings
-from pipeactor.core.lru import Recent
+from pipeactor.core.lru import LruCache
 
 Compilation = Future[jax.stages.Compiled]
 
@@ -36,7 +36,7 @@ class Compiler:
         self._threads = min(threads, _MOST_THREADS)
         self._pool: ThreadPoolExecutor | None = None
         self._begun: list[Compilation] = []
-        self._recent: Recent[Hashable, Compilation] = Recent(_PROGRAMS_KEPT)
+        self._recent: LruCache[Hashable, Compilation] = LruCache(_PROGRAMS_KEPT)
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:

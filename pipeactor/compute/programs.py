@@ -13,7 +13,7 @@ import numpy as np
 from pipeactor.compute import debug_nans
 from pipeactor.compute.compiler import Compilation, has_failed
 from pipeactor.compute.placement import Placement
-from pipeactor.core.lru import Recent
+from pipeactor.core.lru import LruCache
 from pipeactor.core.signature import Abstract, abstract
 from pipeactor.core.trees import Flat
 
@@ -163,7 +163,7 @@ class SignatureCache(Generic[T]):
 
     def __init__(self, context: CompileContext, where: str | None = None) -> None:
         self._context, self._where = context, where
-        self._entries: Recent[Hashable, T] = Recent(_SIGNATURES_KEPT)
+        self._entries: LruCache[Hashable, T] = LruCache(_SIGNATURES_KEPT)
         self._misses = 0
 
     def get(self, key: Hashable, trace: Callable[[], T]) -> T:

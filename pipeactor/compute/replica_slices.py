@@ -19,7 +19,7 @@ _SLACK = 1.01  # a replica may exceed its share by this factor, to keep a leaf w
 _ROWS_PER_REPLICA = 32  # with as many, slices of the first axis are even enough
 
 
-class Share(NamedTuple):
+class ReplicaSlice(NamedTuple):
     """A leaf, or the `span` of it, that one replica looks after."""
 
     replica: int
@@ -34,15 +34,15 @@ def slicing_axis(shape: Sequence[int], split_axis: int | None, replicas: int) ->
 
 def divide(
     shapes: Sequence[Sequence[int]], axes: Sequence[int | None], replicas: int
-) -> list[list[Share]]:
-    """Each leaf's shares, so that all replicas get about as many entries and few leaves are cut.
+) -> list[list[ReplicaSlice]]:
+    """Each leaf's slices, so that all replicas get about as many entries and few leaves are cut.
 
     A leaf whose entry in `axes` is None stays whole.
     """
     sizes = list(map(math.prod, shapes))
     rows = [1 if a is None else shape[a] for shape, a in zip(shapes, axes, strict=True)]
     loads, fair = [0] * replicas, sum(sizes) / replicas
-    shares: list[list[Share]] = [[] for _ in shapes]
+    replica_slices: list[list[ReplicaSlice]] = [[] for _ in shapes]
     # What can be cut most finely comes last, to fill the gaps.
     for leaf in sorted(range(len(shapes)), key=lambda i: (-sizes[i] // rows[i], -sizes[i])):
         row, counts = sizes[leaf] // rows[leaf], Counter[int]()
@@ -53,14 +53,16 @@ def divide(
             counts[replica] += count
             loads[replica] += count * row
         axis, bounds = axes[leaf], itertools.accumulate(counts.values(), initial=0)
-        shares[leaf] = [
-            Share(replica, None if axis is None or len(counts) == 1 else AxisRange(axis, *pair))
+        replica_slices[leaf] = [
+            ReplicaSlice(
+                replica, None if axis is None or len(counts) == 1 else AxisRange(axis, *pair)
+            )
             for replica, pair in zip(counts, itertools.pairwise(bounds), strict=True)
         ]
-    return shares
+    return replica_slices
 
 
-class SharePrograms:
+class ReplicaSlicePrograms:
     """Works on the device, and keeps each array's layout on the mesh. Nothing is awaited."""
 
     def __init__(self, context: CompileContext) -> None:
@@ -70,8 +72,8 @@ class SharePrograms:
     def take(self, array: jax.Array, span: AxisRange | None) -> jax.Array:
         return array if span is None else self._run(span, span.take, [array])
 
-    def join(self, shares: Sequence[Share], parts: Sequence[jax.Array]) -> jax.Array:
-        if (span := shares[0].span) is None:
+    def join(self, replica_slices: Sequence[ReplicaSlice], parts: Sequence[jax.Array]) -> jax.Array:
+        if (span := replica_slices[0].span) is None:
             return parts[0]
         return self._run(("join", span.axis), lambda *xs: jnp.concatenate(xs, span.axis), parts)
 

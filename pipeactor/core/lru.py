@@ -10,7 +10,7 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
-class Recent(OrderedDict[K, V]):
+class LruCache(OrderedDict[K, V]):
     """A dict that keeps only the entries that were read or written last."""
 
     def __init__(self, size: int = 512) -> None:

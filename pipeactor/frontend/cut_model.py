@@ -67,13 +67,13 @@ class CutModel(PartitionedModel):
                 trace = self._trace(flat, train)
             except Exception as error:
                 raise diagnostics.untraceable(error, trees.describe(flat)) from error
-            survey = cutting.survey(trace, stages * per_stage, train)
+            options = cutting.cut_options(trace, stages * per_stage, train)
             if whole_loss:
-                survey.candidates.keep_the_end_whole()
+                options.candidates.keep_the_end_whole()
             if or_fewer:
-                stages = max(1, min(stages, survey.most_chunks // per_stage))
+                stages = max(1, min(stages, options.most_chunks // per_stage))
             self.stages, count = stages, stages * per_stage
-            self.cut, self.example = cutting.find_cut(trace, survey, count, per_stage)
+            self.cut, self.example = cutting.find_cut(trace, options, count, per_stage)
         self.graphs = ChunkGraphs(ModelTracer(self.cut, trace, self._mesh))
         self.route = Router(self.cut, self._signatures).route
         self.edges, self.layouts = self.cut.edges, TracedLayouts(self.cut.params, self.cut.state)

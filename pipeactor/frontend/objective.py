@@ -14,7 +14,7 @@ from pipeactor.core.failure import LOSS, blame
 from pipeactor.core.trees import is_numeric
 
 WHOLE_BATCH = "whole"
-Share = float | str | None
+RowFraction = float | str | None
 """A microbatch's part of the batch's rows, if that is known, or `WHOLE_BATCH`."""
 
 
@@ -29,22 +29,22 @@ class Objective(NamedTuple):
         total, weight, metrics = self._call(y, targets)
         return (total, 1.0, metrics) if weight is None else (total / weight, weight, metrics)
 
-    def trace(self, y: Any, targets: Any, share: Any) -> tuple[jax.Array, Any, Any]:
-        """`(total, weight, metrics)` of a microbatch that has this `Share`."""
-        if isinstance(share, str):
+    def trace(self, y: Any, targets: Any, fraction: Any) -> tuple[jax.Array, Any, Any]:
+        """`(total, weight, metrics)` of a microbatch that has this `RowFraction`."""
+        if isinstance(fraction, str):
             loss, weight, metrics = self.of_whole_batch(y, targets)
             counts = weight if type(weight) is float else (weight != 0).astype(loss.dtype)
             return loss, counts, metrics
         total, weight, metrics = self._call(y, targets)
         if weight is not None:
             return total, weight, metrics
-        if share is None:
+        if fraction is None:
             with blame("loss", LOSS, argument=True):
                 raise ValueError(
                     "loss returned a mean, but a microbatch has no arrays that agree on axis 0, so "
                     "its number of rows is unknown; return (total, weight) instead"
                 )
-        return total * share, jnp.asarray(share, total.dtype), metrics
+        return total * fraction, jnp.asarray(fraction, total.dtype), metrics
 
     def _call(self, y: Any, targets: Any) -> tuple[jax.Array, jax.Array | None, Any]:
         with blame("loss", LOSS):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeactor.core import pickling, signature, trees
-from pipeactor.core.lru import Recent
+from pipeactor.core.lru import LruCache
 from pipeactor.core.signature import Signature, Static
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
@@ -58,7 +58,7 @@ class Signatures:
 
     def __init__(self, check: Callable[[Signature, bool], object]) -> None:
         self._check = check
-        self._needed: Recent[tuple[Signature, bool], frozenset[int]] = Recent(_SIGNATURES_KEPT)
+        self._needed: LruCache[tuple[Signature, bool], frozenset[int]] = LruCache(_SIGNATURES_KEPT)
 
     def split(self, flat: Flat, train: bool) -> tuple[Signature, list[Any]]:
         numbers = {i for i, leaf in enumerate(flat.leaves) if _is_number(leaf)}

@@ -15,7 +15,7 @@ import jax
 
 from pipeactor.compute.segments import JittedSegment, Segment, TracedSegment
 from pipeactor.core.failure import Blame
-from pipeactor.core.lru import Recent
+from pipeactor.core.lru import LruCache
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.inference.batch_programs import BatchPrograms, CallKind, may_gain
@@ -60,7 +60,7 @@ class Batcher:
         self._calls, self._max_batch, self.load = calls, max_batch, Demand(stages)
         self.programs = BatchPrograms(calls.model.context.placement, calls.room // 8)
         self._queue: FairQueue[Hashable, _Waiting] = FairQueue()
-        self._kinds: Recent[Hashable, CallKind | None] = Recent(_KINDS_KEPT)
+        self._kinds: LruCache[Hashable, CallKind | None] = LruCache(_KINDS_KEPT)
         self._counted = {_counted_segment(own) for own in calls.segments_by_visit()}
         self._lines: dict[tuple[int, int], deque[_Waiting]] = {}
         """By sequence and chunk, the requests behind the one that is under way."""
@@ -84,7 +84,7 @@ class Batcher:
     def run_next(self) -> None:
         kind = self._queue.next_kind()
         line, size = self._queue.waiting[kind], 1
-        count = min(len(line), self.load.share, self._max_batch)
+        count = min(len(line), self.load.fair_batch, self._max_batch)
         if isinstance(kind, CallKind):
             size = self.programs.choose(kind, count, line[0].arrays)
         batch = self._queue.take(kind, min(size, count))

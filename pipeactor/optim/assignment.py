@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeactor.compute.replica_slices import Share
+from pipeactor.compute.replica_slices import ReplicaSlice
 from pipeactor.ir.regions import Slicing
 from pipeactor.optim import ownership
 from pipeactor.optim.parts import UpdatePart, divide
@@ -22,16 +22,16 @@ class Holdings(NamedTuple):
 
     Attributes:
         staged: By name, each state leaf that a stage holds, and its parameter or None.
-        holders: The holder of each parameter, or of each share: a stage, or a stage's replica.
+        holders: The holder of each parameter, or of each slice: a stage, or a stage's replica.
         state_homes: For each array of the state, its index in `holders`, or None.
-        shares, state_parts: Those of the `Division`, if the replicas divide the optimizer.
+        replica_slices, state_parts: Those of the `Division`, if the replicas divide the optimizer.
     """
 
     staged: dict[str, tuple[StateSlice, int | None]]
     holders: list[int]
     state_homes: list[int | None]
-    shares: list[list[Share]] | None
-    state_parts: dict[str, dict[str, Share]]
+    replica_slices: list[list[ReplicaSlice]] | None
+    state_parts: dict[str, dict[str, ReplicaSlice]]
 
 
 class UpdateAssignment(NamedTuple):
@@ -65,10 +65,10 @@ def assign(
     divider = Divider(traced, owners, homes, replicas)
     for way in (divider.evenly, divider.by_whole_leaves):
         with contextlib.suppress(ValueError):
-            divided, shares, homes, parts = way()
-            pairs = zip(owners, shares, strict=True)
+            divided, replica_slices, homes, parts = way()
+            pairs = zip(owners, replica_slices, strict=True)
             holders = [stage * replicas.size + each.replica for stage, own in pairs for each in own]
-            holdings = Holdings(staged, holders, homes, shares, parts)
+            holdings = Holdings(staged, holders, homes, replica_slices, parts)
             return UpdateAssignment(divided, holdings, *_plans(divided, holdings))
     return by_stage  # its leaves must stay together
 

@@ -1,7 +1,7 @@
 """`shard_optimizer`: divides a stage's optimizer state among its replicas, as ZeRO does.
 
 A replica then counts as a stage of its own. Most leaves go to one replica whole. A few are sliced,
-to even out the shares, unless the optimizer would then have to send their tensors around.
+to even out the replicas, unless the optimizer would then have to send their tensors around.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from pipeactor.compute import replica_slices
-from pipeactor.compute.replica_slices import Share
+from pipeactor.compute.replica_slices import ReplicaSlice
 from pipeactor.ir.regions import Slicing
 from pipeactor.ir.slicing import SlicedGraph
 from pipeactor.optim import ownership
@@ -32,19 +32,19 @@ class Replicas(NamedTuple):
 
 
 class Division(NamedTuple):
-    """An optimizer whose parameters are the shares of those that the stages hold.
+    """An optimizer whose parameters are the slices of those that the stages hold.
 
     Attributes:
-        shares: Of each parameter that a stage holds. Together they are `traced.params`, in order.
-        state_homes: For each leaf of `traced.state`, the index of its share, or None.
+        replica_slices: Of each parameter of a stage. In order, they are `traced.params`.
+        state_homes: For each leaf of `traced.state`, the index of its slice, or None.
         state_parts: For each state leaf that a stage holds, its parts' names in `traced.state`.
             Replicated leaves are left out.
     """
 
     traced: TracedOptimizer
-    shares: list[list[Share]]
+    replica_slices: list[list[ReplicaSlice]]
     state_homes: list[int | None]
-    state_parts: dict[str, dict[str, Share]]
+    state_parts: dict[str, dict[str, ReplicaSlice]]
 
 
 class Divider:
@@ -82,14 +82,14 @@ class Divider:
     def by_whole_leaves(self) -> Division:
         return self._attempt(self._divide(range(len(self._axes))))[0]
 
-    def _halves(self, index: int) -> list[Share]:
+    def _halves(self, index: int) -> list[ReplicaSlice]:
         if (axis := self._axes[index]) is None:
-            return [Share(0)]
+            return [ReplicaSlice(0)]
         size = self._staged.params[index].shape[axis]
-        return [Share(0, span) for span in Slicing(axis, (0, size // 2, size)).spans]
+        return [ReplicaSlice(0, span) for span in Slicing(axis, (0, size // 2, size)).spans]
 
-    def _divide(self, kept: Collection[int]) -> list[list[Share]]:
-        divided: dict[int, list[Share]] = {}
+    def _divide(self, kept: Collection[int]) -> list[list[ReplicaSlice]]:
+        divided: dict[int, list[ReplicaSlice]] = {}
         for stage in set(self._owners):
             own = [index for index, owner in enumerate(self._owners) if owner == stage]
             shapes = [self._staged.params[index].shape for index in own]
@@ -99,19 +99,19 @@ class Divider:
             )
         return [divided[index] for index in range(len(self._owners))]
 
-    def _attempt(self, divided: list[list[Share]]) -> tuple[Division, set[int]]:
+    def _attempt(self, divided: list[list[ReplicaSlice]]) -> tuple[Division, set[int]]:
         """Also the parameters that must not be sliced like this."""
         sources = [index for index, own in enumerate(divided) for _ in own]
-        replicas = [share.replica for own in divided for share in own]
+        replicas = [replica_slice.replica for own in divided for replica_slice in own]
         slicings = {
             index: Slicing(spans[0].axis, (0, *(span.stop for span in spans)))
             for index, own in enumerate(divided)
-            if (spans := [share.span for share in own if share.span])
+            if (spans := [replica_slice.span for replica_slice in own if replica_slice.span])
         }
         traced = in_slices(self._staged, slicings, strict=False)
         homes = ownership.state_owners(traced, None)
         unfit: set[int] = set()
-        parts: dict[str, dict[str, Share]] = defaultdict(dict)
+        parts: dict[str, dict[str, ReplicaSlice]] = defaultdict(dict)
         for number, (name, (whole, _, span)) in enumerate(traced.state.items()):
             source, home = self._homes[whole], homes[number]
             if source is None and span is not None:
@@ -124,8 +124,8 @@ class Divider:
                 home = homes[number] = sources.index(source)
                 if traced.update.avals[traced.update.inputs[len(sources) + number]].size > 1:
                     unfit.add(source)
-            parts[whole][name] = Share(replicas[home], span)
-        unfit |= {sources[share] for share in _sending_tensors(traced, homes)}
+            parts[whole][name] = ReplicaSlice(replicas[home], span)
+        unfit |= {sources[replica_slice] for replica_slice in _sending_tensors(traced, homes)}
         return Division(traced, divided, homes, parts), unfit & slicings.keys()
 
 

@@ -12,7 +12,7 @@ import jax
 from jax.sharding import Sharding
 
 from pipeactor.compute.placement import Placement
-from pipeactor.compute.replica_slices import Share
+from pipeactor.compute.replica_slices import ReplicaSlice
 from pipeactor.ir.regions import Slicing
 from pipeactor.optim import arguments
 from pipeactor.optim.arguments import LOSS, Kinds, Scalar
@@ -32,13 +32,13 @@ class NonFinite(NamedTuple):
 
 
 class SplitOptimizer:
-    """The share of stage `stage` in `optimizer`, which sees all of `model`.
+    """The part of stage `stage` in `optimizer`, which sees all of `model`.
 
     `owners` has the stage of each leaf of `model`, and `shardings` the layout of each of this
     stage's leaves. A leaf whose index is in `slicings` counts as one leaf for each slice, here and
     in every method. Only traces. Raises `ValueError` if the optimizer cannot be split.
 
-    With `replicas`, this one keeps only some `shares` of the stage's leaves. They then take the
+    With `replicas`, this one keeps only some of the stage's `replica_slices`. They then take the
     place of the leaves in every method, and an `Exchange` is among all replicas of all stages.
 
     Attributes:
@@ -51,7 +51,7 @@ class SplitOptimizer:
         state_layout: Its `load` makes the optimizer's own tree of those.
         initial_state: `whole_state` as `init` makes it, before an update changes any type.
         decides_on_non_finite: Whether it has to get every gradient, whatever it makes of it.
-        shares: Of each of this stage's leaves. None unless the replicas divide the optimizer.
+        replica_slices: Of each leaf of this stage, if the replicas divide the optimizer.
     """
 
     def __init__(
@@ -82,15 +82,15 @@ class SplitOptimizer:
         self.whole_state, self.state_layout = traced.layout.slots, traced.layout
         self.initial_state = traced.initial_layout.slots
         self.decides_on_non_finite = traced.decides_on_non_finite
-        self.shares: list[list[Share]] | None = None
+        self.replica_slices: list[list[ReplicaSlice]] | None = None
         self._leaf_names, self._stages = assignment.traced.names, list(owners)
         self._sources = list(range(len(shardings)))
         """For each parameter of the methods, which of this stage's leaves it is, or is part of."""
         holder = stage
-        if replicas is not None and holdings.shares is not None:
-            by_stage = zip(holdings.shares, owners, strict=True)
-            self.shares = [own for own, owner in by_stage if owner == stage]
-            pairs = enumerate(self.shares)
+        if replicas is not None and holdings.replica_slices is not None:
+            by_stage = zip(holdings.replica_slices, owners, strict=True)
+            self.replica_slices = [own for own, owner in by_stage if owner == stage]
+            pairs = enumerate(self.replica_slices)
             self._sources = [i for i, own in pairs for each in own if each.replica == replicas.rank]
             shardings = [shardings[i] for i in self._sources]
             self._stages = [each // replicas.size for each in holdings.holders]
@@ -185,7 +185,7 @@ class SplitOptimizer:
     def apply(self, pending: PendingUpdate) -> tuple[list[jax.Array], list[jax.Array]]:
         """New parameters and zeroed accumulators, in the old ones' memory. Updates `state`.
 
-        With `shares` it gives no accumulators.
+        With `replica_slices` it gives no accumulators.
         """
         params, self.state, zeroed = pending.programs.apply(pending.arrays)
         return params, zeroed

@@ -50,7 +50,7 @@ class RankUpdate:
         self._homes = homes = ownership.update_input_homes(traced, holdings.state_homes)
         self._fingerprint = np.array([init_plan.fingerprint(), plan.fingerprint()], np.uint32)
         self._part = {value: plan.parts[home] for value, home in homes.items()}
-        self._zeroes = holdings.shares is None  # a share's total is not used again
+        self._zeroes = holdings.replica_slices is None  # a slice's total is not used again
 
         def held(values: Sequence[int]) -> list[int]:
             return [v for v in values if v not in homes or holdings.holders[homes[v]] == holder]
@@ -244,7 +244,7 @@ class RankUpdate:
         return [self._shapes[value].sharding for value in values]
 
     def _compile_first(self, part: UpdatePart) -> BoundProgram:
-        """The part's first round, which carries its share of the gradient's norm."""
+        """The part's first round, which carries its term of the gradient's norm."""
         accumulators = [value for value in self._accumulators if self._part[value] == part]
         dtypes = [self._shapes[value].dtype for value in self._params if self._part[value] == part]
         norm = functools.partial(gradient.partial_norm, dtypes)

@@ -77,7 +77,7 @@ class Demand:
         self.calls = max(float(calls), self.calls - _FORGETTING)
 
     @property
-    def share(self) -> int:
+    def fair_batch(self) -> int:
         """The largest batch that leaves as many calls for each of the other stages."""
         return math.ceil(self.calls / self._stages)
 

@@ -42,8 +42,8 @@ def choose_cuts(
     cost = np.where(forward & (memory <= limit), cost, np.inf)
     best = least_bottleneck(cost, chunks)
     widths = _peak_widths(work, sent)
-    for share in (1, 1 / 2, 1 / 4, 1 / 8):
-        in_valleys = np.where(widths > share * work[-1] / chunks, cost, np.inf)
+    for fraction in (1, 1 / 2, 1 / 4, 1 / 8):
+        in_valleys = np.where(widths > fraction * work[-1] / chunks, cost, np.inf)
         if (slowest := least_bottleneck(in_valleys, chunks)) <= _SLOWER_TO_AVOID_PEAKS * best:
             cost, best = in_valleys, slowest
             break

@@ -89,7 +89,7 @@ class Measure(NamedTuple):
 
     id: int
     seed: int
-    share: float | str | None
+    fraction: float | str | None
     guess: bool
 
 
@@ -122,9 +122,9 @@ class OpenPool(NamedTuple):
 
 
 class Split(NamedTuple):
-    """How a batch that has had this `survey` is split. Microbatch i begins at row `bounds[i]`."""
+    """How a batch that has had this `analysis` is split. Microbatch i begins at row `bounds[i]`."""
 
-    survey: int
+    analysis: int
     bounds: list[int]
     two_phases: bool
 
@@ -139,7 +139,7 @@ class WarmUp(NamedTuple):
     id: int
     mode: str
     first_microbatch: int
-    shares: list[Any]
+    fractions: list[Any]
     first_step: bool = False
     guess: bool = False
     stack: int = 1
@@ -147,17 +147,17 @@ class WarmUp(NamedTuple):
     prelude: str = "with"
 
 
-class SurveyBatch(NamedTuple):
+class AnalyzeBatch(NamedTuple):
     """Trace a step on the shapes of a whole batch, and find out how that can be split.
 
-    The ranks keep what they find under `number`, and forget earlier surveys that are not in `keep`.
+    The ranks keep what they find under `number`, and forget earlier analyses but those in `keep`.
     With `guess`, they only look for targets that the loss would take.
     """
 
     id: int
     number: int
     keep: list[int]
-    terms: tuple[Any, ...]
+    assumptions: tuple[Any, ...]
     first_step: bool
     guess: bool = False
 
@@ -247,7 +247,7 @@ class Flush(NamedTuple):
 class Step(NamedTuple):
     """Run a batch, as a "step", for its "grad", or to "evaluate".
 
-    `shares` divide its rows among the microbatches, of which each program takes `stack`. An
+    `fractions` divide its rows among the microbatches, of which each program takes `stack`. An
     evaluation's `draw` is its number, or the user's key, packed. Without a `split`, the layers and
     the loss run on each microbatch as they are. The step runs "with" the `prelude` of plain layers,
     or "only" that, or comes "after" such a request.
@@ -257,7 +257,7 @@ class Step(NamedTuple):
     mode: str
     step: int
     first_microbatch: int
-    shares: list[Any]
+    fractions: list[Any]
     stack: int = 1
     optimizer_args: Mapping[str, Any] = {}
     draw: int | bytes = 0
@@ -389,7 +389,7 @@ RECORDS: tuple[type[Any], ...] = (
     *(Reserve, Setup, Spawn, Measure, Load, Finalize, OpenPool, WarmUp, Infer, Release, Params),
     *(Remove, Inspect, Trace, Flush, Step, Save, Restore, Abort, Decision, Returned, BarrierSignal),
     *(Done, Failed, Lost, Stuck, Output, Rejoin, SetParams, FetchOptimizer, AwaitSave, Publish),
-    *(SurveyBatch, NeedGraph, SendGraph),
+    *(AnalyzeBatch, NeedGraph, SendGraph),
 )
 TRANSACTIONS = (Step, SetParams, Save, Restore)
 TIMELESS = (Hello, Shutdown, Rejoin, Connect, Move, BarrierSignal, Output, NeedGraph, SendGraph)

@@ -78,9 +78,9 @@ class Snapshots:
     def _can_begin(self) -> bool:
         return self.enabled and not self._is_writing and self.possible
 
-    def _is_full(self, share: float = 1.0) -> bool:
-        most = math.inf if self._every is None else share * self._every
-        return self._steps >= most or self._bytes >= share * LOG_BYTES
+    def _is_full(self, fraction: float = 1.0) -> bool:
+        most = math.inf if self._every is None else fraction * self._every
+        return self._steps >= most or self._bytes >= fraction * LOG_BYTES
 
     def record(self, change: Change) -> None:
         """Log a change that has just committed."""

@@ -64,7 +64,7 @@ class Handlers:
             m.Load: self._load,
             m.Finalize: self._finalize,
             m.WarmUp: lambda *job: warmup.warm_up(self._model, self._training, *job),
-            m.SurveyBatch: self._survey,
+            m.AnalyzeBatch: self._analyze,
             m.Params: self._params,
             m.FetchOptimizer: self._optimizer_state,
             m.AwaitSave: self._writer.report,
@@ -171,9 +171,9 @@ class Handlers:
                 self._training.init_optimizer(session)
         return done(request)
 
-    def _survey(self, session: Session, request: m.SurveyBatch, payload: Payload) -> Outgoing:
+    def _analyze(self, session: Session, request: m.AnalyzeBatch, payload: Payload) -> Outgoing:
         assert self._training is not None
-        return self._training.surveys.run(session, request, payload)
+        return self._training.analyses.run(session, request, payload)
 
     def _params(self, session: Session, request: m.Params, _: Any) -> Outgoing:
         weights = self._model.weights

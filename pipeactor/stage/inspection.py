@@ -25,7 +25,7 @@ _JOBS = {
     m.Finalize: "preparing tied leaves and the optimizer",
     m.Measure: "measuring its layers on the example",
     m.WarmUp: "rehearsing the example",
-    m.SurveyBatch: "tracing its layers on the whole batch",
+    m.AnalyzeBatch: "tracing its layers on the whole batch",
     m.Params: "gathering its parameters",
     m.SetParams: "taking new parameters or optimizer state",
     m.FetchOptimizer: "gathering the optimizer's state",

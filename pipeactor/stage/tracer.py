@@ -72,7 +72,7 @@ class Tracer:
     def _on_shapes(self) -> bool:
         """Whether the rank only passes shapes through a step, in order to compile it."""
         job = self._jobs.current
-        return job is not None and type(job[0]) in (m.WarmUp, m.SurveyBatch)
+        return job is not None and type(job[0]) in (m.WarmUp, m.AnalyzeBatch)
 
 
 def _span(span: Span, end: float, job: Current) -> RawEvent:
@@ -80,7 +80,7 @@ def _span(span: Span, end: float, job: Current) -> RawEvent:
     if type(request) is m.Infer:
         detail = {**detail, "call": request.call}
     elif type(request) is m.Step:
-        step = {"mode": request.mode, "step": request.step, "microbatches": len(request.shares)}
+        step = {"mode": request.mode, "step": request.step, "microbatches": len(request.fractions)}
         detail = {**detail, **step, "request": request.id}
     return span.kind, span.start, end, detail
 

@@ -37,7 +37,7 @@ class Example(NamedTuple):
     has_loss_to_find: bool = False
     """Whether a model that sees one microbatch at a time returns the whole batch's loss."""
 
-    def whole(self) -> batches.Whole | None:
+    def whole(self) -> batches.StepArguments | None:
         """None unless it is a batch that a step could take."""
         if self.splitting is None or (self.targets is None and not _can_be_cut(self.x)):
             return None
@@ -52,7 +52,7 @@ class Example(NamedTuple):
         if whole.given is None and (has_plain_layers or self.splitting.per_microbatch):
             with _as_a_batch():
                 batch = whole.cut(self.splitting.count(self.replicas))
-        return batches.Batch(batch.inputs[:1], batch.targets[:1], batch.shares[:1])
+        return batches.Batch(batch.inputs[:1], batch.targets[:1], batch.fractions[:1])
 
 
 @contextlib.contextmanager
@@ -82,7 +82,9 @@ async def fit(deployment: Deployment, example: Example) -> None:
     )
     with _sending_the_example():
         answers = await driver.ask(
-            lambda id, _: m.Measure(id, deployment.seed, first.shares[0], example.targets is None),
+            lambda id, _: m.Measure(
+                id, deployment.seed, first.fractions[0], example.targets is None
+            ),
             [rank for rank in driver.ranks if coords(rank)[1] == 0],
             lambda rank: pack_tree((deployment.ship(stage := coords(rank)[0]), data[stage])),
         )

@@ -15,7 +15,7 @@ from pipeactor.compute.weights import Weights
 from pipeactor.core import signature, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.trees import Flat
-from pipeactor.frontend.objective import Objective, Share
+from pipeactor.frontend.objective import Objective, RowFraction
 from pipeactor.ir.profile import profile, with_gradients
 from pipeactor.plan.profile import ChunkProfile, Device
 from pipeactor.train.programs.chunk import Targets, TrainingChunk
@@ -60,7 +60,7 @@ class LayerProfiler:
         return y, active
 
     def apply_loss(
-        self, last: int, y: Flat, active: Active, targets: Flat | None, share: Share
+        self, last: int, y: Flat, active: Active, targets: Flat | None, fraction: RowFraction
     ) -> None:
         """Add the loss to the layer `last`. Targets of None are guessed."""
         if self._objective is None:
@@ -69,7 +69,7 @@ class LayerProfiler:
             with self._context.placement.tracing():
                 targets = guess_targets(self._objective, y)
         if targets is not None:
-            loss = self._trace([], y, active, (targets, share))[2]
+            loss = self._trace([], y, active, (targets, fraction))[2]
             self.profiles[last] = ChunkProfile._make(
                 map(sum, zip(self.profiles[last], loss, strict=True))
             )

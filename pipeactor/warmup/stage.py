@@ -59,7 +59,7 @@ def measure(
         if run.writes:
             return [Flat(x.skeleton, [*x.leaves, frozenset(active)])]
         targets = None if request.guess else executor.targets[0]
-        profiler.apply_loss(index, x, active, targets, request.share)
+        profiler.apply_loss(index, x, active, targets, request.fraction)
         return []
 
     with session.recorder.span("compile"):
@@ -81,7 +81,7 @@ def warm_up(
     with session.recorder.span("compile" if request.first_step else "load"):
         if training is not None and request.mode in ("step", "probe"):
             chunks, guesser = _chunks(model, training, request.guess)
-            step = m.Step(0, "step", 0, request.first_microbatch, request.shares, request.stack)
+            step = m.Step(0, "step", 0, request.first_microbatch, request.fractions, request.stack)
             step = step._replace(split=request.split, prelude=request.prelude)
             if request.mode == "probe":
                 return done(request, _probe(model, training, chunks, session, step, batch))
@@ -154,7 +154,7 @@ def _probe(
         if whole is not None and (part := whole.part(run.chunk, 0, call)) is not None:
             y, traces[run.chunk] = chunk.probe(x, call, None, part)
             return list(map(trees.flatten, trees.unflatten(y)[:-1]))
-        targets = None if run.writes else (executor.targets[0], step.shares[0])
+        targets = None if run.writes else (executor.targets[0], step.fractions[0])
         y, traces[run.chunk] = chunk.probe(x, call, targets)
         return trees.separate(y, len(run.writes))
 

@@ -87,7 +87,7 @@ class Learner:
     def run_passes(self, session: Session, step: m.Step, batch: Payload) -> Outcome:
         """Its instructions take one microbatch each on even steps, and two on odd ones."""
         self._require(not self._gradients, "a step began with an earlier one's gradients")
-        count, size, losses = len(step.shares), 1 + step.step % 2, LossAccumulator()
+        count, size, losses = len(step.fractions), 1 + step.step % 2, LossAccumulator()
         groups = [tuple(range(count))[start : start + size] for start in range(0, count, size)]
         name, stages = self._config.schedule, session.topology.stages
         plan = lower(schedules.build(name, stages, len(groups)), self.partition, groups)
@@ -173,21 +173,21 @@ class Learner:
         return json.dumps(self.learned)
 
     def capture(self, session: Session, request: m.Save) -> Callable[[], str]:
-        share = self.write(session, request)
+        fraction = self.write(session, request)
 
         def write() -> str:
             self._rank.compute("writing in the background")
-            return share
+            return fraction
 
         return write
 
-    def publish(self, request: m.Save, shares: list[str]) -> None:
+    def publish(self, request: m.Save, fractions: list[str]) -> None:
         self._rank.compute("renaming the manifest")
-        self._require(len(set(shares)) == 1, f"a checkpoint mixes the weights {shares}")
+        self._require(len(set(fractions)) == 1, f"a checkpoint mixes the weights {fractions}")
         folder = self._rank.disk[request.folder]
         if request.revision not in folder or not self._rank.alive:
             raise CheckpointError("another save has overtaken this one")
-        learned = tuple(json.loads(shares[0]))
+        learned = tuple(json.loads(fractions[0]))
         folder["current"] = SimpleNamespace(
             revision=request.revision,
             step=request.step,

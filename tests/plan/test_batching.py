@@ -66,10 +66,10 @@ def test_a_batch_leaves_a_share_for_each_stage():
     load = Demand(stages=2)
     load.report(16)
     load.report(9)  # the others are between two calls
-    assert load.share == 8
+    assert load.fair_batch == 8
     for _ in range(200):
         load.report(2)
-    assert load.share == 1
+    assert load.fair_batch == 1
 
 
 def measured(seconds, **options):

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.train.stage.gradient_sum import ShareExchange
+from pipeactor.train.stage.gradient_sum import ReplicaSliceExchange
 from tests import oracle
 from tests.scale import network
 from tests.support import Losable, assert_close, assert_same_bits, eventually
@@ -135,7 +135,7 @@ async def test_losing_a_replica_while_the_weights_are_exchanged_changes_no_bit(
             team.comm.take(0, team.scope, "nothing")  # until the generation is over
         all_gather(self, team, *args)
 
-    all_gather, stalled, launcher = ShareExchange.all_gather, threading.Event(), Losable()
+    all_gather, stalled, launcher = ReplicaSliceExchange.all_gather, threading.Event(), Losable()
     one, two = (pa.Shared(name, np.float32([1, 2, 3])) for name in ("one", "two"))
     layers = [pa.Layer(lambda w, x: x * w[0] + w[1], [one, two])] * 2
     options, batch = {"stages": 2, "replicas": 2, "restarts": 1}, oracle.batch(2, 3)
@@ -146,7 +146,7 @@ async def test_losing_a_replica_while_the_weights_are_exchanged_changes_no_bit(
         await trainer.step(*batch)
         undisturbed = await trainer.params()
         await trainer.restore(tmp_path)
-        monkeypatch.setattr(ShareExchange, "all_gather", stall)
+        monkeypatch.setattr(ReplicaSliceExchange, "all_gather", stall)
         await trainer.step(*batch)
         await eventually(stalled.is_set)
         await launcher.lose(1)

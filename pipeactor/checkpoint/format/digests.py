@@ -34,11 +34,11 @@ def digest(array: Any, part: LeafRange | None = None) -> str:
     return _text(int(words))
 
 
-def add_up(shares: Iterable[Mapping[Any, str]]) -> dict[Any, str]:
+def add_up(sections: Iterable[Mapping[Any, str]]) -> dict[Any, str]:
     """The digests of whole leaves, from those of their parts."""
     totals: dict[Any, int] = {}
-    for share in shares:
-        for name, text in share.items():
+    for section in sections:
+        for name, text in section.items():
             totals[name] = totals.get(name, 0) + int(text, 16)
     return {name: _text(total) for name, total in totals.items()}
 

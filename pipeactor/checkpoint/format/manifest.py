@@ -53,11 +53,11 @@ class Manifest(NamedTuple):
     trainable_only: bool = False
 
 
-def merge(shares: Iterable[Mapping[str, Mapping[Any, Any]]]) -> dict[str, Any]:
+def merge(sections: Iterable[Mapping[str, Mapping[Any, Any]]]) -> dict[str, Any]:
     """One part, from what each writer says of its own leaves and slices."""
     part: dict[str, Any] = {"leaves": {}, "files": {}}
-    for share in shares:
-        for field, entries in share.items():
+    for section in sections:
+        for field, entries in section.items():
             if field == "digests":
                 part[field] = digests.add_up([part.get(field, {}), entries])
             else:

@@ -58,19 +58,19 @@ class StageCheckpointer:
             rotation.begin(folder, request.step, request.revision)
 
     def write(self, session: Session, request: m.Save) -> str:
-        """Gives this rank's share of the manifest, as JSON."""
-        share, arrays = self._gather(session, request, copy=False)
-        return _store(session.rank, request, self._model.keys.seed, share, arrays)
+        """Gives this rank's section of the manifest, as JSON."""
+        section, arrays = self._gather(session, request, copy=False)
+        return _store(session.rank, request, self._model.keys.seed, section, arrays)
 
     def capture(self, session: Session, request: m.Save) -> Callable[[], str]:
         """Copy this rank's arrays into host memory. The function does the rest of `write`."""
-        share, arrays = self._gather(session, request, copy=True)
+        section, arrays = self._gather(session, request, copy=True)
         copies, rank, seed = collections.deque(arrays), session.rank, self._model.keys.seed
 
         def write() -> str:
             each = (copies.popleft() for _ in range(len(copies)))  # freed once it is written
             try:
-                return _store(rank, request, seed, share, each)
+                return _store(rank, request, seed, section, each)
             finally:
                 copies.clear()
 
@@ -80,15 +80,15 @@ class StageCheckpointer:
         self, session: Session, request: m.Save, copy: bool
     ) -> tuple[dict[str, Any], Iterable[NamedArray]]:
         inventory, infos = self._inventory(self.training), self._model.weights.infos
-        share, arrays = inventory.gather(session, request.trainable_only, copy)
+        section, arrays = inventory.gather(session, request.trainable_only, copy)
         if request.trainable_only:
             frozen = {s: x for s, x in inventory.owned_params().items() if not infos[s].trainable}
-            share["digests"] = inventory.by_stored_name(self._digests.of(session, frozen))
-        return share, arrays
+            section["digests"] = inventory.by_stored_name(self._digests.of(session, frozen))
+        return section, arrays
 
-    def publish(self, request: m.Save, shares: Sequence[str]) -> None:
+    def publish(self, request: m.Save, sections: Sequence[str]) -> None:
         """On rank 0: make what all ranks have written the checkpoint."""
-        seeds, parts = zip(*map(json.loads, shares), strict=True)
+        seeds, parts = zip(*map(json.loads, sections), strict=True)
         new = Manifest(
             request.revision,
             self._layer_count,
@@ -150,8 +150,10 @@ class StageCheckpointer:
         theirs = CheckpointReader(folder, found).digests
         omitted = {slot: held for slot, held in owned.items() if held.key in theirs}
         own = [(*key, digest) for key, digest in self._digests.of(session, omitted).items()]
-        shares = session.agree("all", Vote(["digests"], own))
-        ours = digests.add_up({LeafKey(*key): text} for share in shares for *key, text in share)
+        sections = session.agree("all", Vote(["digests"], own))
+        ours = digests.add_up(
+            {LeafKey(*key): text} for section in sections for *key, text in section
+        )
         if others := [key for key, digest in theirs.items() if ours.get(key) != digest]:
             name = others[0].describe(self._model.layout.layer_names)
             raise CheckpointError(
@@ -176,10 +178,10 @@ def _destination(request: m.Save) -> Path:
 
 
 def _store(
-    rank: int, request: m.Save, seed: int, share: dict[str, Any], arrays: Iterable[NamedArray]
+    rank: int, request: m.Save, seed: int, section: dict[str, Any], arrays: Iterable[NamedArray]
 ) -> str:
-    """Write the arrays. Gives the seed, and `share` with their records and files, as JSON."""
-    folder, shares = _destination(request), [share]
+    """Write the arrays. Gives the seed, and `section` with their records and files, as JSON."""
+    folder, sections = _destination(request), [section]
     for batch in files.batches(arrays, lambda each: trees.nbytes(each.array)):
         with files.writing(folder):  # a save that was given up should not go on filling the disk
             if not revisions.is_open(folder, request.revision):
@@ -187,5 +189,5 @@ def _store(
                     f"rank {rank} does not see the save that rank 0 has begun in {folder}: every "
                     "rank must see the folder, and only one program may save into it at a time"
                 )
-        shares.append(zarr.write(folder / request.revision / manifest.ARRAYS, batch))
-    return json.dumps([seed, manifest.merge(shares)])
+        sections.append(zarr.write(folder / request.revision / manifest.ARRAYS, batch))
+    return json.dumps([seed, manifest.merge(sections)])

@@ -55,7 +55,7 @@ class Inventory:
     def gather(
         self, session: Session, trainable_only: bool, copy: bool
     ) -> tuple[dict[str, Any], Iterator[NamedArray]]:
-        """The stage's share of the manifest, but for its arrays, and those arrays.
+        """The stage's section of the manifest, but for its arrays, and those arrays.
 
         All of the stage's ranks must exhaust the iterator, but only the first gets anything.
         Without `copy`, the arrays must be written before the model changes.
@@ -66,12 +66,12 @@ class Inventory:
             return {}, arrays
         records = self._param_records(omit_frozen=trainable_only) if self._is_first else {}
         without_data = {k: leaf for k, leaf in records.items() if {"tied_to", "omitted"} & {*leaf}}
-        share = {
+        section = {
             "leaves": self.by_stored_name(without_data),
             "initial_state": self.by_stored_name(state.initial),
             "state_trees": state.trees,
         }
-        return share, arrays
+        return section, arrays
 
     def by_stored_name(self, by_key: Mapping[LeafKey, Any]) -> dict[str, Any]:
         return {key.stored_name(self._is_list): value for key, value in by_key.items()}

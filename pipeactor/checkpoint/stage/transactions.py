@@ -27,7 +27,7 @@ class SaveThread:
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "pipeactor-save")
         self._last: list[concurrent.futures.Future[None]] = []
-        self._share: str | Failure = ""
+        self._section: str | Failure = ""
 
     def submit(self, job: Callable[[], None]) -> None:
         self._last = [self._thread.submit(job)]
@@ -47,9 +47,9 @@ class SaveThread:
     ) -> None:
         def job() -> None:
             try:
-                self._share = write()
+                self._section = write()
             except BaseException as error:
-                self._share = Failure.of(error, session.rank, session.topology)
+                self._section = Failure.of(error, session.rank, session.topology)
 
         self._save, self._checkpoints = save, checkpoints
         self.submit(job)
@@ -58,17 +58,21 @@ class SaveThread:
         """A failure is an answer like any other, so that the caller waits for all the ranks."""
 
         def job() -> None:
-            share = self._share
-            session.comm.tell(*done(request, share if isinstance(share, str) else tuple(share)))
+            section = self._section
+            session.comm.tell(
+                *done(request, section if isinstance(section, str) else tuple(section))
+            )
 
         self.submit(job)
 
     def publish(self, session: Session, request: m.Publish, payload: Payload) -> None:
-        shares, save, checkpoints = unpack_tree(payload), self._save, self._checkpoints
+        sections, save, checkpoints = unpack_tree(payload), self._save, self._checkpoints
 
         def job() -> None:
             try:
-                checkpoints.discard(save) if shares is None else checkpoints.publish(save, shares)
+                checkpoints.discard(save) if sections is None else checkpoints.publish(
+                    save, sections
+                )
             except BaseException as error:
                 failure = Failure.of(error, session.rank, session.topology)
                 try:

@@ -19,14 +19,14 @@ class Hints(NamedTuple):
     """How the example was cut, so that a trace for another input can be cut alike.
 
     Attributes:
-        shares: The share of the work before each cut.
+        fractions: The fraction of the work before each cut.
         splits: Where loops were split, by their number.
         readers: For a part that several chunks hold, the chunk of each of its readers in turn.
     """
 
     data: DataRule
     train: bool
-    shares: tuple[float, ...]
+    fractions: tuple[float, ...]
     splits: Mapping[int, Bounds]
     readers: Mapping[Source, tuple[int, ...]]
 
@@ -49,7 +49,7 @@ class Cut:
 
     @property
     def chunks(self) -> int:
-        return len(self.hints.shares) + 1
+        return len(self.hints.fractions) + 1
 
     @property
     def params(self) -> ParamLayout:

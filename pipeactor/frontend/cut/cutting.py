@@ -26,7 +26,7 @@ _MOST_RANGES = 256
 _RANGES_PER_CHUNK = 8
 
 
-class CutSurvey(NamedTuple):
+class CutOptions(NamedTuple):
     """A trace, split as finely as a cut might need. `scanned` holds the leaves of its loops."""
 
     candidates: Candidates
@@ -39,7 +39,7 @@ class CutSurvey(NamedTuple):
         return len(self.candidates.positions) + 1
 
 
-def survey(trace: ModelTrace, chunks: int, train: bool) -> CutSurvey:
+def cut_options(trace: ModelTrace, chunks: int, train: bool) -> CutOptions:
     scans = Scans(trace)
     total = sum(cost.flops(op.eqn) for op in trace.graph.ops) if scans.ops else 0
     finest, needed = {}, {}
@@ -54,14 +54,14 @@ def survey(trace: ModelTrace, chunks: int, train: bool) -> CutSurvey:
         sliced, scanned = scans.slicings(splits)
         candidates = Candidates(flow_of(SplitTrace(scans, sliced, splits)), train)
         leaves = {(trace.sources[v].role, trace.sources[v].part.leaf) for v in scanned}
-        found = CutSurvey(candidates, leaves, splits, train)
+        found = CutOptions(candidates, leaves, splits, train)
         if found.most_chunks >= chunks or needed == finest:
             break
     return found
 
 
 def find_cut(
-    trace: ModelTrace, found: CutSurvey, chunks: int, per_stage: int
+    trace: ModelTrace, found: CutOptions, chunks: int, per_stage: int
 ) -> tuple[Cut, ChunkAssignment]:
     """The cut, and the example under it."""
     candidates, flow = found.candidates, found.candidates.flow

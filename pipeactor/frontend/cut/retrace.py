@@ -125,14 +125,14 @@ def _positions(
     done = np.array(list(itertools.accumulate(efforts, initial=0.0)))
     done /= done[-1] or 1
     positions = [0]
-    for (low, high), share in zip(windows, cut.hints.shares, strict=True):
+    for (low, high), fraction in zip(windows, cut.hints.fractions, strict=True):
         previous = positions[-1]
         possible = [p for p in range(previous, high + 1) if sent[p] < math.inf]
         # If a ref is in use throughout the window, the cut comes before that.
         options = [p for p in possible if p >= low] or possible[-1:]
         options = [p for p in options if p in marked] or options
         options = [p for p in options if previous < p < len(order)] or options
-        distances = {p: abs(done[p] - share) for p in options}
+        distances = {p: abs(done[p] - fraction) for p in options}
         reach = min(distances.values()) + _LEEWAY / cut.chunks
         near = [p for p in options if distances[p] <= reach]
         positions.append(min(near, key=lambda p: (sent[p], -p)))

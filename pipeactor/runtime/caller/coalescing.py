@@ -12,7 +12,7 @@ from pipeactor.transport.codec.wire import Message
 _MOST_TURNS = 8  # of the loop, for the tasks that a batch's results wake to make their next calls
 
 
-class Bursts:
+class CallCoalescer:
     """Hands on a batch's answers in one go, and marks the calls that they lead to as one burst.
 
     A stage starts at once on whatever it has. Without this it would run the first of a batch's next

@@ -149,17 +149,17 @@ class Deployment:
         ranks = [worker.rank for worker in self.workers if worker.replica == 0]
 
         async def fetch(state: bool) -> list[Any]:
-            shares = await self.driver.ask(lambda id, _: m.Params(id, state), ranks)
-            return self.by_layer(shares.values())
+            answers = await self.driver.ask(lambda id, _: m.Params(id, state), ranks)
+            return self.by_layer(answers.values())
 
         params = await fetch(False)
         return self.model.join_params(params, await fetch(True) if self.model.variables else [])
 
-    def gradients(self, shares: Iterable[Mapping[int, Any]]) -> Any:
+    def gradients(self, answers: Iterable[Mapping[int, Any]]) -> Any:
         """Each stage's gradients by layer, as a tree like the parameters."""
-        return self.model.join_gradients(self.by_layer(shares))
+        return self.model.join_gradients(self.by_layer(answers))
 
-    def by_layer(self, shares: Iterable[Mapping[int, Any]]) -> list[Any]:
+    def by_layer(self, answers: Iterable[Mapping[int, Any]]) -> list[Any]:
         """One list from each stage's dict by layer."""
-        merged = {index: value for share in shares for index, value in share.items()}
+        merged = {index: value for answer in answers for index, value in answer.items()}
         return [merged[index] for index in range(len(self.layers))]

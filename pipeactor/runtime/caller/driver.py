@@ -20,7 +20,7 @@ from pipeactor.protocol import events as e
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.controller import Controller, State
 from pipeactor.protocol.events import Finish, Mode, Outgoing
-from pipeactor.runtime.caller.coalescing import Bursts
+from pipeactor.runtime.caller.coalescing import CallCoalescer
 from pipeactor.runtime.caller.supervision import Supervision
 from pipeactor.transport.channel import Channel, Peer
 from pipeactor.transport.codec.payload import Payload, pack_tree, unpack_tree
@@ -58,7 +58,7 @@ class Driver:
         self.channel.heartbeat_timeout = heartbeat_timeout
         self._supervision = Supervision(topology, fleet)
         self._loop = asyncio.get_running_loop()
-        self._bursts = Bursts(self._send)
+        self._coalescer = CallCoalescer(self._send)
         self._on_finish: dict[int, Callable[[Finish], None]] = {}
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -81,7 +81,7 @@ class Driver:
         for command in controller.handle(event):
             match command:
                 case Outgoing():
-                    self._bursts.send(command)
+                    self._coalescer.send(command)
                 case Finish():
                     self._on_finish.pop(command.id)(command)
                 case e.Admit(hello):
@@ -118,10 +118,10 @@ class Driver:
                 target=self._send_graph, args=(message,), name="pipeactor-trace", daemon=True
             ).start()
         elif not self._retiring:
-            for each in (messages := self._bursts.received(message)):
+            for each in (messages := self._coalescer.received(message)):
                 self.handle(each)
             if len(messages) > 1:
-                self._bursts.expect(len(messages))
+                self._coalescer.expect(len(messages))
 
     def _send_graph(self, message: Message) -> None:
         def send(answer: Payload) -> None:
@@ -153,7 +153,7 @@ class Driver:
         self.handle(e.Diagnosed(await self._supervision.diagnose(*command)))
 
     def _begin_recovery(self, command: e.Recover | e.Reshape) -> None:
-        self._bursts.flush()  # they belong to the generation that ends here
+        self._coalescer.flush()  # they belong to the generation that ends here
         if self._recovery is not None:
             self._recovery.cancel()
         if isinstance(command, e.Reshape):

@@ -12,7 +12,7 @@ import numpy as np
 from pipeactor.core import trees
 from pipeactor.core.signature import Abstract
 from pipeactor.core.trees import Flat
-from pipeactor.frontend.objective import WHOLE_BATCH, Share
+from pipeactor.frontend.objective import WHOLE_BATCH, RowFraction
 from pipeactor.frontend.partitioned_model import Route
 from pipeactor.protocol.messages import Split
 from pipeactor.train.caller import batch_axes, unsplit_leaves
@@ -43,20 +43,20 @@ class Batch(NamedTuple):
 
     inputs: Sequence[Any]
     targets: Sequence[Any]
-    shares: Sequence[Share]
+    fractions: Sequence[RowFraction]
     bounds: Sequence[int] = ()
 
 
 class Routed(NamedTuple):
     """Microbatches for the ranks. `inputs` has those of each chunk that the caller feeds.
 
-    After a survey, `wholes` has the arrays that go whole, by chunk or `CALLER` for the targets, and
-    `layout` keeps the survey alive.
+    After an analysis, `wholes` has the arrays that go whole, by chunk or `CALLER` for the targets,
+    and `layout` keeps the analysis alive.
     """
 
     inputs: Mapping[int, Sequence[Any]]
     targets: Sequence[Any]
-    shares: Sequence[Share]
+    fractions: Sequence[RowFraction]
     wholes: Mapping[int, list[Any]] = {}
     split: Split | None = None
     layout: object = None
@@ -78,11 +78,11 @@ class Splitting(NamedTuple):
     def count(self, replicas: int) -> int:
         return (self.microbatches or _USUAL_MICROBATCHES) * replicas
 
-    def batch(self, x: Any, targets: Any) -> Whole:
-        return Whole(x, targets, self.axes).check()
+    def batch(self, x: Any, targets: Any) -> StepArguments:
+        return StepArguments(x, targets, self.axes).check()
 
 
-class Whole:
+class StepArguments:
     """The arguments of a step.
 
     Attributes:
@@ -98,7 +98,7 @@ class Whole:
             return
         self._arguments = _Argument("x", x, axes[0]), _Argument("targets", targets, axes[1])
 
-    def check(self) -> Whole:
+    def check(self) -> StepArguments:
         """Raise unless it has rows, and all of them where they can be found."""
         if self.given is not None:
             return self
@@ -116,16 +116,16 @@ class Whole:
             raise ValueError(f"the batch is empty: x and targets {reason}")
         return self
 
-    def copied(self, copy: Callable[[Any], Any]) -> Whole:
+    def copied(self, copy: Callable[[Any], Any]) -> StepArguments:
         def each(value: Any) -> Any:
             if isinstance(value, Microbatches):
                 return Microbatches(map(copy, value.pieces))
             return copy(value)
 
-        return Whole(each(self.x), each(self.targets), self._axes)
+        return StepArguments(each(self.x), each(self.targets), self._axes)
 
-    def with_input(self, x: Any) -> Whole:
-        return Whole(x, self.targets, (0, self._axes[1]))
+    def with_input(self, x: Any) -> StepArguments:
+        return StepArguments(x, self.targets, (0, self._axes[1]))
 
     def as_one(self) -> Batch:
         return Batch([self.x], [self.targets], [WHOLE_BATCH])
@@ -142,8 +142,8 @@ class Whole:
         if len(edges) > 2:
             x.warn_of_lists(rows)
         spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
-        shares = [(span.stop - span.start) / rows for span in spans]
-        return Batch(x.split(spans, rows), targets.split(spans, rows), shares, edges)
+        fractions = [(span.stop - span.start) / rows for span in spans]
+        return Batch(x.split(spans, rows), targets.split(spans, rows), fractions, edges)
 
     def on_host(self) -> tuple[Any, Any, dict[int, int]]:
         """x and the targets in JAX's dtypes, and by the id of an array, its axis of rows."""

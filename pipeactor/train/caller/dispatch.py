@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeactor.core import signature, trees
 from pipeactor.core.trees import Flat
-from pipeactor.frontend.objective import WHOLE_BATCH, Share
+from pipeactor.frontend.objective import WHOLE_BATCH, RowFraction
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.train.caller import batches
@@ -21,7 +21,7 @@ class RankBatch(NamedTuple):
     """What one rank is sent of a batch. It owns a copy of its data, so it can be sent again."""
 
     first_microbatch: int
-    shares: list[Share]
+    fractions: list[RowFraction]
     payload: Payload
     signature: Hashable | None
     """What its microbatches have in common, if they may be stacked."""
@@ -52,26 +52,26 @@ def pack(deployment: Deployment, batch: batches.Batch, train: bool) -> list[Rank
 def deal(deployment: Deployment, batch: batches.Routed, train: bool) -> list[RankBatch]:
     """A batch, dealt out to the replicas and packed for each rank."""
     topology, stages, made = deployment.driver.topology, deployment.partition.chunk_stages, {}
-    for replica, span in enumerate(batches.even_spans(len(batch.shares), topology.replicas)):
+    for replica, span in enumerate(batches.even_spans(len(batch.fractions), topology.replicas)):
         inputs = {chunk: each[span] for chunk, each in batch.inputs.items()}
-        own = batches.Routed(inputs, batch.targets[span], batch.shares[span])
-        shares = list(own.shares)
-        alike = train and deployment.may_stack and len(shares) > 1 and len(set(shares)) == 1
+        own = batches.Routed(inputs, batch.targets[span], batch.fractions[span])
+        fractions = list(own.fractions)
+        alike = train and deployment.may_stack and len(fractions) > 1 and len(set(fractions)) == 1
         for stage, data in enumerate(by_stage(deployment, own)):
             joined = [_stack(column) for column in data] if alike else [None]
             count, layouts = 0, None
             if None not in joined:
-                count, data = len(shares), [each[0] for each in joined if each]
-                kind = batch.split.survey if batch.split else shares[0] is None
+                count, data = len(fractions), [each[0] for each in joined if each]
+                kind = batch.split.analysis if batch.split else fractions[0] is None
                 layouts = (bool(batch.split), kind, *(each[1] for each in joined if each))
             else:
                 data = list(map(list, data))
             # The targets go under `CALLER`, which as an index is the last chunk.
             wholes = {at: each for at, each in batch.wholes.items() if stages[at] == stage and each}
             payload = pack_tree([count, data, wholes] if wholes else [count, data])
-            is_whole = batch.shares[0] == WHOLE_BATCH
+            is_whole = batch.fractions[0] == WHOLE_BATCH
             made[stage, replica] = RankBatch(
-                span.start, shares, payload, layouts, batch.split, is_whole, batch.layout
+                span.start, fractions, payload, layouts, batch.split, is_whole, batch.layout
             )
     return [made[key] for key in sorted(made) for _ in range(topology.shards)]
 
@@ -84,7 +84,7 @@ async def rehearse(
     def record(id: int, rank: int) -> m.WarmUp:
         own = by_rank[rank]
         filled = request._replace(id=id, first_microbatch=own.first_microbatch)
-        return filled._replace(shares=own.shares, split=own.split, prelude=own.prelude)
+        return filled._replace(fractions=own.fractions, split=own.split, prelude=own.prelude)
 
     return await deployment.driver.ask(record, payload=lambda rank: by_rank[rank].payload)
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from pipeactor.core.lru import Recent
+from pipeactor.core.lru import LruCache
 from pipeactor.plan.stacking import choose_stack, possible_stacks
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
@@ -23,11 +23,11 @@ class StackSizes:
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._sizes: Recent[Hashable, int] = Recent()
+        self._sizes: LruCache[Hashable, int] = LruCache()
 
     async def choose(self, by_rank: Sequence[RankBatch], request: m.WarmUp = FOR_A_STEP) -> int:
         """A new kind of batch is traced on the ranks and, if it is to be stacked, compiled."""
-        kinds = ((each.signature, len(each.shares)) for each in by_rank)
+        kinds = ((each.signature, len(each.fractions)) for each in by_rank)
         key = self._deployment.partition, *kinds
         if any(each.signature is None for each in by_rank):
             return 1
@@ -55,7 +55,7 @@ class StackSizes:
         assert config is not None
         if any(each is None for by_chunk in found for each in by_chunk.values()):
             return 1
-        counts = [len(each.shares) for each in by_rank]
+        counts = [len(each.fractions) for each in by_rank]
         if config.stack is not None:
             return max(size for size in possible_stacks(counts) if size <= config.stack)
         profiles = {chunk: each for by_chunk in found for chunk, each in by_chunk.items()}

@@ -13,10 +13,10 @@ from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.runtime.caller.driver import Driver
 from pipeactor.train.caller import batches, dispatch, preludes, stacking
-from pipeactor.train.caller.batches import Splitting, Whole
+from pipeactor.train.caller.analysis import BatchAnalyses, Inputs, RowLayout
+from pipeactor.train.caller.batches import Splitting, StepArguments
 from pipeactor.train.caller.dispatch import RankBatch
-from pipeactor.train.caller.surveys import Inputs, RowLayout, Surveys
-from pipeactor.train.stage.surveys import StaleSurveyError
+from pipeactor.train.stage.analysis import StaleAnalysisError
 
 logger = logging.getLogger("pipeactor")
 
@@ -44,28 +44,28 @@ class Steps:
     def __init__(self, deployment: Deployment, splitting: Splitting, takes_targets: bool) -> None:
         self._deployment, self._splitting = deployment, splitting
         self.takes_targets = takes_targets
-        self._surveys, self.stacks = Surveys(deployment), stacking.StackSizes(deployment)
+        self._analyses, self.stacks = BatchAnalyses(deployment), stacking.StackSizes(deployment)
         self.compile_ahead = self._has_warned = self._prelude_needs_all = False
-        self._joined: weakref.WeakSet[Whole] = weakref.WeakSet()
+        self._joined: weakref.WeakSet[StepArguments] = weakref.WeakSet()
         """The batches that the plain layers got in parts, as they must again in a replay."""
 
-    def pack(self, batch: Whole, train: bool) -> list[RankBatch] | None:
+    def pack(self, batch: StepArguments, train: bool) -> list[RankBatch] | None:
         """The batch for each rank, or None if that cannot be told without asking them."""
-        if (found := self._without_survey(batch, train)) is not None:
+        if (found := self._without_analysis(batch, train)) is not None:
             return found
         if self._has_prelude or any(layer.state is not None for layer in self._deployment.layers):
-            return None  # a state may change its type, and then the survey is made again
+            return None  # a state may change its type, and then the batch is analyzed again
         if (inputs := self._inputs(batch, train)) is None:
             return self._whole(batch, train)
-        known = self._surveys.known
+        known = self._analyses.known
         return self._by_layout(batch, inputs, known[inputs.key]) if inputs.key in known else None
 
     async def prepare(
-        self, batch: Whole, request: StepRequest, first_step: bool
+        self, batch: StepArguments, request: StepRequest, first_step: bool
     ) -> list[RankBatch]:
-        """`pack`, with the survey, and the plain layers before it."""
+        """`pack`, with the analysis, and the plain layers before it."""
         train, prelude = request.train, "with"
-        if (found := self._without_survey(batch, train)) is not None:
+        if (found := self._without_analysis(batch, train)) is not None:
             return found
         if self._has_prelude:
             batch, prelude = await self._run_prelude(batch, request), "after"
@@ -73,19 +73,19 @@ class Steps:
             found = self._whole(batch, train)
         else:
             try:
-                layout = await self._surveys.layout(inputs, first_step)
+                layout = await self._analyses.layout(inputs, first_step)
             except StageError as error:
                 batch.explain_failure(error)
                 raise
             found = self._by_layout(batch, inputs, layout)
         return [each._replace(prelude=prelude) for each in found]
 
-    async def prepare_example(self, batch: Whole) -> list[RankBatch]:
+    async def prepare_example(self, batch: StepArguments) -> list[RankBatch]:
         return await self.prepare(batch, StepRequest("grad", 0), first_step=False)
 
     async def run(
         self,
-        batch: Whole,
+        batch: StepArguments,
         request: StepRequest,
         packed: list[RankBatch] | None = None,
         on_commit: Callable[[int], None] = lambda nbytes: None,
@@ -94,14 +94,14 @@ class Steps:
         try:
             return await self._run(batch, request, packed, on_commit)
         except StageError as error:
-            if not isinstance(error.__cause__, StaleSurveyError):
+            if not isinstance(error.__cause__, StaleAnalysisError):
                 raise
-        self._surveys.known.clear()
+        self._analyses.known.clear()
         return await self._run(batch, request, None, on_commit)
 
     async def _run(
         self,
-        batch: Whole,
+        batch: StepArguments,
         request: StepRequest,
         packed: list[RankBatch] | None,
         on_commit: Callable[[int], None],
@@ -128,14 +128,14 @@ class Steps:
             if failure is not None:
                 raise failure.error()
 
-    async def guess_targets(self, x: Any) -> Whole | None:
+    async def guess_targets(self, x: Any) -> StepArguments | None:
         """The batch of x, and of zeros that the loss takes as its targets."""
         batch = given = self._splitting.batch(x, None)
         if self._has_prelude:
             batch = await self._run_prelude(batch, StepRequest("grad", 0))
         if (inputs := self._inputs(batch, True)) is None:
             return given
-        shapes = await self._surveys.guess_targets(inputs)
+        shapes = await self._analyses.guess_targets(inputs)
         return None if shapes is None else self._splitting.batch(x, batches.zeros(shapes))
 
     @property
@@ -146,24 +146,26 @@ class Steps:
     def _has_prelude(self) -> bool:
         return not all(layer.jit for layer in self._deployment.layers)
 
-    def _without_survey(self, batch: Whole, train: bool) -> list[RankBatch] | None:
+    def _without_analysis(self, batch: StepArguments, train: bool) -> list[RankBatch] | None:
         if batch.given is not None:
             return dispatch.pack(self._deployment, batch.given, train)
         as_they_are = self._has_prelude or self._splitting.per_microbatch
-        if as_they_are and len(batch.cut(self._count).shares) == 1:
+        if as_they_are and len(batch.cut(self._count).fractions) == 1:
             return self._whole(batch, train)
         return None
 
-    def _whole(self, batch: Whole, train: bool) -> list[RankBatch]:
+    def _whole(self, batch: StepArguments, train: bool) -> list[RankBatch]:
         return dispatch.pack(self._deployment, batch.as_one(), train)
 
-    def _inputs(self, batch: Whole, train: bool) -> Inputs | None:
+    def _inputs(self, batch: StepArguments, train: bool) -> Inputs | None:
         own = batch.cut(self._count) if self._splitting.per_microbatch else None
         with contextlib.suppress(TypeError, OverflowError):  # the stage will say what is wrong
             return Inputs(self._deployment.route, batch, train, own)
         return None
 
-    def _by_layout(self, batch: Whole, inputs: Inputs, layout: RowLayout | None) -> list[RankBatch]:
+    def _by_layout(
+        self, batch: StepArguments, inputs: Inputs, layout: RowLayout | None
+    ) -> list[RankBatch]:
         if layout is None or self._count == 1:
             return self._whole(batch, inputs.train)
         if (mixing := layout.findings.between) is None:
@@ -182,12 +184,12 @@ class Steps:
             logger.warning("%s, so it runs as one microbatch, unpipelined; %s", problem, remedy)
         return self._whole(batch, inputs.train)
 
-    async def _run_prelude(self, batch: Whole, request: StepRequest) -> Whole:
+    async def _run_prelude(self, batch: StepArguments, request: StepRequest) -> StepArguments:
         """The batch after the plain layers."""
         is_whole = self._prelude_needs_all and batch not in self._joined
         own = batch.cut(1 if is_whole else self._count)
         by_rank = dispatch.pack(
-            self._deployment, own._replace(targets=[None] * len(own.shares)), False
+            self._deployment, own._replace(targets=[None] * len(own.fractions)), False
         )
         by_rank = [each._replace(prelude="only") for each in by_rank]
         answers = await _transaction(self._deployment.driver, *request, by_rank, 1)
@@ -221,7 +223,7 @@ async def _transaction(
         own = by_rank[rank]
         how = own.split, own.prelude, own.is_whole
         return m.Step(
-            id, mode, number, own.first_microbatch, own.shares, stack, optimizer_args, draw, *how
+            id, mode, number, own.first_microbatch, own.fractions, stack, optimizer_args, draw, *how
         )
 
     answers = await driver.transaction(record, lambda r: by_rank[r].payload, lambda _: on_commit())

@@ -16,19 +16,19 @@ from pipeactor.core import trees
 from pipeactor.core.failure import blame
 from pipeactor.core.signature import Signature, abstract
 from pipeactor.core.trees import Flat
-from pipeactor.frontend.objective import Objective, Share
+from pipeactor.frontend.objective import Objective, RowFraction
 from pipeactor.ir import builder
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import JIT
 from pipeactor.train.programs.backward import Backward
 from pipeactor.train.programs.buckets import Buckets
-from pipeactor.train.programs.chunk_function import Primal
+from pipeactor.train.programs.chunk_function import ChunkFunction
 from pipeactor.train.programs.forward import Forward
 
 Gradients = dict[int, Any]
 """By position among a tree's arrays. An absent one is zero, and is never multiplied."""
 
-Targets = tuple[Flat, Share]
+Targets = tuple[Flat, RowFraction]
 
 OnReady = Callable[[list[int]], None]
 """Is given the slots to whose accumulators a chunk has added for the last time in a step."""
@@ -64,7 +64,7 @@ class Substitute(NamedTuple):
     It is given the trees `more` after the chunk's own arguments.
     """
 
-    primal: Callable[..., Primal]
+    primal: Callable[..., ChunkFunction]
     options: tuple[Hashable, ...]
     more: Sequence[Flat]
 
@@ -251,9 +251,11 @@ class TrainingChunk:
         more = (targets[0], trees.flatten(targets[1])) if targets else part.more if part else ()
         return self.group.inputs(x, call, *more)
 
-    def _primal(self, layouts: Sequence[Signature], call: Call, part: Substitute | None) -> Primal:
+    def _primal(
+        self, layouts: Sequence[Signature], call: Call, part: Substitute | None
+    ) -> ChunkFunction:
         if part is None:
-            return Primal(self.group, self._objective, layouts, call.train)
+            return ChunkFunction(self.group, self._objective, layouts, call.train)
         return part.primal(self.group, layouts, call.train, *part.options)
 
     def _fixed(self, forward: Forward, call: Call, culprit: blame) -> list[Any]:

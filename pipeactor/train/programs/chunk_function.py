@@ -13,7 +13,7 @@ from pipeactor.core.signature import Signature
 from pipeactor.frontend.objective import Objective
 
 
-class Primal:
+class ChunkFunction:
     """The layers and the loss, as a function of `group.parameters()` and the arrays of `layouts`.
 
     Every trace runs the user's code anew. A jaxpr could not be differentiated in its place, since a

@@ -12,8 +12,8 @@ from pipeactor.compute.programs import Program
 from pipeactor.core import signature
 from pipeactor.ir import builder, hoisting
 from pipeactor.ir.primitives import CALLS
-from pipeactor.train.programs.chunk_function import Primal
-from pipeactor.train.programs.symbolic_zeros import Gate
+from pipeactor.train.programs.chunk_function import ChunkFunction
+from pipeactor.train.programs.symbolic_zeros import ZeroTracker
 
 _MICROBATCHES_HELD = 8  # a guess, since the schedule is not known here
 
@@ -36,7 +36,7 @@ class Forward:
 
     def __init__(
         self,
-        primal: Primal,
+        primal: ChunkFunction,
         stack: int,
         trained: Sequence[int],
         active: Sequence[int],
@@ -45,7 +45,7 @@ class Forward:
         self.split_axes = dict(enumerate(split_axes))
         self.primal, self._stack, self.trained, self.active = primal, stack, trained, active
         self.group, self.has_loss, context = primal.group, primal.has_loss, primal.group.context
-        self._entry, self._exit = Gate(), Gate()
+        self._entry, self._exit = ZeroTracker(), ZeroTracker()
         self._pullback: Any = None
         self._inexact: list[int] = []
         self.graph = graph = builder.trace(self._trace, self.group.shapes(primal.layouts), CALLS)
@@ -90,8 +90,8 @@ class Forward:
         inputs, weight = self.graph.inputs, self.results[1:2]
         if self.primal.objective is None or weight[0] in self.graph.constants:
             return False
-        share = inputs[len(inputs) - self.primal.layouts[-1].array_count :]
-        return weight[0] not in self.graph.dependents(share)
+        fraction = inputs[len(inputs) - self.primal.layouts[-1].array_count :]
+        return weight[0] not in self.graph.dependents(fraction)
 
     def _trace(self, *args: Any) -> list[Any]:
         offset = len(self.group.slots)

@@ -13,7 +13,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 
-class Gate:
+class ZeroTracker:
     """An identity that records which derivatives pass it.
 
     Pass arrays through it inside `jax.vjp`.
@@ -35,7 +35,7 @@ class Gate:
         return list(identity(*arrays)) if arrays else []
 
     def forget(self) -> None:
-        """Call before a backward trace, which may not get as far as this gate."""
+        """Call before a backward trace, which may not get as far as this tracker."""
         self.reached = ()
 
     def _forward(self, *primals: Any) -> tuple[tuple[Any, ...], None]:

@@ -31,10 +31,10 @@ class OptimizerState:
         the optimizer is sharded. Each sends a part only when asked, so that none pile up.
         """
         state, on_host = self.optimizer.state, self._weights.placement.on_host
-        if (shares := self.optimizer.state_parts.get(name)) is None:
+        if (replica_slices := self.optimizer.state_parts.get(name)) is None:
             return None if session.replica else on_host(state[name])
         team, parts = session.team("replicas"), []
-        for key, (replica, _) in shares.items():
+        for key, (replica, _) in replica_slices.items():
             if session.replica == replica == 0:
                 parts.append(np.asarray(on_host(state[key])))
             elif session.replica == 0:
@@ -45,7 +45,7 @@ class OptimizerState:
                 complete(team.send(np.asarray(on_host(state[key])), 0, "state"))
         if session.replica:
             return None
-        span = next(iter(shares.values())).span
+        span = next(iter(replica_slices.values())).span
         return parts[0] if span is None else np.concatenate(parts, span.axis)
 
     def is_held(self, name: str) -> bool:
@@ -57,9 +57,9 @@ class OptimizerState:
     def replace(self, name: str, value: Any) -> list[Replacement]:
         """For this replica's parts of the leaf, of which `value` is the whole in host memory."""
         state = self.optimizer.state
-        shares = self.optimizer.state_parts.get(name, {name: (0, None)})
+        replica_slices = self.optimizer.state_parts.get(name, {name: (0, None)})
         return [
             replace_array(self._weights, state, key, span.take(value) if span else value)
-            for key, (_, span) in shares.items()
+            for key, (_, span) in replica_slices.items()
             if key in state
         ]

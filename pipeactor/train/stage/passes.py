@@ -109,7 +109,7 @@ class Passes:
         if run.writes:
             y, microbatch = chunk.forward(x, active, call, None, None, on_ready)
             return trees.separate(y, len(run.writes)), microbatch
-        targets = self._targets[index], self._step.shares[index]
+        targets = self._targets[index], self._step.fractions[index]
         y, microbatch = chunk.forward(
             x, active, call, targets, run.fused and run.fused is Kind.INPUT_GRAD, on_ready
         )

@@ -56,7 +56,7 @@ class Prelude:
 
         executor = Executor(session, model.plain_chunks)
         executor.load(batch, model.partition)
-        executor.run(plan_prelude(model.partition, last, len(step.shares)), forward)
+        executor.run(plan_prelude(model.partition, last, len(step.fractions)), forward)
         session.agree("all", Vote(["prelude"], None, executor.failure))
         if executor.draining:  # without a failure, so the caller has given the step up
             raise AbortedError

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeactor.compute import replica_slices
-from pipeactor.compute.replica_slices import Share, SharePrograms
+from pipeactor.compute.replica_slices import ReplicaSlice, ReplicaSlicePrograms
 from pipeactor.core.sharding import split_axis, stays_on_device
 from pipeactor.plan.instructions import Plan, Run
 from pipeactor.plan.schedules.actions import Kind
@@ -17,7 +17,7 @@ from pipeactor.runtime.stage.executor import Executor
 from pipeactor.runtime.stage.session import Session
 from pipeactor.runtime.stage.stage_model import StageModel
 from pipeactor.train.programs.chunk import OnReady, TrainingChunk
-from pipeactor.train.stage.gradient_sum import GradientSum, Place, ShareExchange
+from pipeactor.train.stage.gradient_sum import GradientSum, Place, ReplicaSliceExchange
 from pipeactor.transport.collectives.agreement import Vote
 
 
@@ -25,7 +25,7 @@ class Reducer:
     """A stage's reductions of gradients, for its trainable ties and the slots that it updates.
 
     The replicas sum by pulls on an accelerator, or if they divide the optimizer by
-    `optimizer_shares`. On CPUs they otherwise use `all_reduce`, which has shared memory.
+    `optimizer_slices`. On CPUs they otherwise use `all_reduce`, which has shared memory.
     """
 
     def __init__(
@@ -35,22 +35,24 @@ class Reducer:
         accumulators: dict[int, Any],
         owned: Sequence[int],
         tied: Sequence[ties.Tie],
-        optimizer_shares: Sequence[Sequence[Share]] | None,
+        optimizer_slices: Sequence[Sequence[ReplicaSlice]] | None,
     ) -> None:
         self._model, self._accumulators, self._owned, self._tied = model, accumulators, owned, tied
         weights, replicas = model.weights, session.topology.replicas
-        self.is_sharded, self._replica = optimizer_shares is not None, session.replica
+        self.is_sharded, self._replica = optimizer_slices is not None, session.replica
         self._maximized = [slot for slot in owned if weights.infos[slot].takes_maximum]
-        self._exchange: ShareExchange | None = None
+        self._exchange: ReplicaSliceExchange | None = None
         self._sum: GradientSum | None = None
         self._wants_whole = True
         self._totals: dict[Place, Any] = {}
         if self.is_sharded or (replicas > 1 and stays_on_device(weights.placement.device)):
-            divided = optimizer_shares or self._even_shares(replicas)
+            divided = optimizer_slices or self._even_slices(replicas)
             by_slot = dict(zip(owned, divided, strict=True))
-            self._exchange = ShareExchange(by_slot, weights, SharePrograms(model.context))
+            self._exchange = ReplicaSliceExchange(
+                by_slot, weights, ReplicaSlicePrograms(model.context)
+            )
 
-    def _even_shares(self, replicas: int) -> list[list[Share]]:
+    def _even_slices(self, replicas: int) -> list[list[ReplicaSlice]]:
         weights = self._model.weights
         shapes = [weights.infos[slot].shape for slot in self._owned]
         axes = [
@@ -150,6 +152,6 @@ class Reducer:
             ours = dict(zip(exchange.places(self._replica), parameters, strict=True))
             # The old ones are donated, and a recovery must find arrays if a peer is lost below.
             for (slot, number), parameter in ours.items():
-                if exchange.shares[slot][number].span is None:
+                if exchange.replica_slices[slot][number].span is None:
                     arrays[slot] = parameter
             exchange.all_gather(session.team("replicas"), "weights", ours, arrays)

@@ -29,12 +29,12 @@ from pipeactor.runtime.stage.session import Session
 from pipeactor.runtime.stage.stage_model import StageModel
 from pipeactor.train.programs import buckets
 from pipeactor.train.programs.chunk import OnReady, TrainingChunk
+from pipeactor.train.stage.analysis import StageAnalyses, StaleAnalysisError
 from pipeactor.train.stage.losses import LossAccumulator
 from pipeactor.train.stage.optimizer_state import OptimizerState
 from pipeactor.train.stage.passes import Passes
 from pipeactor.train.stage.prelude import Prelude
 from pipeactor.train.stage.reducer import Reducer
-from pipeactor.train.stage.surveys import StageSurveys, StaleSurveyError
 from pipeactor.train.stage.trained_leaves import trained_leaves
 from pipeactor.train.stage.whole_batch import WholeBatch
 from pipeactor.transport.codec.payload import Payload
@@ -98,7 +98,7 @@ class Training:
             )
             for chunk, layers in model.layers.items()
         }
-        self.surveys = StageSurveys(model, self.chunks, config.objective)
+        self.analyses = StageAnalyses(model, self.chunks, config.objective)
         # Shards launch in lockstep, and a plain layer reads its input at once.
         self._dispatch_ahead = (
             dispatch.is_ahead(weights.placement)
@@ -129,14 +129,19 @@ class Training:
                 sharing,
             )
             self.optimizer.compile()
-        if sharing and self.optimizer.shares is None and session.rank == 0:
+        if sharing and self.optimizer.replica_slices is None and session.rank == 0:
             logger.warning(
                 "shard_optimizer has no effect, since the optimizer joins the tensors of several "
                 "leaves, as optax.flatten does; every replica keeps all of its stage's state"
             )
         self.optimizer_state = OptimizerState(self.optimizer, weights)
         self._reducer = Reducer(
-            session, model, self._grad_accumulators, self._owned, self._ties, self.optimizer.shares
+            session,
+            model,
+            self._grad_accumulators,
+            self._owned,
+            self._ties,
+            self.optimizer.replica_slices,
         )
 
     def init_optimizer(self, session: Session) -> None:
@@ -179,7 +184,7 @@ class Training:
     ) -> Outcome:
         """Follow the step's plan to its end, even after a failure, since others count on it."""
         model, train = self._model, step.mode != "evaluate"
-        plan = plan_step(model.partition, self.config.schedule, len(step.shares), step.stack)
+        plan = plan_step(model.partition, self.config.schedule, len(step.fractions), step.stack)
         # A trace's spans have to cover the device's work.
         ahead = self._dispatch_ahead and dry_run is None and session.recorder.on_span is None
         executor = Executor(
@@ -218,11 +223,11 @@ class Training:
         self, session: Session, step: Step, call: Call, executor: Executor
     ) -> WholeBatch:
         assert step.split is not None
-        surveyed = self.surveys.kept[step.split[0]]
-        if surveyed.states != self.surveys.state_types():
-            executor.fail(StaleSurveyError())
+        analysis = self.analyses.kept[step.split[0]]
+        if analysis.states != self.analyses.state_types():
+            executor.fail(StaleAnalysisError())
         parts = self._model, self.chunks, self.config.objective
-        return WholeBatch(session, *parts, surveyed, step, call, executor)
+        return WholeBatch(session, *parts, analysis, step, call, executor)
 
     def run_prelude(self, session: Session, step: Step, batch: Payload) -> list[Any]:
         return self._prelude.run(session, self.chunks, step, self.call_for(step), batch)
@@ -233,7 +238,10 @@ class Training:
         """The replicas average the states of the layers that have seen only their own rows."""
         if not states or session.topology.replicas == 1:
             return states
-        apart = step.split is not None and self.surveys.kept[step.split[0]].terms.size is not None
+        apart = (
+            step.split is not None
+            and self.analyses.kept[step.split[0]].assumptions.size is not None
+        )
         apart = apart or (step.split is None and not step.is_whole)
         own = [i for i in states if apart or (i < self._prelude.length and step.prelude == "after")]
         return replication.merge_states(session.team("replicas"), states, self._model.weights, own)

@@ -1,4 +1,4 @@
-"""A step of a surveyed batch on one rank: its early phase, its microbatches and its late phase.
+"""A step of an analyzed batch on one rank: its early phase, its microbatches and its late phase.
 
 If the loss is linear in its sums over the rows, the microbatches run once, forward and backward,
 and the late phase only finishes the results. Otherwise they first run forward alone. The late
@@ -32,11 +32,11 @@ from pipeactor.runtime.stage.executor import Executor
 from pipeactor.runtime.stage.session import Session
 from pipeactor.runtime.stage.stage_model import StageModel
 from pipeactor.train.programs.chunk import Gradients, Microbatch, OnReady, Substitute, TrainingChunk
+from pipeactor.train.stage.analysis import StageAnalysis
 from pipeactor.train.stage.losses import LossAccumulator
 from pipeactor.train.stage.passes import Passes, key_for
-from pipeactor.train.stage.surveys import Surveyed
 from pipeactor.train.whole_batch.collector import Collector
-from pipeactor.train.whole_batch.phase_functions import MicrobatchPrimal, WholePrimal
+from pipeactor.train.whole_batch.phase_functions import MicrobatchFunction, PhaseFunction
 from pipeactor.transport.collectives import agreement
 from pipeactor.transport.collectives.team import complete
 from pipeactor.transport.mailbox import AbortedError
@@ -57,15 +57,15 @@ class WholeBatch:
         model: StageModel,
         chunks: Mapping[int, TrainingChunk],
         objective: Objective,
-        surveyed: Surveyed,
+        analysis: StageAnalysis,
         step: Step,
         call: Call,
         executor: Executor,
     ) -> None:
         assert step.split is not None
         self._session, self._model, self._chunks, self._executor = session, model, chunks, executor
-        self._surveyed, self._phases, self._step, self._call = surveyed, surveyed.phases, step, call
-        self._after = objective if surveyed.terms.size else None
+        self._analysis, self._phases, self._step, self._call = analysis, analysis.phases, step, call
+        self._after = objective if analysis.assumptions.size else None
         self._split = Split(*step.split)
         self._two_phases = self._split.two_phases and call.train
         self._old_states = dict(call.states)
@@ -105,7 +105,7 @@ class WholeBatch:
         ]
         seeded = phases.loss is not None and not self._split.two_phases
         options = phases, spans[0].size, seeded, call.differentiate, self._after
-        return Substitute(MicrobatchPrimal, options, more)
+        return Substitute(MicrobatchFunction, options, more)
 
     def _spans(self, index: int, count: int) -> list[RowSpan]:
         first, bounds = self._step.first_microbatch + index, self._split.bounds
@@ -113,7 +113,7 @@ class WholeBatch:
         return [RowSpan(start, stop - start, bounds[-1]) for start, stop in pairs]
 
     def _run_once(self, name: str, number: int, run_pass: Any, *, backward: bool) -> None:
-        plans = self._surveyed.plans
+        plans = self._analysis.plans
         if (name, backward) not in plans:
             plans[name, backward] = self._plan(name, number, backward)
         if (plan := plans[name, backward]) is not None:
@@ -123,7 +123,9 @@ class WholeBatch:
         """None if this stage has no part in the phase. Edges that carry nothing get no message."""
         partition, edges = self._model.partition, set[Edge]()
         own: dict[int, Phase] = {chunk: getattr(each, name) for chunk, each in self._phases.items()}
-        if not any(p.computes or any((*p.reads, *p.writes, p.given, p.local)) for p in own.values()):
+        if not any(
+            p.computes or any((*p.reads, *p.writes, p.given, p.local)) for p in own.values()
+        ):
             return None
         for chunk, phase in own.items() if self._after is None else ():
             pairs = [*zip(partition.into(chunk), phase.reads, strict=False)]
@@ -150,7 +152,7 @@ class WholeBatch:
             )
             # Every replica has all the rows here, so only one adds to the weights' gradients.
             part = Substitute(
-                WholePrimal, (phases, name, differentiate and not self._session.replica), []
+                PhaseFunction, (phases, name, differentiate and not self._session.replica), []
             )
             with self._session.recorder.span("whole batch", piece=run.chunk):
                 y, self._tails[run.chunk] = chunk.forward(
@@ -208,11 +210,11 @@ class WholeBatch:
         return sent
 
     def _finish(self, chunk: int, local: Sequence[Any]) -> None:
-        weights, survey = self._model.weights, self._surveyed.surveys[chunk]
-        result, *states = survey.results
+        weights, own = self._model.weights, self._analysis.chunks[chunk]
+        result, *states = own.results
         source = iter(map(weights.placement.local, local))
         if self._phases[chunk].loss is not None:
-            loss, counts = next(source), not survey.weighs or np.asarray(next(source)) != 0
+            loss, counts = next(source), not own.weighs or np.asarray(next(source)) != 0
             y = result.fill(itertools.chain([loss, float(counts)], source))
             if self._session.replica == 0:
                 self.losses.count(y)
@@ -248,7 +250,7 @@ class WholeBatch:
 
 
 class _Passes(Passes):
-    """The passes of the microbatches, through the programs that the survey has made."""
+    """The passes of the microbatches, through the programs that the analysis has made."""
 
     def __init__(
         self, batch: WholeBatch, call: Call, on_ready: Mapping[tuple[int, int], OnReady]
@@ -258,7 +260,7 @@ class _Passes(Passes):
         super().__init__(
             batch._chunks, keys, call, batch._step, targets, session.recorder, on_ready
         )
-        self._batch, self._one_key = batch, batch._surveyed.terms.one_key
+        self._batch, self._one_key = batch, batch._analysis.assumptions.one_key
 
     def __call__(self, run: Run, inputs: list[Flat]) -> list[Flat]:
         if self._batch._two_phases:  # so each pass occurs twice

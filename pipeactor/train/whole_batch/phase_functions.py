@@ -14,11 +14,11 @@ from pipeactor.core.signature import Signature
 from pipeactor.frontend.objective import Objective
 from pipeactor.ir.rows.facts import RowSpan
 from pipeactor.ir.rows.phases import Phases
-from pipeactor.train.programs.chunk_function import Primal
+from pipeactor.train.programs.chunk_function import ChunkFunction
 from pipeactor.train.whole_batch import tail
 
 
-class MicrobatchPrimal(Primal):
+class MicrobatchFunction(ChunkFunction):
     """A chunk on a microbatch of `size` rows.
 
     After x, the states and the key, it takes the rows of the targets, the microbatch's start if it
@@ -68,7 +68,7 @@ class MicrobatchPrimal(Primal):
         return self._flat([y, *states] if self._train else [y])
 
 
-class WholePrimal(Primal):
+class PhaseFunction(ChunkFunction):
     """A chunk's early or late phase. Its y has a list for each edge, and then the local values.
 
     Only with `trains` do the parameters get a gradient from it.
@@ -107,7 +107,7 @@ def _as_result(phases: Phases, value: int, array: Any) -> Any:
 
 
 def _arguments(
-    primal: Primal, args: Sequence[Any], more: int
+    primal: ChunkFunction, args: Sequence[Any], more: int
 ) -> tuple[list[Any], list[Any], list[list[Any]]]:
     """The arrays of x; the parameters, states and key; and those of each of the last trees."""
     source = iter(args)

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
-from pipeactor.train.whole_batch.survey import Findings
+from pipeactor.train.whole_batch.chunk_analysis import Findings
 
 _MOST_LENGTHS, _MOST_DOUBTED = 4, 8
 
 
 class Choice(NamedTuple):
-    """The number of `rows`, the arrays that are taken to have them, and `Terms.one_key`."""
+    """The number of `rows`, the arrays that are taken to have them, and `Assumptions.one_key`."""
 
     rows: int
     arrays: frozenset[int]
@@ -25,7 +25,7 @@ Found = tuple[Choice, Findings]
 def search(
     lengths: Sequence[int | None], is_sure: bool, known: int | None = None
 ) -> Generator[Choice, Findings, Found | None]:
-    """It yields each choice to survey, is sent what was found, and returns the best.
+    """It yields each choice to analyze, is sent what was found, and returns the best.
 
     `lengths` are those of each array's axis of rows, where it may have one, and `known` is the
     number of rows, if it is known. The result is None if the batch has a single row.

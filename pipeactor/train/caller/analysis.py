@@ -1,4 +1,4 @@
-"""The caller's side of a survey, and splitting a batch in the way that it has found."""
+"""Has the stages analyze a batch's rows, and splits the batch in the way that they have found."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeactor.core import pickling, signature, trees
-from pipeactor.core.lru import Recent
+from pipeactor.core.lru import LruCache
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.ir.rows.facts import Axis, Fact, Origin, RowSpan
@@ -19,9 +19,9 @@ from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.train.caller import batches
 from pipeactor.train.caller.batches import Batch, Routed
 from pipeactor.train.caller.row_slices import RowSlices
-from pipeactor.train.stage.surveys import Report
+from pipeactor.train.stage.analysis import StageFindings
+from pipeactor.train.whole_batch.chunk_analysis import AbstractTree, Assumptions, Findings
 from pipeactor.train.whole_batch.search import Choice, search
-from pipeactor.train.whole_batch.survey import Findings, Note, Terms
 from pipeactor.transport.codec.payload import pack_tree
 
 
@@ -36,7 +36,7 @@ class Inputs:
     """
 
     def __init__(
-        self, route: Any, whole: batches.Whole, train: bool, own: Batch | None = None
+        self, route: Any, whole: batches.StepArguments, train: bool, own: Batch | None = None
     ) -> None:
         x, targets, axes = whole.on_host()
         self.train, self.own, self._route, self.is_sure = train, own, route, whole.is_sure
@@ -57,14 +57,14 @@ class Inputs:
         shapes = *self.layouts.values(), *self.numbers.values(), *self.axes
         return self.train, self.is_sure, shapes
 
-    def notes(self, choice: Choice) -> dict[int, Note]:
+    def notes(self, choice: Choice) -> dict[int, AbstractTree]:
         def fact(number: int) -> Fact:
             axis = self.axes[number] if number in choice.arrays else None
             return Fact(Origin.DATA, axis and Axis(axis[0]))
 
         own = {} if self.own is None else self._route(self.own.inputs[0], self.train)
         return {
-            place: Note(
+            place: AbstractTree(
                 layout,
                 tuple(map(fact, self.numbers[place])),
                 signature.split(trees.flatten(own[place]))[0] if place in own else None,
@@ -72,9 +72,9 @@ class Inputs:
             for place, layout in self.layouts.items()
         }
 
-    def terms(self, choice: Choice) -> Terms:
+    def assumptions(self, choice: Choice) -> Assumptions:
         size = None if self.own is None else self.own.bounds[1]
-        return Terms(choice.rows, self.train, choice.one_key, size)
+        return Assumptions(choice.rows, self.train, choice.one_key, size)
 
     def choices(self) -> Any:
         """See `search`."""
@@ -84,7 +84,7 @@ class Inputs:
 
 @dataclass(eq=False)
 class RowLayout:
-    """What a survey has found. The ranks keep theirs for as long as this object lives."""
+    """What an analysis has found. The ranks keep theirs for as long as this object lives."""
 
     number: int
     rows: int
@@ -120,17 +120,17 @@ class RowLayout:
         )
 
 
-class Surveys:
+class BatchAnalyses:
     """The layouts of the kinds of batch that the ranks, as they are now, have seen."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment, self._numbers = deployment, itertools.count()
         self._live: weakref.WeakSet[RowLayout] = weakref.WeakSet()
-        self._known: Recent[Hashable, RowLayout | None] = Recent()
+        self._known: LruCache[Hashable, RowLayout | None] = LruCache()
         self._loads = deployment.loads
 
     @property
-    def known(self) -> Recent[Hashable, RowLayout | None]:
+    def known(self) -> LruCache[Hashable, RowLayout | None]:
         if self._loads != self._deployment.loads:
             self._loads = self._deployment.loads
             self._known.clear()
@@ -146,7 +146,7 @@ class Surveys:
             choice = next(choices)
             while True:
                 if choice not in tried:
-                    tried[choice] = await self._survey(inputs, choice, first_step)
+                    tried[choice] = await self._analyze(inputs, choice, first_step)
                 choice = choices.send(tried[choice].findings)
         except StopIteration as best:
             self.known[key] = layout = best.value and tried[best.value[0]]
@@ -158,7 +158,7 @@ class Surveys:
         reports = await self._ask(inputs, choice, next(self._numbers), False, True)
         return next((each.guessed for each in reports if each.guessed is not None), None)
 
-    async def _survey(self, inputs: Inputs, choice: Choice, first_step: bool) -> RowLayout:
+    async def _analyze(self, inputs: Inputs, choice: Choice, first_step: bool) -> RowLayout:
         layout = RowLayout(next(self._numbers), choice.rows, Findings(), {})
         for report in await self._ask(inputs, choice, layout.number, first_step):
             layout.findings = layout.findings.plus(report.findings)
@@ -168,11 +168,11 @@ class Surveys:
 
     async def _ask(
         self, inputs: Inputs, choice: Choice, number: int, first_step: bool, guess: bool = False
-    ) -> Sequence[Report]:
+    ) -> Sequence[StageFindings]:
         """The report of each stage."""
         driver, partition = self._deployment.driver, self._deployment.partition
         notes = {place: pickling.dumps(note) for place, note in inputs.notes(choice).items()}
-        keep, terms = [layout.number for layout in self._live], inputs.terms(choice)
+        keep, assumptions = [layout.number for layout in self._live], inputs.assumptions(choice)
 
         def payload(rank: int) -> Any:
             stage = driver.topology.coords(rank)[0]
@@ -181,7 +181,8 @@ class Surveys:
             return pack_tree([0, [[notes[place]] for place in places]])
 
         answers = await driver.ask(
-            lambda id, _: m.SurveyBatch(id, number, keep, terms, first_step, guess), payload=payload
+            lambda id, _: m.AnalyzeBatch(id, number, keep, assumptions, first_step, guess),
+            payload=payload,
         )
         for failure, _ in answers.values():
             if failure is not None:

@@ -1,4 +1,4 @@
-"""The survey of one chunk: its trace on the whole batch, analysed, and divided into phases.
+"""Traces one chunk on the whole batch, finds its rows, and divides it into phases.
 
 Facts go forward from chunk to chunk, as activations do. Needs come back, as gradients do.
 """
@@ -29,8 +29,8 @@ from pipeactor.train.whole_batch.closures import closure_converted
 _UNFIXED = "a custom derivative that closes over a traced or a changing value"
 
 
-class Note(NamedTuple):
-    """What a survey sends in place of a tree: its signature, and a fact for each array.
+class AbstractTree(NamedTuple):
+    """What an analysis sends in place of a tree: its signature, and a fact for each array.
 
     With `per_microbatch`, `own` is that of the first microbatch, and `whole` may be unknown.
     """
@@ -40,8 +40,8 @@ class Note(NamedTuple):
     own: Signature | None = None
 
 
-class Terms(NamedTuple):
-    """What a survey takes as given.
+class Assumptions(NamedTuple):
+    """What an analysis takes as given.
 
     Attributes:
         one_key: Whether all microbatches get the same key, and divide its draws.
@@ -83,8 +83,8 @@ class _Trace(NamedTuple):
     """A custom derivative that only the layers themselves can run, on the whole batch."""
 
 
-class Survey:
-    """A chunk that has been analysed. `notes` are for the edges out of it.
+class ChunkAnalysis:
+    """A chunk that has been analyzed. `notes` are for the edges out of it.
 
     Attributes:
         results: The signatures of `(loss, weight, metrics)` or y, and of the new states.
@@ -103,7 +103,7 @@ class Survey:
         layouts = _separate(trace.results[0], edges)
         self._outputs = _parts(y, [layout.array_count for layout in layouts])
         self.notes = [
-            Note(layout, tuple(_across_an_edge(analysis.facts[value]) for value in own))
+            AbstractTree(layout, tuple(_across_an_edge(analysis.facts[value]) for value in own))
             for layout, own in zip(layouts, self._outputs, strict=True)
         ]
         self._loss, self._obstacle, self.weighs = None, trace.obstacle, False
@@ -127,39 +127,42 @@ class Survey:
         return self._phases[key]
 
 
-class Surveyor:
-    """Surveys the layers of `group` and, with an `objective`, the loss."""
+class ChunkAnalyzer:
+    """Analyzes the layers of `group` and, with an `objective`, the loss."""
 
     def __init__(self, group: LayerGroup, objective: Objective | None) -> None:
         self._group, self._objective = group, objective
         self._traces: SignatureCache[_Trace] = SignatureCache(group.context, group.where)
-        self._surveys: SignatureCache[Survey] = SignatureCache(group.context)
+        self._analyses: SignatureCache[ChunkAnalysis] = SignatureCache(group.context)
 
-    def survey(
+    def analyze(
         self,
-        notes: Sequence[Note],
-        targets: Note | None,
+        notes: Sequence[AbstractTree],
+        targets: AbstractTree | None,
         states: Mapping[int, Flat],
-        terms: Terms,
+        assumptions: Assumptions,
         edges: int,
-    ) -> Survey:
-        """With `terms.size`, only the chunk with the loss is surveyed. The others `pass_on`."""
-        group, targets = self._group, targets or Note(signature.split(trees.flatten(None))[0])
+    ) -> ChunkAnalysis:
+        """With `assumptions.size`, it is only for the chunk with the loss. Others `pass_on`."""
+        group, targets = (
+            self._group,
+            targets or AbstractTree(signature.split(trees.flatten(None))[0]),
+        )
         whole, own = (self._layouts(notes, states, which) for which in ("whole", "own"))
         assert targets.whole is not None
-        shapes = whole, own, targets.whole, terms._replace(one_key=False)
-        key = shapes if terms.size else (whole, targets.whole, terms.train)
+        shapes = whole, own, targets.whole, assumptions._replace(one_key=False)
+        key = shapes if assumptions.size else (whole, targets.whole, assumptions.train)
         with blame(group.where, group.layer):
             trace = self._traces.get(key, lambda: self._trace(*shapes))
         given = [note.facts for note in notes] if trace.facts is None else [trace.facts]
         infos = [group.weights.infos[slot] for slot in group.slots]
         resident = [Fact(Origin.DATA)] * sum(each.array_count for each in (own or whole or [])[1:])
-        if group.wants_key and not terms.one_key:
+        if group.wants_key and not assumptions.one_key:
             resident[-1] = Fact(Origin.RANDOM)
         facts = [
             Fact(
                 Origin.DATA if i.is_constant else Origin.WEIGHTS,
-                active=i.trainable and terms.train,
+                active=i.trainable and assumptions.train,
                 is_weight=i.is_weight,
             )
             for i in infos
@@ -168,28 +171,32 @@ class Surveyor:
         if trace.obstacle is not None:  # its rule must not be traced
             facts = [fact._replace(active=False) for fact in facts]
 
-        def analyse() -> Survey:
+        def make() -> ChunkAnalysis:
             maximized = [i for i, info in enumerate(infos) if info.takes_maximum]
-            analysis = RowAnalysis(trace.jaxpr, facts, terms.rows, maximized)
+            analysis = RowAnalysis(trace.jaxpr, facts, assumptions.rows, maximized)
             counts = list(map(len, [*given, resident, targets.facts]))
-            return Survey(analysis, trace, counts, len(infos), edges)
+            return ChunkAnalysis(analysis, trace, counts, len(infos), edges)
 
         with blame(f"the backward pass of {group.where}", group.layer):  # it traces custom rules
-            return self._surveys.get((key, tuple(facts), terms.rows), analyse)
+            return self._analyses.get((key, tuple(facts), assumptions.rows), make)
 
     def pass_on(
-        self, notes: Sequence[Note], states: Mapping[int, Flat], train: bool, edges: int
-    ) -> list[Note]:
+        self, notes: Sequence[AbstractTree], states: Mapping[int, Flat], train: bool, edges: int
+    ) -> list[AbstractTree]:
         """Only the signatures of y, for layers that see one microbatch at a time."""
         own = _separate(self.output(notes, states, train, "own"), edges)
         whole: Sequence[Signature | None] = [None] * edges
         if all(note.whole for note in notes):
             with contextlib.suppress(Blame):
                 whole = _separate(self.output(notes, states, train), edges)
-        return [Note(layout, (), each) for layout, each in zip(whole, own, strict=True)]
+        return [AbstractTree(layout, (), each) for layout, each in zip(whole, own, strict=True)]
 
     def output(
-        self, notes: Sequence[Note], states: Mapping[int, Flat], train: bool, which: str = "whole"
+        self,
+        notes: Sequence[AbstractTree],
+        states: Mapping[int, Flat],
+        train: bool,
+        which: str = "whole",
     ) -> Signature:
         """The signature of the layers' y."""
         group, layouts, found = self._group, self._layouts(notes, states, which), []
@@ -203,7 +210,7 @@ class Surveyor:
         return found[0]
 
     def _layouts(
-        self, notes: Sequence[Note], states: Mapping[int, Flat], which: str
+        self, notes: Sequence[AbstractTree], states: Mapping[int, Flat], which: str
     ) -> tuple[Signature, ...] | None:
         """Of x, the states and the key."""
         given = [getattr(note, which) for note in notes]
@@ -214,10 +221,10 @@ class Surveyor:
             flats.append(trees.flatten(signature.abstract(jax.eval_shape(jax.random.key, 0))))
         return tuple(signature.split(flat)[0] for flat in flats if flat is not None)
 
-    def _trace(self, whole: Any, own: Any, targets: Signature, terms: Terms) -> _Trace:
-        group, train = self._group, terms.train
-        if terms.size:
-            return self._trace_tail(whole, own, targets, terms)
+    def _trace(self, whole: Any, own: Any, targets: Signature, assumptions: Assumptions) -> _Trace:
+        group, train = self._group, assumptions.train
+        if assumptions.size:
+            return self._trace_tail(whole, own, targets, assumptions)
 
         def apply(args: Sequence[Any]) -> list[Any]:
             y, states, (labels,) = group.trace((*whole, targets), args, train)
@@ -228,15 +235,17 @@ class Surveyor:
         checked = any(layer.rules_checked for layer in group.layers)
         return _traced(apply, group.shapes((*whole, targets)), train and not checked)
 
-    def _trace_tail(self, whole: Any, own: Any, targets: Signature, terms: Terms) -> _Trace:
+    def _trace_tail(
+        self, whole: Any, own: Any, targets: Signature, assumptions: Assumptions
+    ) -> _Trace:
         group, objective, count = self._group, self._objective, len(self._group.slots)
-        assert objective is not None and terms.size is not None
+        assert objective is not None and assumptions.size is not None
 
         def divide(layouts: Sequence[Signature]) -> tail.Divided:
             found = []
 
             def apply(*args: Any) -> list[Any]:
-                found.append(tail.run_layers(group, objective, layouts, args, terms.train))
+                found.append(tail.run_layers(group, objective, layouts, args, assumptions.train))
                 return found[0].outputs
 
             outputs = jax.eval_shape(apply, *group.shapes(layouts))
@@ -255,7 +264,7 @@ class Surveyor:
                 )
             wholes = [None] * len(small.outputs) if large is small else large.outputs
             pairs = zip(small.outputs, wholes, strict=True)
-            joined = [tail.whole_of(*pair, terms.size, terms.rows) for pair in pairs]
+            joined = [tail.whole_of(*pair, assumptions.size, assumptions.rows) for pair in pairs]
 
         def apply(args: Sequence[Any]) -> list[Any]:
             y = large.rest(args[:count], args[count : count + len(joined)])
@@ -264,7 +273,7 @@ class Surveyor:
 
         shapes = group.shapes((*own[1:], targets))
         shapes[count:count] = (group.context.placement.abstract(shape) for shape, _ in joined)
-        facts = tuple(fact._replace(active=fact.active and terms.train) for _, fact in joined)
+        facts = tuple(fact._replace(active=fact.active and assumptions.train) for _, fact in joined)
         return _traced(apply, shapes)._replace(facts=facts)
 
 
