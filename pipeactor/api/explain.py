@@ -20,7 +20,7 @@ from pipeactor.frontend.cut_model import CutModel
 from pipeactor.frontend.layer_list import LayerList
 from pipeactor.frontend.model import Model
 from pipeactor.frontend.objective import Objective
-from pipeactor.frontend.tracing import Role
+from pipeactor.frontend.traced.tracing import Role
 from pipeactor.plan.cut import cheapest_cut
 from pipeactor.train.caller.batch_axes import checked_axes
 from pipeactor.train.caller.batches import Splitting

@@ -14,15 +14,15 @@ from pipeactor.core import trees
 from pipeactor.core.layer import Layer, declares
 from pipeactor.core.new_values import GivenTree
 from pipeactor.core.signature import Signature
-from pipeactor.frontend import chunks, closure, derivatives, leaf_shapes, numpy_work
-from pipeactor.frontend.closure import Closure
 from pipeactor.frontend.cut import cutting, diagnostics
 from pipeactor.frontend.model import Model
 from pipeactor.frontend.nnx import VARIABLES_PATH, Adapted
 from pipeactor.frontend.partitioned_model import PartitionedModel, TracedLayouts
-from pipeactor.frontend.routing import Router, Signatures
-from pipeactor.frontend.tracer import ChunkGraphs, ModelTracer
-from pipeactor.frontend.tracing import Function, ModelTrace, Role
+from pipeactor.frontend.traced import chunks, closure, derivatives, leaf_shapes, numpy_work
+from pipeactor.frontend.traced.closure import Closure
+from pipeactor.frontend.traced.graph_server import ChunkGraphs, GraphServer
+from pipeactor.frontend.traced.routing import Router, Signatures
+from pipeactor.frontend.traced.tracing import Function, ModelTrace, Role
 
 
 class CutModel(PartitionedModel):
@@ -74,7 +74,7 @@ class CutModel(PartitionedModel):
                 stages = max(1, min(stages, options.most_chunks // per_stage))
             self.stages, count = stages, stages * per_stage
             self.cut, self.example = cutting.find_cut(trace, options, count, per_stage)
-        self.graphs = ChunkGraphs(ModelTracer(self.cut, trace, self._mesh))
+        self.graphs = ChunkGraphs(GraphServer(self.cut, trace, self._mesh))
         self.route = Router(self.cut, self._signatures).route
         self.edges, self.layouts = self.cut.edges, TracedLayouts(self.cut.params, self.cut.state)
         self.variables = None if model.adapted is None else self.cut.state

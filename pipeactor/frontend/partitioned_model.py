@@ -10,7 +10,7 @@ from pipeactor.core.layer import Layer
 from pipeactor.core.new_values import GivenTree
 from pipeactor.frontend.layer_summary import LayerSummary, layout_of_layers
 from pipeactor.frontend.layout import ParamLayout
-from pipeactor.frontend.tracer import ChunkGraphs
+from pipeactor.frontend.traced.graph_server import ChunkGraphs
 
 Route = Callable[[Any, bool], Mapping[int, Any]]
 """From an input, and whether it is for training, to a tree for each chunk that the caller feeds."""

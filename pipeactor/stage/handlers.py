@@ -111,7 +111,7 @@ class Handlers:
 
     def _unwrap_layers(self, session: Session, payload: Payload) -> tuple[Any, ...]:
         (*code, graphs), *rest = self._unwrap(payload, "the layers")
-        if graphs is not None and graphs.tracer is None:
+        if graphs is not None and graphs.server is None:
             graphs.ask_caller = session.graphs.ask
         return code, *rest
 

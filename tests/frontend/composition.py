@@ -22,7 +22,7 @@ class Composed:
         if pickle:
             graphs = self.prepared.graphs
             self.chunks, theirs = pickling.loads(pickling.dumps((self.chunks, graphs)))
-            theirs.ask_caller = graphs.tracer.answer
+            theirs.ask_caller = graphs.server.answer
         self.states = [c.state() if callable(c.state) else c.state for c in self.chunks]
         self.sent = {}
 

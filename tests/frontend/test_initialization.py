@@ -10,8 +10,8 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import pipeactor as pa
-from pipeactor.frontend.initialization import make_parts
 from pipeactor.frontend.layout import Part
+from pipeactor.frontend.traced.initialization import make_parts
 from tests.support import assert_close
 
 L, D = 7, 6

@@ -18,8 +18,8 @@ from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
 from pipeactor.core.trees import as_kind, kind_of
 from pipeactor.errors import CheckpointError
-from pipeactor.frontend import chunk_state
 from pipeactor.frontend.layout import ParamLayout, Part
+from pipeactor.frontend.traced import chunk_state
 
 
 class StateToSave(NamedTuple):

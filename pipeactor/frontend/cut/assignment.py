@@ -8,7 +8,7 @@ from pipeactor.core.topology import CALLER
 from pipeactor.frontend.cut import retrace
 from pipeactor.frontend.cut.cut import Cut, Edge
 from pipeactor.frontend.cut.flow import Flow
-from pipeactor.frontend.tracing import ModelTrace, Role
+from pipeactor.frontend.traced.tracing import ModelTrace, Role
 from pipeactor.ir import cost
 from pipeactor.ir.graph import Op
 

@@ -16,7 +16,7 @@ from pipeactor.core import trees
 from pipeactor.frontend.boundary import has_boundary, is_boundary
 from pipeactor.frontend.cut.flow import Flow
 from pipeactor.frontend.cut.split_trace import SplitTrace
-from pipeactor.frontend.tracing import Role
+from pipeactor.frontend.traced.tracing import Role
 from pipeactor.ir.graph import Op
 from pipeactor.plan.graph_cut import choose_cuts
 

@@ -10,7 +10,7 @@ from pipeactor.core.signature import Signature
 from pipeactor.frontend.cut.flow import DataRule
 from pipeactor.frontend.cut.scans import Bounds
 from pipeactor.frontend.layout import ParamLayout
-from pipeactor.frontend.tracing import Function, Role, Source
+from pipeactor.frontend.traced.tracing import Function, Role, Source
 
 Edge = tuple[int, int]
 

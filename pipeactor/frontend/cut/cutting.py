@@ -18,8 +18,8 @@ from pipeactor.frontend.cut.flow import Flow, flow_of
 from pipeactor.frontend.cut.scans import Bounds, Range, Scans, even_bounds
 from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.layout import Part
-from pipeactor.frontend.routing import array_paths
-from pipeactor.frontend.tracing import ModelTrace, Role, Source
+from pipeactor.frontend.traced.routing import array_paths
+from pipeactor.frontend.traced.tracing import ModelTrace, Role, Source
 from pipeactor.ir import cost
 
 _MOST_RANGES = 256

@@ -9,7 +9,7 @@ from jax.extend import source_info_util
 
 from pipeactor.core import user_code
 from pipeactor.frontend.cut.candidates import Candidates
-from pipeactor.frontend.tracing import Role
+from pipeactor.frontend.traced.tracing import Role
 from pipeactor.ir import cost
 from pipeactor.ir.primitives import name_of
 

@@ -21,7 +21,7 @@ from pipeactor.core import trees
 from pipeactor.core.signature import is_inexact
 from pipeactor.frontend.cut import order
 from pipeactor.frontend.cut.split_trace import SplitTrace
-from pipeactor.frontend.tracing import Role
+from pipeactor.frontend.traced.tracing import Role
 from pipeactor.ir import cost
 from pipeactor.ir.graph import Op
 from pipeactor.plan.profile import ChunkProfile

@@ -18,7 +18,7 @@ from pipeactor.frontend.cut.cut import Cut
 from pipeactor.frontend.cut.flow import Flow
 from pipeactor.frontend.cut.scans import Scans, scanned
 from pipeactor.frontend.cut.split_trace import SplitTrace
-from pipeactor.frontend.tracing import ModelTrace, Role
+from pipeactor.frontend.traced.tracing import ModelTrace, Role
 from pipeactor.ir.graph import Op
 from pipeactor.ir.regions import Slicing
 from pipeactor.ir.slicing import propagate

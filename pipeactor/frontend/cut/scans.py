@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn
 
-from pipeactor.frontend.tracing import ModelTrace, Role
+from pipeactor.frontend.traced.tracing import ModelTrace, Role
 from pipeactor.ir import slicing
 from pipeactor.ir.builder import GraphBuilder, rewrite
 from pipeactor.ir.graph import Graph, Op

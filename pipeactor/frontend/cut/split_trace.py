@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeactor.frontend.cut.scans import Bounds, Range, Scans
 from pipeactor.frontend.layout import Part
-from pipeactor.frontend.tracing import Role, Source
+from pipeactor.frontend.traced.tracing import Role, Source
 from pipeactor.ir import cost
 from pipeactor.ir.graph import Op
 from pipeactor.ir.regions import Region, Slicing

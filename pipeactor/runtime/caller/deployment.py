@@ -65,8 +65,8 @@ class Deployment:
         """Take a cut, for ranks that have loaded nothing yet."""
         self.model, self.partition = model, partition
         self.layers, self.route = model.layers, model.route
-        if model.graphs is not None and model.graphs.tracer is not None:
-            self.driver.make_graph = model.graphs.tracer.answer
+        if model.graphs is not None and model.graphs.server is not None:
+            self.driver.make_graph = model.graphs.server.answer
         self._summaries: dict[int, LayerSummary] = {}
         self._inits = InitComparison()
         self.ranks_with = functools.cache(self._ranks_with)

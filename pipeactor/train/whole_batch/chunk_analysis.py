@@ -18,8 +18,8 @@ from pipeactor.core import signature, trees
 from pipeactor.core.failure import LOSS, Blame, blame
 from pipeactor.core.signature import Signature
 from pipeactor.core.trees import Flat
-from pipeactor.frontend import derivatives
 from pipeactor.frontend.objective import Objective
+from pipeactor.frontend.traced import derivatives
 from pipeactor.ir.rows.analysis import RowAnalysis
 from pipeactor.ir.rows.facts import Fact, Mixing, Origin
 from pipeactor.ir.rows.phases import Needs, Phases

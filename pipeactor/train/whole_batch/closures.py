@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.core import compat
 from pipeactor.core.signature import is_inexact
-from pipeactor.frontend.derivatives import has_own_rule
+from pipeactor.frontend.traced.derivatives import has_own_rule
 from pipeactor.ir import builder
 from pipeactor.ir.graph import Op
 from pipeactor.ir.interpreter import bind

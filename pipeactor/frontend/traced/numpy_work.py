@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pipeactor.frontend.tracing import ModelTrace, Role
+from pipeactor.frontend.traced.tracing import ModelTrace, Role
 from pipeactor.ir.primitives import Category, name_of, traits_of
 
 

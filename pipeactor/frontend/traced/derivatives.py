@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn
 
 from pipeactor.core import compat, settings, trees
 from pipeactor.core.signature import is_inexact
-from pipeactor.frontend.tracing import ModelTrace, Role
+from pipeactor.frontend.traced.tracing import ModelTrace, Role
 from pipeactor.ir.interpreter import bind
 from pipeactor.ir.primitives import CUSTOM_DERIVATIVES, name_of, nested
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pipeactor.core.signature import Signature
 from pipeactor.frontend.cut.assignment import ChunkAssignment
 from pipeactor.frontend.cut.cut import Cut
-from pipeactor.frontend.tracing import Role
+from pipeactor.frontend.traced.tracing import Role
 from pipeactor.ir.graph import Graph
 
 

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import jax
 
 from pipeactor.core import pickling, settings
-from pipeactor.frontend import chunk_state, closure, numpy_work
-from pipeactor.frontend.chunk_graph import ChunkGraph, chunk_graph
 from pipeactor.frontend.cut.assignment import ChunkAssignment
 from pipeactor.frontend.cut.cut import Cut
-from pipeactor.frontend.routing import Header
-from pipeactor.frontend.tracing import ModelTrace
+from pipeactor.frontend.traced import chunk_state, closure, numpy_work
+from pipeactor.frontend.traced.chunk_graph import ChunkGraph, chunk_graph
+from pipeactor.frontend.traced.routing import Header
+from pipeactor.frontend.traced.tracing import ModelTrace
 from pipeactor.ir import serialization
 
 _TRACES_KEPT = 16
@@ -42,7 +42,7 @@ class CallType(NamedTuple):
     state: str | None
 
 
-class ModelTracer:
+class GraphServer:
     """The caller's traces of a model, under its `cut`. Any thread may ask for them.
 
     Args:
@@ -88,16 +88,16 @@ class ModelTracer:
 
 
 class ChunkGraphs:
-    """A stage's source of graphs. Pickled, it leaves the `tracer` and the model's function behind.
+    """A stage's source of graphs. Pickled, it leaves the `server` and the model's function behind.
 
     Attributes:
-        ask_caller: A stage in a process of its own sets it, to reach `ModelTracer.answer`.
+        ask_caller: A stage in a process of its own sets it, to reach `GraphServer.answer`.
     """
 
     ask_caller: Callable[[bytes], bytes]
 
-    def __init__(self, tracer: ModelTracer | None) -> None:
-        self.tracer = tracer
+    def __init__(self, server: GraphServer | None) -> None:
+        self.server = server
         self._fetched = functools.lru_cache(_TRACES_KEPT)(self._fetch)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,7 +109,7 @@ class ChunkGraphs:
 
     def _fetch(self, index: int, call: CallType, _: int) -> ChunkGraph:
         request = pickling.dumps((index, call, settings.current()))
-        if self.tracer is None:
+        if self.server is None:
             return serialization.loads(self.ask_caller(request))
         shared: list[Any] = []
-        return serialization.loads(self.tracer.answer(request, shared), shared)
+        return serialization.loads(self.server.answer(request, shared), shared)

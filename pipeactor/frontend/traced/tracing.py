@@ -15,9 +15,9 @@ from pipeactor.compute.loaded_layer import LoadedLayer
 from pipeactor.core import compat, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.signature import Signature, split_traced
-from pipeactor.frontend import leaf_shapes
-from pipeactor.frontend.closure import Closure
 from pipeactor.frontend.layout import ParamLayout, Part
+from pipeactor.frontend.traced import leaf_shapes
+from pipeactor.frontend.traced.closure import Closure
 from pipeactor.ir.builder import trace
 from pipeactor.ir.primitives import JIT
 

@@ -13,14 +13,14 @@ import numpy as np
 from pipeactor.compute.keys import Keys
 from pipeactor.core import trees
 from pipeactor.core.layer import ModelLayer, Shared
-from pipeactor.frontend import chunk_state, leaf_shapes
 from pipeactor.frontend.cut.cut import Cut
 from pipeactor.frontend.cut.flow import LARGE_BYTES
-from pipeactor.frontend.initialization import make_parts
 from pipeactor.frontend.layout import ParamLayout, Part
 from pipeactor.frontend.model import Model
-from pipeactor.frontend.routing import message, read_message
-from pipeactor.frontend.tracer import CallType, ChunkGraphs
+from pipeactor.frontend.traced import chunk_state, leaf_shapes
+from pipeactor.frontend.traced.graph_server import CallType, ChunkGraphs
+from pipeactor.frontend.traced.initialization import make_parts
+from pipeactor.frontend.traced.routing import message, read_message
 from pipeactor.ir.interpreter import typed
 
 
