@@ -23,7 +23,8 @@ class RowSlices(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return RowSlices(self._arrays, self._spans[index])
-        return [self._spans[index].rows_of(array, axis) for array, axis in self._arrays]
+        span = self._spans[index]
+        return [span.rows_of(array, axis) for array, axis in self._arrays]
 
     def stacked(self) -> list[np.ndarray] | None:
         """For spans of one size: each array with a new axis 0 of microbatches, if all are NumPy."""
