@@ -45,6 +45,7 @@ class Arranger:
     example: Example | None
     seed: int
     train: bool
+    _first_cut: CutModel | None = None
 
     def arrange(self, stages: Any) -> Arrangement:
         """Raises ValueError or TypeError if the model cannot fill those stages."""
@@ -86,8 +87,8 @@ class Arranger:
     def _cut(self, model: Model, stages: Any, chunks_per_stage: int) -> CutModel:
         count = self._model_stages(stages)
         assert self.example is not None
-        return CutModel(
-            model,
+        cut = CutModel(
+            model if self._first_cut is None else self._first_cut.as_it_was(),
             self.example.first().inputs[0],
             count,
             chunks_per_stage,
@@ -97,3 +98,5 @@ class Arranger:
             or_fewer=stages is None,
             whole_loss=self.example.has_loss_to_find,
         )
+        self._first_cut = self._first_cut or cut
+        return cut

@@ -6,6 +6,7 @@ Each part is looked up when a feature needs it, so a JAX that drops one loses on
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import inspect
 import os
@@ -15,6 +16,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, take_current_trace
 
 PRIVATE = {
@@ -25,6 +27,7 @@ PRIVATE = {
     "settings": "jax._src.config:config_states",
     "backends started": "jax._src.xla_bridge:backends_are_initialized",
 }
+_Traceback: Any = type(source_info_util.current().traceback)
 _CUSTOM_CALLS = {"CustomJVPTraced": "custom_jvp_call", "CustomVJPTraced": "custom_vjp_call"}
 
 
@@ -186,6 +189,21 @@ def _immutable(cls: type, attributes: Mapping[str, Any]) -> Any:
     for name, value in attributes.items():
         object.__setattr__(obj, name, value)
     return obj
+
+
+def is_traceback(obj: Any) -> bool:
+    """Whether it is one of XLA's, as each operation of a jaxpr has."""
+    return type(obj) is _Traceback
+
+
+@functools.lru_cache(4096)
+def traceback_at(file: str = "", line: int = 0, function: str = "") -> Any:
+    """XLA's tracebacks can only be captured, so this runs code that claims to be at that line."""
+    if not file:
+        return None
+    code = (lambda capture: capture()).__code__
+    code = code.replace(co_filename=file, co_firstlineno=line, co_name=function)
+    return types.FunctionType(code.replace(co_qualname=function), {})(_Traceback.get_traceback)
 
 
 def pytree_functions(cls: type) -> tuple[Callable[..., Any], ...] | None:

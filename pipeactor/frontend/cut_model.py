@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +20,7 @@ from pipeactor.frontend.cut import cutting, diagnostics
 from pipeactor.frontend.model import Model
 from pipeactor.frontend.nnx import VARIABLES_PATH, Adapted
 from pipeactor.frontend.partitioned_model import PartitionedModel, TracedLayouts
-from pipeactor.frontend.traced import chunks, closure, derivatives, leaf_shapes, numpy_work
+from pipeactor.frontend.traced import chunks, closure, derivatives, leaf_shapes, precision_checks
 from pipeactor.frontend.traced.closure import Closure
 from pipeactor.frontend.traced.graph_server import ChunkGraphs, GraphServer
 from pipeactor.frontend.traced.routing import Router, Signatures
@@ -74,7 +76,7 @@ class CutModel(PartitionedModel):
                 stages = max(1, min(stages, options.most_chunks // per_stage))
             self.stages, count = stages, stages * per_stage
             self.cut, self.example = cutting.find_cut(trace, options, count, per_stage)
-        self.graphs = ChunkGraphs(GraphServer(self.cut, trace, self._mesh))
+        self.graphs = ChunkGraphs(GraphServer(self.cut, self._snapshot, trace, self._mesh))
         self.route = Router(self.cut, self._signatures).route
         self.edges, self.layouts = self.cut.edges, TracedLayouts(self.cut.params, self.cut.state)
         self.variables = None if model.adapted is None else self.cut.state
@@ -82,6 +84,12 @@ class CutModel(PartitionedModel):
     @functools.cached_property
     def layers(self) -> tuple[Layer, ...]:  # type: ignore[override]
         return tuple(chunks.chunks(self.model, self.cut, self.graphs, self._closed, self._seed))
+
+    def as_it_was(self) -> Model:
+        """The model with its function as it was at this cut, for another cut to compute alike."""
+        model = copy.copy(self.model)
+        model.layer = dataclasses.replace(model.layer, fn=self._snapshot.closure.fill(self._closed))
+        return model
 
     def join_params(self, params: list[Any], states: list[Any]) -> Any:
         tree = self.cut.params.join(params)
@@ -104,11 +112,13 @@ class CutModel(PartitionedModel):
         return found
 
     def _trace(self, example: trees.Flat, train: bool) -> ModelTrace:
-        whole = self._function(Closure(None, [self.model.layer.fn]), [])
+        fn = self.model.layer.fn
+        whole, captured = self._function(Closure(None, [fn]), []), closure.captured_by(fn)
+        self._snapshot = whole
 
         def check_numbers(x: Signature, train: bool) -> None:
             with self._mesh():
-                ModelTrace(whole, x, train)
+                ModelTrace(self._snapshot, x, train)
 
         self._signatures = Signatures(check_numbers)
         x, _ = self._signatures.split(example, train)
@@ -119,15 +129,16 @@ class CutModel(PartitionedModel):
                 ModelTrace(self._function(Closure(None, [fn.fill(arrays)]), []), x, train)
 
             trace = ModelTrace(self._function(fn, weights), x, train)
-            if staying := numpy_work.needing_numpy(trace, weights, run):
+            if staying := precision_checks.needing_numpy(trace, weights, run):
                 return staying
             if train and weights:
                 derivatives.require_no_leak(trace)
             traces[len(weights)] = trace
             return set()
 
-        _, self._closed = closure.separate(self.model.layer.fn, check_closure)
+        self._closed = closure.separate(fn, captured, check_closure)
         trace = traces.get(len(self._closed)) or ModelTrace(whole, x, train)
+        self._snapshot = self._function(closure.snapshot(fn, captured, self._closed), self._closed)
         if train:
             derivatives.require_fixed_rules(trace, functools.partial(ModelTrace, whole, x, train))
         return trace
@@ -135,7 +146,7 @@ class CutModel(PartitionedModel):
     def _function(self, fn: Closure, weights: list[Any]) -> Function:
         layouts = self._layouts | {Role.CLOSED: leaf_shapes.of_arrays(*jax.tree.flatten(weights))}
         wants_key, wants_train = (declares(self.model.layer, name) for name in ("key", "train"))
-        return Function(fn, layouts, wants_key, wants_train, numpy_work.rounded(weights))
+        return Function(fn, layouts, wants_key, wants_train, precision_checks.rounded(weights))
 
     @contextlib.contextmanager
     def _mesh(self) -> Iterator[None]:

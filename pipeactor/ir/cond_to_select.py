@@ -1,4 +1,4 @@
-"""A pass that turns each `cond` into selects, so that one around all leaves falls apart by leaf."""
+"""A pass that replaces `cond` with selects, so that each parameter can be updated by itself."""
 
 from __future__ import annotations
 

@@ -16,13 +16,11 @@ import weakref
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive
 
 from pipeactor.core import compat, pickling, user_code
 from pipeactor.ir.primitives import name_of
 
-_Traceback: Any = type(source_info_util.current().traceback)
 _CONTAINERS = (tuple, list, dict, set, frozenset, types.CellType)
 _OURS = ("jax", "jaxlib", "pipeactor")
 
@@ -74,9 +72,10 @@ class _Pickler(pickling.Pickler):
             return NotImplemented
         if isinstance(obj, Primitive):
             return _global, _place_of(obj)
-        if type(obj) is _Traceback:
+        if compat.is_traceback(obj):
             frame = user_code.innermost(user_code.frames_of(obj))
-            return _traceback_at, (frame.filename, frame.lineno, frame.name) if frame else ()
+            place = (frame.filename, frame.lineno, frame.name) if frame else ()
+            return compat.traceback_at, place
         if isinstance(obj, (jax.core.Tracer, weakref.ReferenceType)):
             return _LeftBehind, ()
         if isinstance(obj, jax.sharding.AbstractMesh) and not obj.empty:
@@ -114,12 +113,10 @@ class _LeftBehind:
 def _place_of(primitive: Primitive) -> tuple[str, str]:
     """The module and the name of a primitive, which must stay one object for its rules to apply."""
     # JAX's own come first, so that a stage imports no library that merely refers to one.
-    modules = sorted(sys.modules.copy().items(), key=lambda item: not item[0].startswith("jax."))
-    for module_name, module in modules:
-        if isinstance(module, types.ModuleType) and module_name != "__main__":
-            for name, value in list(vars(module).items()):
-                if value is primitive:
-                    return module_name, name
+    for module, names in sorted(_importable(), key=lambda each: not each[0].startswith("jax.")):
+        for name, value in list(names.items()):
+            if value is primitive:
+                return module, name
     raise TypeError("its primitive is not a global of a module that the stages can import")
 
 
@@ -129,26 +126,22 @@ def _global(module: str, name: str) -> Any:
 
 def _calling_module(eqn: JaxprEqn) -> str | None:
     frames = user_code.outside_jax(user_code.frames_of(eqn.source_info.traceback))
-    for name, module in sys.modules.copy().items():
-        file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-        if frames and file == frames[-1].filename and name != "__main__":
-            return name
-    return None
+    file = frames[-1].filename if frames else ""
+    return next((module for module, names in _importable() if names.get("__file__") == file), None)
+
+
+def _importable() -> list[tuple[str, dict[str, Any]]]:
+    """The name and the globals of each loaded module but the script, which may have two names."""
+    return [
+        (name, vars(module))
+        for name, module in sys.modules.copy().items()
+        if isinstance(module, types.ModuleType) and module is not sys.modules["__main__"]
+    ]
 
 
 def _empty_equation(module: str) -> JaxprEqn:
     importlib.import_module(module)
     return object.__new__(JaxprEqn)
-
-
-@functools.lru_cache(4096)
-def _traceback_at(file: str = "", line: int = 0, function: str = "") -> Any:
-    """XLA's tracebacks can only be captured, so this runs code that claims to be at that line."""
-    if not file:
-        return None
-    code = (lambda capture: capture()).__code__
-    code = code.replace(co_filename=file, co_firstlineno=line, co_name=function)
-    return types.FunctionType(code.replace(co_qualname=function), {})(_Traceback.get_traceback)
 
 
 def _abstract_mesh(sizes: Any, names: Any, axis_types: Any) -> jax.sharding.AbstractMesh:

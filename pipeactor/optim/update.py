@@ -1,4 +1,4 @@
-"""One rank's programs for an optimizer whose `update` takes one set of scalars."""
+"""Runs one rank's part of the optimizer's update, for one signature of its extra arguments."""
 
 from __future__ import annotations
 

@@ -12,10 +12,10 @@ from pipeactor.transport.channel import Channel
 from pipeactor.transport.codec import payload as payloads
 from pipeactor.transport.codec.payload import Payload
 from pipeactor.transport.codec.wire import Message
+from pipeactor.transport.collective_memory import TeamSegments
 from pipeactor.transport.mailbox import Key, Mailbox
 from pipeactor.transport.pulls import bulk
 from pipeactor.transport.records import Data
-from pipeactor.transport.segments import TeamSegments
 
 
 class Communicator:

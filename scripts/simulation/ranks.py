@@ -68,7 +68,7 @@ class SimulatedHandlers(Handlers):
 
     def _load(self, session: Session, request: m.Load, payload: Payload) -> Outgoing:
         self._rank.launch("loading")
-        partition, layers, _, self._config = self._shelf[unpack_tree(payload)[0]]
+        partition, layers, _, self._config, _ = self._shelf[unpack_tree(payload)[0]]
         learner = self._rank.learner = Learner(self._rank, partition, self._config)
         self._model = self._training = self._checkpoints = learner
         self.calls = CallRunner(learner, session.stage, 0)

@@ -50,15 +50,44 @@ async def test_one_trace_for_each_shape_of_a_function_that_cannot_be_pickled():
         assert_close(await trainer(X), chain(PARAMS, X))
 
 
-def test_a_later_trace_sees_the_function_as_it_was_at_the_start():
-    scale, offset = 2.0, np.ones(4, np.float32)
+async def test_later_traces_and_cuts_see_the_function_as_it_was_at_the_start():
+    scale, offset, config, log = 2.0, np.ones(4, np.float32), {"power": 2}, []
 
     def fn(params, x):
-        return chain(params, x * scale + offset)
+        log.append(len(x))
+        return chain(params, (x * scale + offset) ** config["power"])
 
-    composed, expected = Composed(pa.Model(fn, PARAMS), X, 2), fn(PARAMS, X[:3])
-    scale, offset[:] = 3.0, 5
-    assert_close(composed(PARAMS, X[:3]), expected)
+    expected, options = fn(PARAMS, X), {"stages": 2, "example": X, "launcher": pa.InProcess()}
+    async with pa.Trainer(pa.Model(fn, PARAMS), squared_error, optax.sgd(0), **options) as trainer:
+        scale, offset[:], config["power"] = 3.0, 5, 3
+        assert_close(await trainer(X[:3]), expected[:3])
+        assert log == [8, 8, 3]
+        await trainer.resize(3)
+        assert_close(await trainer(X), expected)
+
+
+def test_a_function_that_pickles_but_does_not_load_is_traced_as_it_is():
+    class Fragile:
+        def __reduce__(self):
+            return int, ("no number",)
+
+        def apply(self, params, x):
+            return chain(params, x)
+
+    composed = Composed(pa.Model(Fragile().apply, PARAMS), X, 2)
+    assert_close(composed(PARAMS, X[:3]), chain(PARAMS, X[:3]))
+
+
+def test_a_rule_that_reads_a_loops_variable_is_refused_on_a_later_path_too():
+    def fn(params, x):
+        for scale, p in enumerate(params):
+            f = jax.custom_vjp(lambda h: h)
+            f.defvjp(lambda h: (h, None), lambda _, g: (g * scale,))  # noqa: B023
+            x = dense(p, x) if len(x) == 8 else f(dense(p, x))
+        return x
+
+    with pytest.raises(ValueError, match="reads a Python variable"):
+        Composed(pa.Model(fn, PARAMS), X, 2)(PARAMS, X[:3])
 
 
 def test_settings_that_change_between_the_cut_and_the_start_reach_the_trace():

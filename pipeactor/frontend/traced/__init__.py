@@ -1,1 +1,1 @@
-"""Traces a `Model`, and makes of each chunk a layer that runs the graph which it is sent."""
+"""Traces a `Model`, and wraps each chunk's graph as a layer."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 from collections.abc import Callable, Collection, Sequence
@@ -34,66 +35,87 @@ class Closure(NamedTuple):
             return _Filler(self.pickled, [*weights, *self.kept]).load()
 
 
+class Captured(NamedTuple):
+    """What a function closes over, before its first trace.
+
+    Attributes:
+        weights: The arrays that may be taken out.
+        containers: Each list, set or dict that may be a log or a tally, with a copy of it.
+    """
+
+    weights: list[Any]
+    containers: list[tuple[Any, Any]]
+
+
+def captured_by(fn: Callable[..., Any]) -> Captured | None:
+    """None if it cannot be pickled. Its arrays then become constants of its graph."""
+    try:
+        found = _objects_in(fn)
+        # A process defines each class once, so what a class refers to cannot be filled in again.
+        of_classes = _objects_in([each for each in found.values() if isinstance(each, type)])
+    except Exception:
+        return None
+    return Captured(
+        [each for key, each in found.items() if _is_weight(each) and key not in of_classes],
+        [(each, each.copy()) for each in found.values() if _may_be_a_log(each)],
+    )
+
+
 def separate(
-    fn: Callable[..., Any], check: Callable[[Closure, list[Any]], Collection[int]]
-) -> tuple[Closure, list[Any]]:
-    """Take out of `fn` the weights that it closes over, as far as `check` does not raise.
+    fn: Callable[..., Any],
+    captured: Captured | None,
+    check: Callable[[Closure, list[Any]], Collection[int]],
+) -> list[Any]:
+    """The weights that can be taken out of `fn`, as far as `check` does not raise.
 
     An array whose value the function needs while it is traced has to stay in. So do those whose
     positions `check` gives.
     """
-    whole = Closure(None, [fn])
-    try:
-        groups = [_weights_in(fn)]
-    except Exception:  # its arrays then become constants of the graph
-        return whole, []
-    best: tuple[Closure, list[Any]] = whole, []
+    if captured is None:
+        return []
+    groups, logs = [captured.weights], [each for each, _ in captured.containers]
+    best: list[Any] = []
     for trial in range(_MOST_TRIALS):
         if not groups or not (group := groups.pop()):
             break
-        weights = best[1] + group
-        closure = _without(fn, weights)
+        weights = best + group
+        closure = _without(fn, weights, logs)
         try:
             staying = {id(weights[position]) for position in check(closure, weights)}
         except Exception:
             if trial == 0:
-                check(whole, [])  # the fault may be the function's own
+                check(Closure(None, [fn]), [])  # the fault may be the function's own
             half = len(group) // 2
             groups += [group[half:], group[:half]] if half else []
         else:
-            best = (whole, []) if staying else (closure, weights)
+            best = [] if staying else weights
             if staying and (rest := [weight for weight in weights if id(weight) not in staying]):
                 groups.append(rest)
     return best
 
 
-def snapshot(closure: Closure) -> Closure:
-    """The function as it is now, so that a later trace does not see what the user changes.
+def snapshot(fn: Callable[..., Any], captured: Captured | None, weights: list[Any]) -> Closure:
+    """`fn` as it is after its first trace, so that a later one does not see what the user changes.
 
-    One that cannot be pickled stays live, as under `jax.jit`.
+    It still shares the containers that tracing has added to. If it cannot be copied, it stays live.
     """
-    if closure.pickled is None:
-        try:
-            closure = _without(closure.kept[0], [])
-        except Exception:
-            return closure
-    kept = [each.copy("K") if type(each) is np.ndarray else each for each in closure.kept]
-    return Closure(closure.pickled, kept)
-
-
-def _weights_in(fn: Callable[..., Any]) -> list[Any]:
-    found = _objects_in(fn)
-    # A process defines each class once, so what a class refers to cannot be filled in again.
-    of_classes = _objects_in([each for each in found.values() if isinstance(each, type)])
-    return [each for key, each in found.items() if _is_weight(each) and key not in of_classes]
+    if captured is not None:
+        with contextlib.suppress(Exception):
+            logs = [each for each, before in captured.containers if each != before]
+            pickled, kept = _without(fn, weights, logs)
+            closure = Closure(pickled, [x.copy("K") if type(x) is np.ndarray else x for x in kept])
+            return closure if weights else Closure(None, [closure.fill([])])
+    if weights:
+        raise TypeError("the model's function cannot be pickled after it has run")
+    return Closure(None, [fn])
 
 
 def _objects_in(value: Any) -> dict[int, Any]:
-    """The arrays and the classes that pickling `value` meets, by id."""
+    """The arrays, the classes and the possible logs that pickling `value` meets, by id."""
     found: dict[int, Any] = {}
 
     def note(obj: Any) -> int | None:
-        if isinstance(obj, (type, np.ndarray, jax.Array)):
+        if isinstance(obj, (type, np.ndarray, jax.Array)) or _may_be_a_log(obj):
             found[id(obj)] = obj
         return 0 if isinstance(obj, (np.ndarray, jax.Array)) else None
 
@@ -112,12 +134,13 @@ def _is_weight(obj: Any) -> bool:
     return obj.size >= _FEWEST_INTEGERS and (isinstance(obj, jax.Array) or obj.itemsize == 1)
 
 
-def _without(fn: Callable[..., Any], weights: Collection[Any]) -> Closure:
-    gaps = {id(weight): number for number, weight in enumerate(weights)}
-    kept: list[Any] = []
+def _without(fn: Callable[..., Any], weights: Collection[Any], shared: Sequence[Any]) -> Closure:
+    """The copy shares with `fn` the objects in `shared`, and the arrays that are no `weights`."""
+    kept = list(shared)
+    gaps = {id(each): number for number, each in enumerate([*weights, *kept])}
 
     def gap(obj: Any) -> int | None:
-        if id(obj) not in gaps and (isinstance(obj, (np.ndarray, jax.Array)) or _is_record(obj)):
+        if id(obj) not in gaps and isinstance(obj, (np.ndarray, jax.Array)):
             gaps[id(obj)] = len(gaps)
             kept.append(obj)
         return gaps.get(id(obj))
@@ -125,8 +148,7 @@ def _without(fn: Callable[..., Any], weights: Collection[Any]) -> Closure:
     return Closure(_dump(fn, gap), kept)
 
 
-def _is_record(obj: Any) -> bool:
-    """Whether it is like a log or a tally, which a function in this process may add to."""
+def _may_be_a_log(obj: Any) -> bool:
     if type(obj) is dict:
         return bool(obj) and all(type(value) in trees.NUMBERS for value in obj.values())
     return type(obj) in (list, set) and all(type(item) in (*trees.NUMBERS, str) for item in obj)

@@ -7,7 +7,6 @@ trace depends on: a call's key and the state may have changed their types on the
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -18,10 +17,10 @@ import jax
 from pipeactor.core import pickling, settings
 from pipeactor.frontend.cut.assignment import ChunkAssignment
 from pipeactor.frontend.cut.cut import Cut
-from pipeactor.frontend.traced import chunk_state, closure, numpy_work
+from pipeactor.frontend.traced import chunk_state, derivatives, precision_checks
 from pipeactor.frontend.traced.chunk_graph import ChunkGraph, chunk_graph
 from pipeactor.frontend.traced.routing import Header
-from pipeactor.frontend.traced.tracing import ModelTrace
+from pipeactor.frontend.traced.tracing import Function, ModelTrace
 from pipeactor.ir import serialization
 
 _TRACES_KEPT = 16
@@ -53,14 +52,14 @@ class GraphServer:
     def __init__(
         self,
         cut: Cut,
+        function: Function,
         example: ModelTrace,
         mesh: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> None:
         self._cut, self._example, self._mesh = cut, example, mesh
-        self._settings, self._lock = settings.current(), threading.Lock()
+        self._settings, self._locks = settings.current(), (threading.Lock(), threading.Lock())
         self._assignment = functools.lru_cache(_TRACES_KEPT)(self._assign)
-        function, state = cut.function, cut.state
-        self._function = dataclasses.replace(function, closure=closure.snapshot(function.closure))
+        self._function, state = function, cut.state
         key = jax.eval_shape(jax.random.key, 0) if function.wants_key else None
         self._example_type = CallType(
             None,
@@ -73,17 +72,23 @@ class GraphServer:
         """The serialized `ChunkGraph` that `ChunkGraphs` has asked for."""
         index, call, theirs = pickling.loads(request)
         changed = frozenset((k, v) for k, v in theirs.items() if self._settings.get(k, v) != v)
-        with self._lock, settings.applied_to_thread(theirs), self._mesh():
-            graph = chunk_graph(self._cut, self._assignment(call, changed), index)
-            return serialization.dumps(graph, shared)
+        # A trace that does not end must not keep a replacement stage from the example's graph.
+        with self._locks[call == self._example_type and not changed]:
+            with settings.applied_to_thread(theirs), self._mesh():
+                assignment = self._assignment(call, changed)
+            return serialization.dumps(chunk_graph(self._cut, assignment, index), shared)
 
     def _assign(self, call: CallType, changed_settings: frozenset[Any]) -> ChunkAssignment:
         cut, trace = self._cut, self._example
         header = Header.of(cut, cut.example) if call.header is None else Header.decode(call.header)
         if call != self._example_type or changed_settings:
             types = cut.state and call.state and chunk_state.read_types(cut.state, call.state)
-            trace = ModelTrace(self._function, header.x, call.train, call.key, types or None)
-            numpy_work.require_no_rounding(trace)
+            again = functools.partial(
+                ModelTrace, self._function, header.x, call.train, call.key, types or None
+            )
+            precision_checks.require_no_rounding(trace := again())
+            if cut.hints.train and call.train == self._example_type.train:
+                derivatives.require_fixed_rules(trace, again)
         return ChunkAssignment(cut, trace, header.deliveries)
 
 

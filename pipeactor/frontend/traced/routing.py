@@ -22,7 +22,7 @@ _MOST_TRIALS = 8
 
 
 class Header(NamedTuple):
-    """What a stage must know of an input to trace the model.
+    """Describes an input, so that a stage can ask for its chunk's graph.
 
     It goes from chunk to chunk, unless it is the example's. `deliveries` has the chunks that the
     caller sends each array to, by the array's number.

@@ -1,4 +1,4 @@
-"""A pass that makes each slice of a sliced value a value of its own."""
+"""A pass that makes a graph take and return the slices of stacked values separately."""
 
 from __future__ import annotations
 

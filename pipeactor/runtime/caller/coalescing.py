@@ -1,4 +1,4 @@
-"""Keeps calls that were batched together when their next calls pass through the caller."""
+"""Sends the calls that follow a finished batch together, so that they are batched again."""
 
 from __future__ import annotations
 

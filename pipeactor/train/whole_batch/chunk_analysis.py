@@ -23,7 +23,7 @@ from pipeactor.frontend.traced import derivatives
 from pipeactor.ir.rows.analysis import RowAnalysis
 from pipeactor.ir.rows.facts import Fact, Mixing, Origin
 from pipeactor.ir.rows.phases import Needs, Phases
-from pipeactor.train.whole_batch import tail
+from pipeactor.train.whole_batch import loss_split
 from pipeactor.train.whole_batch.closures import closure_converted
 
 _UNFIXED = "a custom derivative that closes over a traced or a changing value"
@@ -241,11 +241,13 @@ class ChunkAnalyzer:
         group, objective, count = self._group, self._objective, len(self._group.slots)
         assert objective is not None and assumptions.size is not None
 
-        def divide(layouts: Sequence[Signature]) -> tail.Divided:
+        def divide(layouts: Sequence[Signature]) -> loss_split.Divided:
             found = []
 
             def apply(*args: Any) -> list[Any]:
-                found.append(tail.run_layers(group, objective, layouts, args, assumptions.train))
+                found.append(
+                    loss_split.run_layers(group, objective, layouts, args, assumptions.train)
+                )
                 return found[0].outputs
 
             outputs = jax.eval_shape(apply, *group.shapes(layouts))
@@ -264,7 +266,9 @@ class ChunkAnalyzer:
                 )
             wholes = [None] * len(small.outputs) if large is small else large.outputs
             pairs = zip(small.outputs, wholes, strict=True)
-            joined = [tail.whole_of(*pair, assumptions.size, assumptions.rows) for pair in pairs]
+            joined = [
+                loss_split.whole_of(*pair, assumptions.size, assumptions.rows) for pair in pairs
+            ]
 
         def apply(args: Sequence[Any]) -> list[Any]:
             y = large.rest(args[:count], args[count : count + len(joined)])

@@ -15,7 +15,7 @@ from pipeactor.frontend.objective import Objective
 from pipeactor.ir.rows.facts import RowSpan
 from pipeactor.ir.rows.phases import Phases
 from pipeactor.train.programs.chunk_function import ChunkFunction
-from pipeactor.train.whole_batch import tail
+from pipeactor.train.whole_batch import loss_split
 
 
 class MicrobatchFunction(ChunkFunction):
@@ -52,12 +52,13 @@ class MicrobatchFunction(ChunkFunction):
         states: list[Any] = []
         received = [value for own in phases.received for value, _ in own]
         if self._after is not None:
-            outputs, states, _ = tail.run_layers(
+            outputs, states, _ = loss_split.run_layers(
                 self.group, self._after, self.layouts[:-3], args, self._train
             )
             first = analysis.inputs[len(self.group.slots) :]
             x = [
-                tail.in_view(span, outputs[first.index(v)], view) for v, view in phases.received[0]
+                loss_split.in_view(span, outputs[first.index(v)], view)
+                for v, view in phases.received[0]
             ]
         arrays = dict(zip(received, [*x, *targets], strict=True))
         arrays.update(zip([*phases.resident, *phases.hoisted], [*resident, *hoisted], strict=True))

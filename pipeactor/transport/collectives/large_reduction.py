@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeactor.transport.collective_memory import SEGMENT_BYTES
 from pipeactor.transport.collectives.agreement import max_reduce
 from pipeactor.transport.collectives.arithmetic import reduce_into
 from pipeactor.transport.collectives.team import Team
-from pipeactor.transport.segments import SEGMENT_BYTES
 
 Vectors = Sequence[np.ndarray]
 

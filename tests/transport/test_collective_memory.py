@@ -11,9 +11,9 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.transport import segments
+from pipeactor.transport import collective_memory
+from pipeactor.transport.collective_memory import SEGMENT_BYTES, TeamSegments
 from pipeactor.transport.collectives import large_reduction
-from pipeactor.transport.segments import SEGMENT_BYTES, TeamSegments
 from tests.support import Losable, assert_same_bits
 from tests.transport.test_collectives import bytes_received, spawn
 
@@ -52,7 +52,7 @@ def ragged_sum(size):
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("apart", [False, True])
 async def test_sums_are_the_same_when_one_rank_cannot_reach_the_others(size, apart, monkeypatch):
-    attach, outsiders, before = segments._attach, set(), open_segments()
+    attach, outsiders, before = collective_memory._attach, set(), open_segments()
 
     def attach_unless_apart(address):
         return attach(address + "-elsewhere" * (threading.get_ident() in outsiders))
@@ -66,7 +66,7 @@ async def test_sums_are_the_same_when_one_rank_cannot_reach_the_others(size, apa
         await group.barrier()
         return sums, held
 
-    monkeypatch.setattr(segments, "_attach", attach_unless_apart)
+    monkeypatch.setattr(collective_memory, "_attach", attach_unless_apart)
     for sums, held in await spawn(main, size):
         assert_same_bits(sums, [ragged_sum(size)] * 2)
         assert held == (0 if apart else size)
