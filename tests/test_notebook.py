@@ -63,6 +63,7 @@ def notebook(tmp_path, tmp_path_factory):
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.full
 async def test_the_tutorial_runs_as_a_notebook(notebook):
     classes, alone, cut, start, train, save, resume, use = CELLS
     notebook.run(classes)

@@ -125,6 +125,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.full
 def test_a_world_of_two_processes(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with contextlib.ExitStack() as stack:

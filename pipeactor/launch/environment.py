@@ -90,7 +90,7 @@ def worker_environment(
 
 
 def _defaults(assignment: Assignment) -> dict[str, str]:
-    env = {"PYTHONHASHSEED": "0"}  # each rank traces a Model, so all must order a set alike
+    env = {"PYTHONHASHSEED": "0"}  # each rank traces init, so all must order a set alike
     if assignment.threads is not None:
         env |= CPU_DEFAULTS | dict.fromkeys(_THREAD_COUNTS, str(assignment.threads))
     if assignment.gpu_share < 1:

@@ -4,7 +4,7 @@ import os
 import sys
 
 if __name__ == "__main__":
-    # Each rank traces a Model, so all must order a set alike. Python reads this only at its start.
+    # Each rank traces init, so all must order a set alike. Python reads this only at its start.
     if not os.environ.get("PYTHONHASHSEED"):
         env = os.environ | {"PYTHONHASHSEED": "0"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], env)

@@ -10,6 +10,7 @@ from pipeactor.cli import main
 LINE = "Le café est prêt.\n"
 
 
+@pytest.mark.full
 def test_it_learns_the_users_file_on_real_processes_and_continues_it(tmp_path):
     (tmp_path / "my text.txt").write_bytes((LINE * 20).replace("\n", "\r\n").encode("utf-8-sig"))
     flags = ["--text", "my text.txt", "--steps", "40", "--schedule", "zb-h1", "--microbatches", "3"]

@@ -103,6 +103,7 @@ def test_version_and_usage(capsys):
     assert "invalid choice: '2f2b'" in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_the_module_ends_quietly_when_its_reader_leaves():
     arguments = [sys.executable, "-m", "pipeactor", "schedule", "gpipe", "-p", "16", "-m", "400"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

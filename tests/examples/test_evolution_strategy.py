@@ -7,6 +7,7 @@ import pytest
 from examples import evolution_strategy
 
 
+@pytest.mark.full
 def test_several_devices_learn_what_one_does():
     alone = evolution_strategy.evolve(jax.devices()[:1], generations=5)
     shared = evolution_strategy.evolve(jax.devices()[:2], generations=5)

@@ -112,6 +112,7 @@ def tiny(tmp_path):
     return folder
 
 
+@pytest.mark.full
 def test_the_script_continues_prompts_up_to_the_last_position(run_example, tiny):
     prompts = ["a stage", "the pipeline is a stage , " * 4]
     printed = run_example("gpt2.py", *prompts, "--model", tiny.name, "--tokens", 6)

@@ -220,6 +220,7 @@ async def test_a_client_that_leaves_frees_its_state(client, launcher, monkeypatc
             await request
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.full)])
 async def test_the_command_outlives_a_killed_stage_and_ends_on_sigterm(
     examples_folder, tiny, count

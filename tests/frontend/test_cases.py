@@ -128,6 +128,7 @@ def test_a_scan_over_time_is_not_taken_for_stacked_layers(stages):
     assert_same(composed, fn, params, batch(2)[0])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("scan", "first"), [(False, True), (True, False), full(False, False), full(True, True)]
 )

@@ -59,6 +59,7 @@ async def check(fn, params, state=None, *, stages, launcher=None):
         return trainer.workers
 
 
+@pytest.mark.full
 async def test_linen_with_scan_remat_and_batch_statistics():
     nn = pytest.importorskip("flax.linen")
 
@@ -113,6 +114,7 @@ async def test_equinox():
     assert ".mlp.layers[1].weight" in workers[1].leaves
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("launcher", [pa.InProcess, pytest.param(pa.Local, marks=pytest.mark.full)])
 async def test_keras_through_stateless_call(launcher, monkeypatch, tmp_path):
     """Also in real processes, since Keras pickles a model in a way of its own."""

@@ -107,6 +107,7 @@ async def test_a_module_trains_as_in_flax_and_takes_the_result_back(make, wrt, s
     assert_close(y, expected(X), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("scan", [False, pytest.param(True, marks=pytest.mark.full)])
 async def test_dropout_has_fresh_masks_that_do_not_depend_on_the_cut(scan):
     rngs, x = nnx.Rngs(0), np.ones((2, 4096), np.float32)
@@ -128,6 +129,7 @@ async def test_dropout_has_fresh_masks_that_do_not_depend_on_the_cut(scan):
     np.testing.assert_allclose(masks[1].mean(1), 1 / 8, atol=0.03)  # three independent masks
 
 
+@pytest.mark.full
 async def test_init_may_build_a_module_and_a_checkpoint_keeps_its_statistics(tmp_path):
     class Net(nnx.Module):
         def __init__(self, rngs):

@@ -17,6 +17,7 @@ def agrees(program, other, stages):
     assert_same(composed, fn, PARAMS, pair(3))
 
 
+@pytest.mark.full
 @pytest.mark.timeout(900)
 def test_random_programs_agree_with_plain_jax(request):
     for_some(request, 2, 200, agrees, programs, programs, st.integers(2, 5))

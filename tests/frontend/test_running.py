@@ -90,6 +90,7 @@ async def test_sharded_weights_from_init(options):
         await assert_trains(trainer)
 
 
+@pytest.mark.full
 async def test_init_dropout_and_frozen_leaves_are_those_of_one_layer():
     closed_over = dense_params(1, seed=5)[0]
 

@@ -34,6 +34,7 @@ def labels(params):
     return jax.tree.map_with_path(lambda path, _: path[-1].key == "w", params)
 
 
+@pytest.mark.full
 async def test_training_from_init_equals_one_process():
     groups = {True: optax.lamb(0.05), False: optax.sgd(0.05)}
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.partition(groups, labels))

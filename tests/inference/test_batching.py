@@ -335,6 +335,7 @@ async def test_past_the_limits_a_sequence_waits_or_is_refused(monkeypatch):
         assert_close(await converse(pipe, XS[:2]), alone(XS[:2]), atol=1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("sequences", [10, pytest.param(2000, marks=pytest.mark.full)])
 async def test_many_sequences_some_cancelled_or_failing_leave_nothing_behind(sequences):

@@ -53,6 +53,7 @@ async def test_a_stages_own_variable_wins(cache):
     assert os.listdir(cache.with_name("own")) and not cache.exists()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("shared", [pytest.param(True, marks=pytest.mark.full), False])
 async def test_the_shards_of_a_stage_use_the_cache_only_if_they_share_it(tmp_path, shared):
     def main(group):

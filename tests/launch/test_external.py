@@ -44,8 +44,8 @@ def listening(pid):
     return [c.laddr.ip for c in connections(pid) if c.status == psutil.CONN_LISTEN]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("external", [False, True])
-@pytest.mark.sample("True")
 async def test_all_stages_trace_a_loop_over_a_set_alike(external, address, stage, monkeypatch):
     def fn(params, x):
         branches = {name: x * params[name] for name in set(params) - {"last"}}
@@ -63,6 +63,7 @@ async def test_all_stages_trace_a_loop_over_a_set_alike(external, address, stage
         assert_close(await pipe(x), fn(params, x))
 
 
+@pytest.mark.full
 async def test_stages_start_in_any_order_and_intruders_are_told_why_not(address, stage, capfd):
     early = stage(1)
     waiting = f"[rank 1] pipeactor.stage: waiting for a program at {address}\n"
@@ -90,6 +91,7 @@ async def test_stages_start_in_any_order_and_intruders_are_told_why_not(address,
     assert capfd.readouterr().out == "[rank 1] seen\n"
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="the alarm is Linux's")
 async def test_the_alarm_is_not_armed_while_the_handshake_could_set_it_off(address, stage):
     def is_armed(process):

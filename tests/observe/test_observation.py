@@ -241,6 +241,7 @@ async def test_a_trace_shows_the_span_that_a_stage_is_stuck_in(tmp_path, signal_
     assert span["args"]["unfinished"]
 
 
+@pytest.mark.full
 async def test_a_trace_survives_a_restart_and_a_final_loss(tmp_path, caplog):
     path, layers = tmp_path / "run.json", [pa.Layer(lambda _, x: x, jit=False)] * 2
     big = np.ones(1 << 20, np.uint8)

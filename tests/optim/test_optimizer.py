@@ -51,6 +51,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sample("clip twice", "partition", "adafactor", "muon", "multi steps", "schedule free")
 def test_equals_one_process(name):
     optimizer, rounds = CASES[name]
     stages = assert_equals_one_process(optimizer, small_model(), [WOVEN])

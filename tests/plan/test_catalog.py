@@ -45,6 +45,7 @@ def play(schedule):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sample("1f1b", "interleaved", "dualpipe-v")
 def test_schedules_are_sound_up_to_16_stages_and_64_microbatches(name):
     rng = random.Random(name)
     sizes = [*itertools.product(range(1, 5), range(1, 10)), (16, 1), (16, 17), (16, 64), (1, 64)]

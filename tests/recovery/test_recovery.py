@@ -141,6 +141,7 @@ async def test_calls_are_retried_on_the_restored_weights_until_no_restart_is_lef
                 await pipe(np.float32(1))
 
 
+@pytest.mark.full
 async def test_a_frozen_stage_that_wakes_after_its_replacement_is_ignored_and_ends(caplog):
     with reserved_port() as port, contextlib.ExitStack() as processes:
         address = f"127.0.0.1:{port}"
@@ -189,6 +190,7 @@ async def test_trainers_share_a_snapshot_dir_and_leave_it_clean(tmp_path):
     assert os.listdir(tmp_path) == ["notes.txt"]
 
 
+@pytest.mark.full
 async def test_the_snapshot_outlives_the_final_loss_and_can_be_restored(tmp_path, caplog):
     async with counter(snapshot_dir=tmp_path, snapshot_every=2, launcher=pa.Local()) as trainer:
         kill(trainer, 0)

@@ -64,6 +64,7 @@ async def count(trainer):
     return (await trainer.step(np.zeros(2, np.float32), None)).step
 
 
+@pytest.mark.full
 async def test_four_stages_lose_two_for_good_and_end_on_the_two_processes_left(caplog):
     with external() as (launcher, start):
         processes = list(map(start, range(4)))
@@ -201,6 +202,7 @@ async def test_local_ranks_keep_off_the_gpus_of_those_that_are_gone():
         await fleet.close(0)
 
 
+@pytest.mark.full
 async def test_a_rank_is_lost_for_good_during_a_resize(caplog):
     async with counters(3, stages=1, min_stages=1, launcher=pa.Local()) as trainer:
         await count(trainer)

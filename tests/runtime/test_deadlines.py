@@ -89,6 +89,7 @@ async def test_a_step_blames_the_rank_that_the_others_wait_for(x, whose, doing, 
     assert "dawdle_while_tracing" in str(caught.value)
 
 
+@pytest.mark.full
 async def test_a_rank_that_holds_the_gil_is_blamed():
     def hog(params, x):
         ctypes.PyDLL(None).sleep(30)
@@ -125,6 +126,7 @@ async def test_a_slow_start_logs_who_is_compiling(monkeypatch, caplog, signal_na
         await (await start).aclose()
 
 
+@pytest.mark.full
 async def test_a_start_timeout_gives_the_stack_of_a_slow_init(signal_named):
     release = signal_named("release")
 

@@ -65,6 +65,7 @@ async def test_a_dead_or_frozen_stage_fails_every_waiting_call(blow, seconds, si
             await pipe.aclose()
 
 
+@pytest.mark.full
 async def test_a_busy_stage_or_caller_is_not_lost():
     def hold_the_gil(_, x):
         ctypes.PyDLL(None).usleep(x[0])
@@ -79,6 +80,7 @@ async def test_a_busy_stage_or_caller_is_not_lost():
         assert await pipe((0, bulk)) == 1 << 20
 
 
+@pytest.mark.full
 async def test_closing_fails_the_calls_in_flight_even_if_a_stage_holds_the_gil(signal_named):
     entered = signal_named("entered")
     layer = pa.Layer(lambda p, x: (entered.set(), ctypes.PyDLL(None).sleep(100)), jit=False)
@@ -179,6 +181,7 @@ def caller(folder, *args):
     return python(script(folder, CALLER), *args, stdin=-1, bufsize=1, start_new_session=True)
 
 
+@pytest.mark.full
 async def test_a_suspended_caller_goes_on_and_one_that_forgets_to_close_leaves_nothing(tmp_path):
     with caller(tmp_path) as process:
         stage = int(process.stdout.readline())
@@ -204,6 +207,7 @@ async def test_no_stage_outlives_its_caller_even_while_it_holds_the_gil(blow, tm
         assert "[rank" not in err
 
 
+@pytest.mark.full
 async def test_ctrl_c_is_noticed_when_it_does_not_wake_the_loop(tmp_path):
     with caller(tmp_path, "tidy", "by a thread") as process:
         stage = int(process.stdout.readline())

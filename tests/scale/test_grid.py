@@ -30,6 +30,7 @@ async def test_training_gives_the_single_process_result(replicas, shards, device
             assert_same_bits(await second([]), params)
 
 
+@pytest.mark.full
 async def test_a_checkpoint_moves_between_layouts_and_a_lost_shard_is_replaced(tmp_path):
     reference, batches = network.OneProcess(), [network.batch(4, seed) for seed in range(6)]
     small = {"replicas": 2, "devices": 2, "launcher": pa.InProcess()}

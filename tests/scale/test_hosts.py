@@ -100,6 +100,7 @@ async def train_then_cut_a_cable(folder, prefix):
         assert [(await finished(process, 30))[0] for process in stages[:2]] == [0, 0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "prefix", [pytest.param("10.1.0.", marks=pytest.mark.full), "fd00::"], ids=["IPv4", "IPv6"]
 )
@@ -125,6 +126,7 @@ async def give_unreachable_addresses(folder):
         await network.trainer(launcher=pa.External("0.0.0.0:7700")).start()
 
 
+@pytest.mark.full
 def test_addresses_that_cannot_work_are_refused_with_the_reason(tmp_path):
     isolation.run(give_unreachable_addresses, tmp_path, needs=NEEDS)
 
@@ -141,6 +143,7 @@ async def listen_by_name(folder):
                 assert listening(os.getpid()) == {address}
 
 
+@pytest.mark.full
 def test_a_name_is_listened_to_on_its_one_address_and_a_loopback_one_gets_advice(tmp_path):
     output = isolation.run(listen_by_name, tmp_path, needs=NEEDS)
     (warning,) = [line for line in output.splitlines() if "resolves to" in line]

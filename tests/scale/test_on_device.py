@@ -82,6 +82,7 @@ async def test_the_guard_sees_the_sum_that_cpus_make_in_host_memory(capfd, monke
     assert "5,7" in shapes
 
 
+@pytest.mark.full
 async def test_buckets_leave_during_the_backward_pass_and_a_failure_drains_them(tmp_path):
     def picky(_, x):
         if (x == 7).all():

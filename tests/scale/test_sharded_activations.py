@@ -30,6 +30,7 @@ async def pulled(trainer):
     return np.array([stats.bytes_pulled for stats in await trainer.stats()])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.full)])
 async def test_two_shards_pull_an_activation_once_whatever_their_process_index(tmp_path, devices):
     """On a TPU slice, `jax.process_index()` is the host's place. Here stage 1 has them reversed."""

@@ -37,6 +37,7 @@ def expected(functions, params, optimizer, x, targets, steps):
     return oracle.train(gradient, params, optimizer, steps)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -53,7 +54,6 @@ def expected(functions, params, optimizer, x, targets, steps):
     ],
 )
 @pytest.mark.parametrize("replicas", [2, full(4)])
-@pytest.mark.sample("2-optimizer2")
 async def test_optimizers_that_read_whole_leaves(optimizer, replicas):
     params, (x, targets) = mixed_params(), oracle.batch(8, 3)
     losses, norms, after = expected([mixed], [params], optimizer, x, targets, 3)
@@ -66,6 +66,7 @@ async def test_optimizers_that_read_whole_leaves(optimizer, replicas):
         assert_close(await trainer.params(), after, 1e-4, 1e-5)
 
 
+@pytest.mark.full
 async def test_a_leaf_of_three_values_over_four_replicas(tmp_path):
     w, (x, targets), optimizer = np.float32([1, -2, 3]), oracle.batch(3, 3), optax.lamb(0.1)
     _, _, after = expected([jnp.multiply], [w], optimizer, x, targets, 3)
@@ -82,6 +83,7 @@ async def test_a_leaf_of_three_values_over_four_replicas(tmp_path):
         assert_close(await trainer.params(), after)
 
 
+@pytest.mark.full
 async def test_ties_a_mesh_and_checkpoints_that_move_between_layouts(tmp_path):
     reference, batch = network.OneProcess(), network.batch(4)
     async with network.trainer(replicas=2, devices=2, **SHARDED) as trainer:

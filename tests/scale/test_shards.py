@@ -168,6 +168,7 @@ async def test_init_gives_the_same_parameters_on_any_mesh():
     assert_same_bits(await params(4), await params(1))
 
 
+@pytest.mark.full
 async def test_spawn_gives_each_stage_a_world_of_its_own_on_its_own_address(monkeypatch):
     async def main(group):
         ones = jax.jit(lambda: jnp.ones(4), out_shardings=NamedSharding(group.mesh, P("model")))()
@@ -193,6 +194,7 @@ async def test_a_rank_program_that_fails_on_one_shard_ends_its_waiting_sibling()
         await pa.spawn(main, pa.Topology(shards=2))
 
 
+@pytest.mark.full
 async def test_closing_with_a_frozen_shard_logs_it_and_ends_both(caplog, capfd):
     async with pa.Pipeline([pa.Layer(lambda _, x: x + 1)], shards=2) as pipe:
         assert await pipe(1) == 2

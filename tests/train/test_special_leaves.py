@@ -13,6 +13,7 @@ from tests.support import assert_close
 SCALES = "_overwrite_with_gradient"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "loss"),
     [
@@ -23,7 +24,6 @@ SCALES = "_overwrite_with_gradient"
         ),
     ],
 )
-@pytest.mark.sample("options1-<lambda>")
 async def test_the_scales_of_fp8_layers_are_combined_by_their_maximum(options, loss):
     from flax import linen as nn
 

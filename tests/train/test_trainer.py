@@ -157,8 +157,8 @@ async def test_nothing_compiles_after_the_first_step(schedule):
     assert events[first:] == []
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("frozen_first", [False, True])
-@pytest.mark.sample("False")
 async def test_under_1f1b_memory_does_not_grow_with_the_microbatches(frozen_first):
     def peak(pid):
         with open(f"/proc/{pid}/status") as status:

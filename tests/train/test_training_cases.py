@@ -200,6 +200,7 @@ async def test_custom_vjp_scan_and_cond_under_the_zero_bubble_schedules(schedule
     await assert_gradient(functions, PARAMS, schedule=schedule, remat=remat)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("stages", "remat"), [(2, True), pytest.param(3, False, marks=pytest.mark.full)]
 )

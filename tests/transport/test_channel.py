@@ -119,6 +119,7 @@ async def test_a_peer_that_closes_or_cannot_be_reached_is_reported(ends):
         await eventually(lambda: any(peer == 2 for peer, _ in a.losses), 20)
 
 
+@pytest.mark.full
 async def test_sending_does_not_block_after_a_failed_handshake(ends):
     a, _ = ends
     with zmq.Context() as context, context.socket(zmq.PULL) as unencrypted:

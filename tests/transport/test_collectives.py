@@ -217,6 +217,7 @@ async def test_scattering_256_mib_moves_only_each_ranks_piece_and_stages_little(
     assert 0 <= second[0] < 2000 and 0 <= third[0] < 2000
 
 
+@pytest.mark.full
 async def test_a_rank_that_is_late_is_waited_for(request):
     seconds, heartbeat = (15, 10) if request.config.getoption("--full") else (3, 1)
 

@@ -68,6 +68,7 @@ async def test_order_holds_per_tag_and_a_cancelled_recv_loses_nothing():
     assert (await spawn(main, 2))[1] == ([1, 3, 5, 0, 2, 4], "to myself")
 
 
+@pytest.mark.full
 async def test_a_sender_runs_only_so_far_ahead(signal_named):
     blocked, sent = signal_named("blocked"), []
 

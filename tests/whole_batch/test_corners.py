@@ -131,14 +131,12 @@ CORNERS = {
 
 @pytest.mark.parametrize("name", CORNERS)
 @pytest.mark.sample(
-    "a teacher that attaches a term",
     "a teacher with a rule",
     "a term attached to a sum",
     "an unsigned count",
     "a product of booleans",
     "a sum over a named axis",
     "a nuclear norm",
-    "a draw from the outputs",
     "an empty array",
     "one array twice",
     "one row",
