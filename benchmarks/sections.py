@@ -39,7 +39,8 @@ def spmd(name: str, unroll: bool) -> Contender:
     return Contender(name, "train_spmd", options, devices=STAGES, extra=unroll, serial=ONE_CORE)
 
 
-def spectrax(schedule: str, extra: bool = False) -> Contender:
+def spectrax(schedule: str) -> Contender:
+    """It runs only when asked for, since SpectraX 0.1.4 cannot be imported with JAX 0.12."""
     return Contender(
         f"spectrax-{schedule}",
         "train_spectrax",
@@ -47,7 +48,7 @@ def spectrax(schedule: str, extra: bool = False) -> Contender:
         needs="spectrax",
         devices=STAGES,
         isolated=True,  # it imports clients for cloud storage
-        extra=extra,
+        extra=True,
         serial=ONE_CORE,
     )
 
@@ -102,8 +103,7 @@ TRAIN = [
     one_jax("jax-all-cores-whole-batch", one_core=False, whole_batch=True),
     spmd("jax-spmd", unroll=False),
     spmd("jax-spmd-unrolled", unroll=True),
-    spectrax("1f1b"),
-    *(spectrax(name, extra=True) for name in ("gpipe", "interleaved", "zb-h1", "zb-v")),
+    *map(spectrax, ("1f1b", "gpipe", "interleaved", "zb-h1", "zb-v")),
     Contender("torch-one-core", "train_torch", needs="torch", one_core=True),
     torch_pipeline("1f1b"),
     torch_pipeline("zb-v"),

@@ -33,6 +33,7 @@ class RowSlices(Sequence[Any]):
             if type(array) is not np.ndarray or not trees.is_numeric(array):
                 return None
             rows = first._replace(size=first.size * count).rows_of(array, axis)
-            apart = np.moveaxis(rows.reshape(axis.unmerged(rows.shape, count)), axis.dim + 1, 0)
-            made.append(apart.reshape(count, *first.shape(array.shape, axis)))
+            if axis != (0, 1):
+                rows = np.moveaxis(rows.reshape(axis.unmerged(rows.shape, count)), axis.dim + 1, 0)
+            made.append(rows.reshape(count, *first.shape(array.shape, axis)))
         return made

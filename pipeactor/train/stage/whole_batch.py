@@ -42,6 +42,7 @@ from pipeactor.transport.collectives.team import complete
 from pipeactor.transport.mailbox import AbortedError
 
 _EARLY, _LATE = ALL_ROWS, ALL_ROWS - 1
+_NOTHING = trees.flatten([])
 
 
 class WholeBatch:
@@ -95,17 +96,18 @@ class WholeBatch:
         """What the chunk computes for the stack that begins with this microbatch of the replica."""
         if (phases := self._phases.get(chunk)) is None:
             return None
-        spans = self._spans(index, call.stack)
-        starts = np.array([[span.start] for span in spans], np.int32)
-        positional = phases.program.positional or self._after is not None
-        more = [
-            self._executor.targets[index] if phases.loss is not None else trees.flatten([]),
-            trees.flatten([starts if len(spans) > 1 else starts[0]] if positional else []),
-            trees.flatten([self._early[chunk][value] for value in phases.hoisted]),
-        ]
+        first, bounds = self._step.first_microbatch + index, self._split.bounds
+        start = hoisted = _NOTHING
+        if phases.program.positional or self._after is not None:
+            starts = np.array(bounds[first : first + call.stack], np.int32)[:, None]
+            start = trees.flatten([starts if call.stack > 1 else starts[0]])
+        if phases.hoisted:
+            hoisted = trees.flatten([self._early[chunk][value] for value in phases.hoisted])
+        targets = self._executor.targets[index] if phases.loss is not None else _NOTHING
         seeded = phases.loss is not None and not self._split.two_phases
-        options = phases, spans[0].size, seeded, call.differentiate, self._after
-        return Substitute(MicrobatchFunction, options, more)
+        size = bounds[first + 1] - bounds[first]
+        options = phases, size, seeded, call.differentiate, self._after
+        return Substitute(MicrobatchFunction, options, [targets, start, hoisted])
 
     def _spans(self, index: int, count: int) -> list[RowSpan]:
         first, bounds = self._step.first_microbatch + index, self._split.bounds

@@ -74,10 +74,11 @@ class Collector:
         for arrays, size, stack in unread:
             for each, parts, array in zip(self._collected, self._parts, arrays, strict=True):
                 on_host = array if trees.is_key(array) else np.asarray(array)
-                view = each.view
-                for own in on_host if stack > 1 else [on_host]:
-                    shape = view.unmerged(own.shape, size) if isinstance(view, Axis) else own.shape
-                    parts.append(own.reshape(shape))
+                own = list(on_host) if stack > 1 else [on_host]
+                if isinstance(each.view, Axis):
+                    shape = each.view.unmerged(own[0].shape, size)
+                    own = [part.reshape(shape) for part in own]
+                parts += own
         for each, parts in zip(self._collected, self._parts, strict=True):
             if len(parts) > 1 and not isinstance(each.view, Axis):
                 parts[:] = [_joined(each, parts)]
@@ -85,6 +86,8 @@ class Collector:
 
 def _joined(collected: Collected, parts: Sequence[Any]) -> Any:
     first, view = parts[0], collected.view
+    if len(parts) == 1:
+        return first
     if isinstance(view, Axis):
         return (jnp if trees.is_key(first) else np).concatenate(parts, view.dim + 1)
     if collected.reduction is not None:
