@@ -119,7 +119,9 @@ class RowAnalysis(GraphBuilder):
             found = _WITH_BODIES[name](self, eqn, ins)
         except MixesError as error:
             op = self._add_unknown(eqn, ins)
-            self._mix(op, error.mixing, has_rows=any(fact.axis for fact in facts))
+            # An operation in the body of one of JAX's functions may not know who has called that.
+            mixing = error.mixing if error.mixing and error.mixing.line != "?" else None
+            self._mix(op, mixing, has_rows=any(fact.axis for fact in facts))
             return list(op.outs)
         if not isinstance(found, control.Nested):  # it has added other operations in its place
             return found
