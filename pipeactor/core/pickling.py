@@ -60,7 +60,7 @@ class Pickler(cloudpickle.Pickler):
             if not _registered_from_outside(obj):
                 return reduced
             name = (obj.__module__, obj.__qualname__)
-            return _import, name, registration.of(obj), None, None, _register
+            return import_by_name, name, registration.of(obj), None, None, _register
         if len(reduced) < 6:  # a built-in type
             return reduced
         make, args, state, _, _, set_state = reduced
@@ -96,7 +96,7 @@ def _sentinel(obj: Any) -> Any:
     if module != "__main__" and module in sys.modules and getattr(obj, "__dict__", None) == {}:
         for name, value in vars(sys.modules[module]).items():
             if value is obj:
-                return _import, (module, name)
+                return import_by_name, (module, name)
     return NotImplemented
 
 
@@ -127,7 +127,7 @@ def _field_outline(cls: Any) -> dict[str, dict[Any, Any]]:
     }
 
 
-def _import(module: str, qualified_name: str) -> Any:
+def import_by_name(module: str, qualified_name: str) -> Any:
     return reduce(getattr, qualified_name.split("."), importlib.import_module(module))
 
 

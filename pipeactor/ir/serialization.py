@@ -71,7 +71,7 @@ class _Pickler(pickling.Pickler):
                 return _empty_equation, (module,), state
             return NotImplemented
         if isinstance(obj, Primitive):
-            return _global, _place_of(obj)
+            return pickling.import_by_name, _place_of(obj)
         if compat.is_traceback(obj):
             frame = user_code.innermost(user_code.frames_of(obj))
             place = (frame.filename, frame.lineno, frame.name) if frame else ()
@@ -118,10 +118,6 @@ def _place_of(primitive: Primitive) -> tuple[str, str]:
             if value is primitive:
                 return module, name
     raise TypeError("its primitive is not a global of a module that the stages can import")
-
-
-def _global(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
 
 
 def _calling_module(eqn: JaxprEqn) -> str | None:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from pipeactor.compute.segments import LayerGroup
 from pipeactor.core.signature import Signature
 from pipeactor.frontend.objective import Objective
+from pipeactor.ir.interpreter import typed
 from pipeactor.ir.rows.facts import RowSpan
 from pipeactor.ir.rows.phases import Phases
 from pipeactor.train.programs.chunk_function import ChunkFunction
@@ -94,13 +94,11 @@ class PhaseFunction(ChunkFunction):
             phase.function(*(resident if self._trains else jax.lax.stop_gradient(resident)), *x)
         )
 
-        def typed(value: int) -> Any:
-            array, aval = next(made), self._phases.analysis.avals[value]
-            if not isinstance(array, jax.Array):
-                array = jnp.asarray(array, None if aval.weak_type else aval.dtype)
+        def result(value: int) -> Any:
+            array = typed(next(made), self._phases.analysis.avals[value])
             return _as_result(self._phases, value, array)
 
-        return self._flat([[list(map(typed, own)) for own in (*phase.writes, phase.local)]])
+        return self._flat([[list(map(result, own)) for own in (*phase.writes, phase.local)]])
 
 
 def _as_result(phases: Phases, value: int, array: Any) -> Any:
