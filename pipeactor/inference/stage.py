@@ -115,7 +115,7 @@ class CallRunner:
 
     def open_pool(self, session: Session, request: OpenPool, _: Any) -> Outgoing:
         with contextlib.suppress(OSError):
-            self.pool = self.pool or SharedMemoryPool(request.path)
+            self.pool = self.pool or SharedMemoryPool(request.address)
         return done(request, self.pool is not None)
 
     def _block(self, number: int | None) -> Block | None:

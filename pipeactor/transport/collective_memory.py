@@ -1,49 +1,15 @@
-"""Shared memory for collectives among the ranks of one host.
-
-The files have no name in any folder, so none outlives the processes that use it. Every page is
-allocated up front: a shortage is then an `OSError` here, and not a SIGBUS at some later write.
-"""
+"""The shared memory of collectives among the ranks of one host."""
 
 from __future__ import annotations
 
 import contextlib
-import mmap
-import os
-import secrets
-import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pipeactor.transport.shared_file import SharedFile, attach
+
 SEGMENT_BYTES = 4 << 20
-
-
-class Segment:
-    """This rank's memory. Raises OSError if the system has none to share."""
-
-    def __init__(self) -> None:
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this system has no memfd_create")
-        name = f"pipeactor-{secrets.token_hex(12)}"
-        fd = os.memfd_create(name)
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(os.close, fd)
-            os.posix_fallocate(fd, 0, SEGMENT_BYTES)
-            self.memory = np.frombuffer(mmap.mmap(fd, SEGMENT_BYTES), np.uint8)
-            weakref.finalize(self, cleanup.pop_all().close)
-        self.address = f"/proc/{os.getpid()}/fd/{fd} {name}"
-
-
-def _attach(address: str) -> np.ndarray:
-    """A peer's memory, read-only. On another host its path means nothing, or some other file."""
-    path, name = address.split()
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(os.close, unopened := os.open(path, os.O_PATH))
-        path = f"/proc/self/fd/{unopened}"
-        if name not in os.readlink(path):
-            raise OSError(f"{address} is on another host")
-        cleanup.callback(os.close, fd := os.open(path, os.O_RDONLY))
-        return np.frombuffer(mmap.mmap(fd, SEGMENT_BYTES, access=mmap.ACCESS_READ), np.uint8)
 
 
 class TeamSegments:
@@ -59,7 +25,7 @@ class TeamSegments:
     """
 
     def __init__(self) -> None:
-        self._own: Segment | None = None
+        self._own: SharedFile | None = None
         self.memories: list[np.ndarray] = []
         self.free_half: int | None = None
         self._offered = self._given_up = False
@@ -69,7 +35,7 @@ class TeamSegments:
         """The address of this rank's segment, or None if it is in use or cannot be had."""
         if self._own is None and not self._given_up:
             with contextlib.suppress(OSError):
-                self._own = Segment()
+                self._own = SharedFile(SEGMENT_BYTES, sparse=False)
         if self._own is None or self._offered:
             yield None
             return
@@ -85,7 +51,11 @@ class TeamSegments:
         assert own is not None
         if not self.memories:
             with contextlib.suppress(OSError):
-                self.memories = [own.memory if a == own.address else _attach(a) for a in addresses]
+                maps = (
+                    own.memory if address == own.address else attach(address, writable=False)
+                    for address in addresses
+                )
+                self.memories = [np.frombuffer(each, np.uint8) for each in maps]
 
     def give_up(self) -> None:
         """Some rank cannot reach another's segment, so the team has no use for any."""

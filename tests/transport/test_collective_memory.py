@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import resource
+import sys
 import threading
 
 import numpy as np
@@ -17,14 +18,15 @@ from pipeactor.transport.collectives import large_reduction
 from tests.support import Losable, assert_same_bits
 from tests.transport.test_collectives import bytes_received, spawn
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd_create")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd_create")
 
 
 def open_segments():
     names = set()
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            names.add(os.readlink(f"/proc/self/fd/{fd}"))
+            if os.stat(path := f"/proc/self/fd/{fd}").st_size == SEGMENT_BYTES:
+                names.add(os.readlink(path))
     return {name for name in names if name.startswith("/memfd:pipeactor-")}
 
 
@@ -52,10 +54,10 @@ def ragged_sum(size):
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("apart", [False, True])
 async def test_sums_are_the_same_when_one_rank_cannot_reach_the_others(size, apart, monkeypatch):
-    attach, outsiders, before = collective_memory._attach, set(), open_segments()
+    attach, outsiders, before = collective_memory.attach, set(), open_segments()
 
-    def attach_unless_apart(address):
-        return attach(address + "-elsewhere" * (threading.get_ident() in outsiders))
+    def attach_unless_apart(address, **options):
+        return attach(address + "-elsewhere" * (threading.get_ident() in outsiders), **options)
 
     async def main(group):
         if apart and group.is_last:
@@ -66,7 +68,7 @@ async def test_sums_are_the_same_when_one_rank_cannot_reach_the_others(size, apa
         await group.barrier()
         return sums, held
 
-    monkeypatch.setattr(collective_memory, "_attach", attach_unless_apart)
+    monkeypatch.setattr(collective_memory, "attach", attach_unless_apart)
     for sums, held in await spawn(main, size):
         assert_same_bits(sums, [ragged_sum(size)] * 2)
         assert held == (0 if apart else size)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -11,19 +12,19 @@ from pipeactor.core.trees import flatten
 from pipeactor.transport.codec import payload
 from pipeactor.transport.codec.shared_memory import SharedMemoryPool
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd_create")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd_create")
 
 
 def test_a_block_is_lent_until_nothing_refers_to_it_and_gives_back_large_memory():
     pool = SharedMemoryPool()
     packed = payload.pack(flatten(np.ones(80 << 20, np.uint8)), block=pool.lend(for_result=False))
     number = packed.block.number
-    assert not packed.frames and os.stat(pool.path).st_blocks * 512 == 80 << 20
+    assert not packed.frames and os.stat(pool.address.split()[0]).st_blocks * 512 == 80 << 20
     others = list(iter(lambda: pool.lend(for_result=False), None))
     assert number not in [block.number for block in others]
     del packed
     assert pool.lend(for_result=False).number == number
-    assert os.stat(pool.path).st_blocks * 512 == 32 << 20
+    assert os.stat(pool.address.split()[0]).st_blocks * 512 == 32 << 20
     pool.close()
 
 

@@ -130,7 +130,7 @@ class Deployment:
             with contextlib.suppress(OSError):
                 self.pool = SharedMemoryPool()
         if (pool := self.pool) is not None:
-            opened = await self.driver.ask(lambda id, _: m.OpenPool(id, pool.path), ranks)
+            opened = await self.driver.ask(lambda id, _: m.OpenPool(id, pool.address), ranks)
             if not all(opened.values()):
                 pool.close()  # it lends no more blocks
 

@@ -1,18 +1,19 @@
 """Memory that a caller shares with the stages on its host, for large inputs and results.
 
 The caller owns it, and lends each request one block for its input and one for its result. Stages
-never write to the first kind, so an input can be sent again after a restart. The file has no name
-and is sparse: only the pages in use exist, and none outlives the processes.
+never write to the first kind, so an input can be sent again after a restart. Only the pages in
+use exist.
 """
 
 from __future__ import annotations
 
 import contextlib
 import mmap
-import os
 from collections.abc import Callable
 
 import numpy as np
+
+from pipeactor.transport.shared_file import SharedFile, attach
 
 BLOCK_BYTES = 256 << 20
 _BLOCKS_OF_EACH_KIND = 32
@@ -41,20 +42,13 @@ class Block:
 class SharedMemoryPool:
     """Shared memory in blocks of one size.
 
-    Without a `path`, a new one. Raises OSError where the system has no such memory.
+    Without an `address`, a new one. Raises OSError where the system has no such memory.
     """
 
-    def __init__(self, path: str | None = None) -> None:
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this system has no memfd_create")
-        fd = os.memfd_create("pipeactor") if path is None else os.open(path, os.O_RDWR)
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(os.close, fd)
-            os.ftruncate(fd, _SIZE)
-            memory = mmap.mmap(fd, _SIZE)
-            memory.madvise(mmap.MADV_DONTDUMP)
-            self._cleanup = cleanup.pop_all()
-        self.path = f"/proc/{os.getpid()}/fd/{fd}"
+    def __init__(self, address: str | None = None) -> None:
+        self._file = None if address else SharedFile(_SIZE, sparse=True)
+        self.address: str = self._file.address if self._file else str(address)
+        memory = self._file.memory if self._file else attach(self.address, writable=True)
         self._map: mmap.mmap | None = memory
         self._blocks = list(np.frombuffer(memory, np.uint8).reshape(-1, BLOCK_BYTES))
         numbers = range(len(self._blocks))
@@ -81,5 +75,6 @@ class SharedMemoryPool:
 
     def close(self) -> None:
         """The memory goes with the last block that refers to it."""
-        self._cleanup.close()
+        if self._file is not None:
+            self._file.close()
         self._map, self._blocks, self._vacant = None, [], [[], []]
