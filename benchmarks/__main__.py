@@ -97,9 +97,7 @@ def select(args: argparse.Namespace, exported: Path) -> list[Comparison]:
     if args.baseline is not None:
         chosen = [baseline.with_baseline(each, exported) for each in chosen]
         if patterns and not any(pattern.startswith("baseline") for pattern in patterns):
-            ours = (
-                c for each in chosen for c in each.contenders if c.ours and each.ratio == "lead"
-            )
+            ours = (c for each in chosen for c in each.contenders if c.ours)
             patterns += {baseline.twin_name(c.name) for c in ours if wanted(c)}
     for pattern in patterns:
         if not any(fnmatchcase(c.name, pattern) for each in chosen for c in each.contenders):

@@ -25,8 +25,6 @@ def export(revision: str, folder: Path) -> None:
 
 def with_baseline(comparison: Comparison, folder: Path) -> Comparison:
     """Follow each contender `pipeactor...` by `baseline...`, which imports it from the folder."""
-    if comparison.ratio != "lead":
-        return comparison
     contenders = []
     for each in comparison.contenders:
         contenders.append(each)

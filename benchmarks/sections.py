@@ -167,6 +167,10 @@ MEMORY_FORMS = [
     ("memory-model", "unrolled", "a Model"),
     ("memory-scanned", "scanned", "a scanned Model"),
 ]
+SAVING = [
+    Contender(f"pipeactor-{name}", "save_pipeactor", {"wait": name == "waiting"})
+    for name in ("waiting", "background")
+]
 GROWTH = [Contender("pipeactor", "growth_pipeactor", PLAIN)]
 GPT2 = [
     Contender("pipeactor-1-stage", "gpt2_pipeactor", {"stages": 1}, needs="tokenizers"),
@@ -318,6 +322,15 @@ def comparisons(
                 cpu_only=True,
             )
             for section, form, title in MEMORY_FORMS
+        ),
+        Comparison(
+            "saving",
+            "A save of 1,152 MiB that replaces another, on the disk of TMPDIR",
+            # A block of width 1024 has 32 MiB of weights, and twice as much of AdamW's state.
+            model(1024, 4, blocks=12, microbatches=1) | {"count": count(3), "warmup": 1},
+            SAVING,
+            [Metric(name, "ms") for name in ("pause", "next step", "both done")],
+            ratio="share",
         ),
         Comparison(
             "growth",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pipeactor.checkpoint import transactions
 from pipeactor.checkpoint.background import BackgroundSave, new_save
+from pipeactor.checkpoint.options import RestoreOptions, SaveOptions
 from pipeactor.checkpoint.transactions import Restored
 from pipeactor.protocol import messages as m
 from pipeactor.recovery.operations import Operations
@@ -29,9 +30,7 @@ class Checkpointer:
     snapshots: Snapshots
     _unreported: BackgroundSave | None = None
 
-    async def save(
-        self, folder: str, extra: str, keep: int | None, trainable_only: bool, wait: bool
-    ) -> None:
+    async def save(self, folder: str, extra: str, options: SaveOptions) -> None:
         driver, snapshots = self.deployment.driver, self.snapshots
 
         def begin_writing(request: m.Save) -> None:
@@ -42,12 +41,10 @@ class Checkpointer:
             await snapshots.wait_for_writing()
             await driver.ready()
             self._report()
-            request = new_save(folder, self.deployment.step_count, extra)._replace(
-                keep=keep, trainable_only=trainable_only, background=not wait
-            )
+            request = new_save(folder, self.deployment.step_count, options, extra)
             snapshots.saving(request)
-            on_commit = (lambda: None) if wait else functools.partial(begin_writing, request)
-            await transactions.save(driver, request, on_commit)
+            begin = functools.partial(begin_writing, request)
+            await transactions.save(driver, request, (lambda: None) if options.wait else begin)
 
         await self.operations.on_disk("save()", attempt)
 
@@ -66,11 +63,11 @@ class Checkpointer:
             raise save.error
 
     async def restore(self, request: m.Restore) -> Restored | None:
-        deployment = self.deployment
+        deployment, options = self.deployment, RestoreOptions.of(request)
 
         def on_commit(found: Restored) -> None:
-            deployment.compare_inits &= not (request.strict and found.is_whole)
-            if request.optimizer:
+            deployment.compare_inits &= not (options.strict and found.is_whole)
+            if options.optimizer:
                 deployment.step_count = found.step
             self.snapshots.restored(request, found)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -89,13 +88,7 @@ def scalars(given: Any) -> dict[str, Any]:
 
 
 def check_keywords(name: str, given: Iterable[str], *takers: Callable[..., Any]) -> None:
-    """Refuse a keyword that none of `takers` has, and suggest the nearest that one has."""
+    """Refuse a keyword that none of `takers` has."""
     parameters = (p for taker in takers for p in inspect.signature(taker).parameters.values())
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
-    for keyword in given:
-        if keyword not in known:
-            (nearest,) = difflib.get_close_matches(keyword, known, n=1, cutoff=0)
-            raise TypeError(
-                f"{name}() got an unexpected keyword argument {keyword!r}. "
-                f"Did you mean {nearest!r}?"
-            )
+    checks.keywords(name, given, known)

@@ -14,6 +14,7 @@ from pipeactor.api import options, user_warnings
 from pipeactor.api.arrangement import Arrangement, Arranger
 from pipeactor.api.checkpointer import Checkpointer
 from pipeactor.checkpoint import arguments
+from pipeactor.checkpoint.options import RestoreOptions
 from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
@@ -327,14 +328,7 @@ class Pipeline:
 
         await self._operations.on_disk(what, attempt)
 
-    async def restore(
-        self,
-        folder: str | os.PathLike[str],
-        *,
-        missing_ok: bool = False,
-        optimizer: bool = True,
-        strict: bool = True,
-    ) -> Any:
+    async def restore(self, folder: str | os.PathLike[str], **options: Any) -> Any:
         """Load a checkpoint, written under any layout, and give its `extra`.
 
         A `Pipeline` takes the parameters and layer state. A `Trainer` also takes the optimizer's
@@ -342,15 +336,10 @@ class Pipeline:
 
         Args:
             folder: A checkpoint, or a folder of them by step, of which the newest is taken.
-            missing_ok: Give None if there is no checkpoint yet.
-            optimizer: With False, a `Trainer` takes only what a `Pipeline` does.
-            strict: With False, leaves that the checkpoint lacks keep their values, and are logged,
-                and frozen leaves may differ from those of an `only="trainable"` checkpoint.
+            options: Those of `checkpoint.options.RestoreOptions`, such as `missing_ok=True`.
         """
         self._running_driver()
-        flags = {"optimizer": optimizer, "strict": strict, "missing_ok": missing_ok}
-        checked = {name: checks.flag(name, value) for name, value in flags.items()}
-        request = m.Restore(0, arguments.folder("folder", folder), **checked)
+        request = m.Restore(0, arguments.folder("folder", folder), RestoreOptions.checked(options))
         found = await self._checkpoints.restore(request)
         return found and found.extra
 

@@ -15,6 +15,7 @@ from pipeactor.api import options, stepping, user_warnings
 from pipeactor.api.pipeline import Pipeline
 from pipeactor.api.skipped_steps import SkippedSteps
 from pipeactor.checkpoint import arguments
+from pipeactor.checkpoint.options import SaveOptions
 from pipeactor.compute import keys
 from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
@@ -229,36 +230,17 @@ class Trainer(Pipeline):
         """
         await self._assign("set_optimizer_state()", optimizer_state.pack, state)
 
-    async def save(
-        self,
-        folder: str | os.PathLike[str],
-        extra: Any = None,
-        *,
-        keep: int | None = None,
-        wait: bool = True,
-        only: Literal["trainable"] | None = None,
-    ) -> None:
+    async def save(self, folder: str | os.PathLike[str], extra: Any = None, **options: Any) -> None:
         """Write a checkpoint, with `extra`, small JSON data that `restore` gives back.
 
         Every rank must see `folder`. An earlier checkpoint there is replaced entirely or not at
-        all. A folder that holds anything else is refused with `CheckpointError`.
-
-        Args:
-            keep: Write into `folder/step-00000120`, and keep only so many such checkpoints.
-            wait: With False it returns once the state is captured. A failure then raises from
-                `saved()`, the next `save` or the close.
-            only: "trainable" leaves out the frozen parameters, but for a digest of each.
+        all. A folder that holds anything else is refused with `CheckpointError`. The `options`,
+        such as `keep=3` or `wait=False`, are those of `checkpoint.options.SaveOptions`.
         """
         self._running_driver()
-        if only not in (None, "trainable"):
-            raise ValueError(f"only must be 'trainable' or None, not {only!r}")
-        await self._checkpoints.save(
-            arguments.folder("folder", folder),
-            arguments.extra_as_json(extra),
-            None if keep is None else checks.integer("keep", keep),
-            only is not None,
-            checks.flag("wait", wait),
-        )
+        checked = SaveOptions.checked(options)
+        folder = arguments.folder("folder", folder)
+        await self._checkpoints.save(folder, arguments.extra_as_json(extra), checked)
 
     async def saved(self) -> None:
         """Wait until a save with `wait=False` is on the disk. Raises if it has failed."""

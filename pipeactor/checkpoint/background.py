@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from pipeactor.checkpoint import transactions
 from pipeactor.checkpoint.format import revisions
+from pipeactor.checkpoint.options import SaveOptions
 from pipeactor.core.failure import Failure
 from pipeactor.errors import PipelineError, StageLost
 from pipeactor.protocol import messages as m
@@ -14,9 +15,9 @@ from pipeactor.runtime.caller.driver import Driver
 from pipeactor.transport.codec.payload import pack_tree
 
 
-def new_save(folder: str, step: int, extra: str = "null") -> m.Save:
+def new_save(folder: str, step: int, options: SaveOptions, extra: str = "null") -> m.Save:
     """A request for a new revision. `extra` is JSON."""
-    return m.Save(0, folder, revisions.new_name(), step, extra)
+    return m.Save(0, folder, revisions.new_name(), step, extra, options)
 
 
 class BackgroundSave:
@@ -64,7 +65,8 @@ class BackgroundSave:
         """Save again, once a recovery has brought the ranks back to the state that was captured."""
         if self._settled:
             return
-        request = self.request._replace(revision=revisions.new_name(), background=False)
+        options = SaveOptions.of(self.request)._replace(wait=True)
+        request = self.request._replace(revision=revisions.new_name(), options=options)
         try:
             await transactions.save(self._driver, request)
         except StageLost:

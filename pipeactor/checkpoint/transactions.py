@@ -28,7 +28,7 @@ class Restored(NamedTuple):
 async def save(
     driver: Driver, request: m.Save, on_commit: Callable[[], None] = lambda: None
 ) -> None:
-    """Write a checkpoint. A `background` save only copies the state into host memory."""
+    """Write a checkpoint. Without `wait`, it only copies the state into host memory."""
     await driver.transaction(lambda id, _: request._replace(id=id), None, lambda _: on_commit())
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import numbers
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -34,3 +36,14 @@ def flag(name: str, value: Any) -> bool:
 def function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+
+
+def keywords(name: str, given: Iterable[str], known: Sequence[str]) -> None:
+    """Refuse a keyword that is not `known`, and suggest the nearest that is."""
+    for keyword in given:
+        if keyword not in known:
+            (nearest,) = difflib.get_close_matches(keyword, known, n=1, cutoff=0)
+            raise TypeError(
+                f"{name}() got an unexpected keyword argument {keyword!r}. "
+                f"Did you mean {nearest!r}?"
+            )

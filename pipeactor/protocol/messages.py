@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pipeactor.core.failure import Failure
 
-PROTOCOL = 6
+PROTOCOL = 7
 """Raise it with any change below. `Hello` and `Shutdown` must keep their places and fields."""
 
 
@@ -118,7 +118,7 @@ class OpenPool(NamedTuple):
     """Open the caller's shared memory. The answer says whether that worked."""
 
     id: int
-    path: str
+    address: str
 
 
 class Split(NamedTuple):
@@ -274,26 +274,22 @@ class SetParams(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Write a checkpoint, or in the `background` only begin to. `extra` is JSON."""
+    """Write a checkpoint. `extra` is JSON, and `options` are the fields of `SaveOptions`."""
 
     id: int
     folder: str
     revision: str
     step: int
     extra: str
-    keep: int | None = None
-    trainable_only: bool = False
-    background: bool = False
+    options: tuple[Any, ...] = ()
 
 
 class Restore(NamedTuple):
-    """Load a checkpoint."""
+    """Load a checkpoint. `options` are the fields of `RestoreOptions`."""
 
     id: int
     folder: str
-    optimizer: bool = True
-    strict: bool = True
-    missing_ok: bool = False
+    options: tuple[Any, ...] = ()
 
 
 class Abort(NamedTuple):

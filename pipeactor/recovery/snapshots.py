@@ -10,6 +10,7 @@ import secrets
 
 from pipeactor.checkpoint import arguments, transactions
 from pipeactor.checkpoint.background import BackgroundSave, new_save
+from pipeactor.checkpoint.options import RestoreOptions, SaveOptions
 from pipeactor.checkpoint.transactions import Restored
 from pipeactor.errors import CheckpointError, StageLost
 from pipeactor.launch.folder import PrivateFolder
@@ -99,7 +100,8 @@ class Snapshots:
         self.record(change)
 
     def restored(self, request: m.Restore, found: Restored) -> None:
-        if request.optimizer and request.strict and found.is_whole:
+        options = RestoreOptions.of(request)
+        if options.optimizer and options.strict and found.is_whole:
             self._positions = {found.revision: self._dropped + len(self._log)}
             self._rebase(request.folder, found.revision, found.step)
         else:
@@ -108,7 +110,8 @@ class Snapshots:
 
     def saving(self, request: m.Save) -> None:
         """Call it before each save, which may replace the checkpoint even if it fails."""
-        if request.folder in (self._base, self._folder) and not request.trainable_only:
+        is_whole = not SaveOptions.of(request).trainable_only
+        if is_whole and request.folder in (self._base, self._folder):
             self._positions[request.revision] = self._dropped + len(self._log)
 
     def _rebase(self, folder: str, revision: str, step: int) -> None:
@@ -136,7 +139,7 @@ class Snapshots:
             # Like the sockets' folder, it is private, and is swept away if this program is killed.
             self._temporary = PrivateFolder()
             self._folder = os.path.join(self._temporary.path, "snapshots")
-        request = new_save(self._folder, self._deployment.step_count)._replace(background=not wait)
+        request = new_save(self._folder, self._deployment.step_count, SaveOptions(wait=wait))
         self.saving(request)
 
         def rebase() -> None:

@@ -22,6 +22,7 @@ from pipeactor.checkpoint.format.matching import Matcher
 from pipeactor.checkpoint.format.reader import CheckpointReader
 from pipeactor.checkpoint.format.records import LeafKey
 from pipeactor.checkpoint.format.zarr import NamedArray
+from pipeactor.checkpoint.options import RestoreOptions, SaveOptions
 from pipeactor.checkpoint.stage.inventory import Inventory
 from pipeactor.checkpoint.stage.layer_state import SlicedState, WholeStates
 from pipeactor.checkpoint.stage.weight_digests import WeightDigests
@@ -52,7 +53,7 @@ class StageCheckpointer:
     def begin(self, request: m.Save) -> None:
         """On rank 0: make room for the new files."""
         folder = locations.locate(request.folder)
-        if request.keep is None:
+        if SaveOptions.of(request).keep is None:
             revisions.begin(folder, request.revision)
         else:
             rotation.begin(folder, request.step, request.revision)
@@ -80,8 +81,9 @@ class StageCheckpointer:
         self, session: Session, request: m.Save, copy: bool
     ) -> tuple[dict[str, Any], Iterable[NamedArray]]:
         inventory, infos = self._inventory(self.training), self._model.weights.infos
-        section, arrays = inventory.gather(session, request.trainable_only, copy)
-        if request.trainable_only:
+        trainable_only = SaveOptions.of(request).trainable_only
+        section, arrays = inventory.gather(session, trainable_only, copy)
+        if trainable_only:
             frozen = {s: x for s, x in inventory.owned_params().items() if not infos[s].trainable}
             section["digests"] = inventory.by_stored_name(self._digests.of(session, frozen))
         return section, arrays
@@ -97,15 +99,15 @@ class StageCheckpointer:
             json.loads(request.extra),
             {manifest.ARRAYS: manifest.merge(parts)},
             self._model.layout.is_list,
-            request.trainable_only,
+            SaveOptions.of(request).trainable_only,
         )
         revisions.commit(_destination(request), new)
-        if request.keep is not None:
-            rotation.rotate(locations.locate(request.folder), request.step, request.keep)
+        if (keep := SaveOptions.of(request).keep) is not None:
+            rotation.rotate(locations.locate(request.folder), request.step, keep)
 
     def discard(self, request: m.Save) -> None:
         revisions.discard(folder := _destination(request), [request.revision])
-        if request.keep is not None:
+        if SaveOptions.of(request).keep is not None:
             locations.remove_if_empty(folder)
 
     def read(
@@ -115,24 +117,25 @@ class StageCheckpointer:
 
         The list names this rank's leaves that the checkpoint lacks.
         """
-        model, training = self._model, self.training if request.optimizer else None
+        model, options = self._model, RestoreOptions.of(request)
+        training = self.training if options.optimizer else None
         try:
             folder, found = rotation.newest(locations.locate(request.folder))
         except manifest.MissingError:
-            if request.missing_ok:
+            if options.missing_ok:
                 return None, [], lambda: None
             raise
         with_model = not (found.is_list and model.layout.is_list)
-        if found.layers != self._layer_count and (request.strict or with_model):
+        if found.layers != self._layer_count and (options.strict or with_model):
             raise CheckpointError(
                 f"{folder} is for another model: it has {found.layers} layers, and this one "
                 f"{self._layer_count}{' (a Model counts as one)' * with_model}"
             )
-        matcher = Matcher(folder, request.strict, model.layout.layer_names)
+        matcher = Matcher(folder, options.strict, model.layout.layer_names)
         changes = self._inventory(training).read(CheckpointReader(folder, found), matcher)
 
         def apply() -> None:
-            if self.training is None or (request.optimizer and request.strict):
+            if self.training is None or (options.optimizer and options.strict):
                 put_in_place(changes)
             else:
                 self.training.replace(session, changes)
@@ -144,7 +147,7 @@ class StageCheckpointer:
 
     def require_same_base(self, session: Session, request: m.Restore, found: Manifest) -> None:
         """On all ranks together: compare the leaves that `found` omits with their digests."""
-        if not (request.strict and found.trainable_only):
+        if not (RestoreOptions.of(request).strict and found.trainable_only):
             return
         folder, owned = locations.locate(request.folder), self._inventory(None).owned_params()
         theirs = CheckpointReader(folder, found).digests
@@ -174,7 +177,8 @@ class StageCheckpointer:
 
 def _destination(request: m.Save) -> Path:
     folder = locations.locate(request.folder)
-    return folder if request.keep is None else rotation.step_folder(folder, request.step)
+    rotates = SaveOptions.of(request).keep is not None
+    return rotation.step_folder(folder, request.step) if rotates else folder
 
 
 def _store(

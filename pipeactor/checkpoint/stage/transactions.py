@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pipeactor.checkpoint.options import SaveOptions
 from pipeactor.checkpoint.stage.checkpointer import StageCheckpointer
 from pipeactor.core.failure import Failure
 from pipeactor.core.topology import CALLER
@@ -105,7 +106,7 @@ class SaveTransaction:
         if session.rank == 0:
             self.checkpoints.begin(request)
         complete(agreement.barrier(team))
-        if request.background:
+        if not SaveOptions.of(request).wait:
             self._write = self.checkpoints.capture(session, request)
             return Prepared()
         complete(team.send(self.checkpoints.write(session, request), 0, "parts"))
