@@ -85,6 +85,11 @@ class Pipeline:
         """By rank: `.rank`, `.stage`, `.replica`, `.shard`, `.pid`, `.host` and what it holds."""
         return self._async.workers
 
+    @property
+    def plan(self) -> Any:
+        """The plan that is running, as `explain` gives it."""
+        return self._async.plan
+
     def map(self, xs: Iterable[Any], *, key: Any = None) -> Generator[Any, None, None]:
         """The outputs for `xs`, in order. It reads at most `max_in_flight` items ahead."""
         return self._iterate(functools.partial(self._async.map, key=key), xs)

@@ -41,10 +41,12 @@ class Checkpointer:
             await snapshots.wait_for_writing()
             await driver.ready()
             self._report()
-            request = new_save(folder, self.deployment.step_count, options, extra)
+            wait = options.wait or not self.deployment.has_room_for_a_copy
+            step = self.deployment.step_count
+            request = new_save(folder, step, options._replace(wait=wait), extra)
             snapshots.saving(request)
             begin = functools.partial(begin_writing, request)
-            await transactions.save(driver, request, (lambda: None) if options.wait else begin)
+            await transactions.save(driver, request, (lambda: None) if wait else begin)
 
         await self.operations.on_disk("save()", attempt)
 

@@ -1,22 +1,25 @@
-"""Works out for `explain` how a step would split its batch, from shapes and in this process."""
+"""Works out how a step would split its batch, from shapes and in this process."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-
-import jax
 
 from pipeactor.compute import segments
 from pipeactor.compute.keys import Keys
-from pipeactor.compute.placement import Placement
+from pipeactor.compute.placement import AbstractPlacement, Placement
 from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.weights import Weights
 from pipeactor.core import signature, trees
+from pipeactor.core.failure import Blame
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import CALLER
-from pipeactor.frontend.objective import Objective
-from pipeactor.frontend.partitioned_model import Route
+from pipeactor.frontend.cut_model import CutModel
+from pipeactor.frontend.layer_list import LayerList
+from pipeactor.frontend.objective import Objective, guess_targets
+from pipeactor.frontend.partitioned_model import PartitionedModel, Route
+from pipeactor.frontend.traced_model import TracedModel
 from pipeactor.train.caller import batches
 from pipeactor.train.caller.analysis import Inputs
 from pipeactor.train.caller.batches import Splitting, StepArguments
@@ -31,15 +34,27 @@ class Verdict(NamedTuple):
 
 
 def verdict(
-    layers: Sequence[Layer],
-    route: Route,
+    model: TracedModel | Sequence[Layer],
+    mesh: Mapping[str, int] | None,
     objective: Objective,
     splitting: Splitting,
     batch: StepArguments,
 ) -> Verdict:
     if batch.given is not None:
+        return verdict_of(None, is_given=True)
+    uncut: PartitionedModel
+    if isinstance(model, TracedModel):
+        parts = model.parts(1)
+        uncut = CutModel(model, parts, [len(parts.edges) - 1])
+    else:
+        uncut = LayerList(model)
+    placement = AbstractPlacement(mesh)
+    return verdict_of(_findings(uncut.layers, uncut.route, placement, objective, splitting, batch))
+
+
+def verdict_of(found: Findings | None, is_given: bool = False) -> Verdict:
+    if is_given:
         return Verdict("one pass", "the layers and the loss see each given microbatch by itself")
-    found = _findings(layers, route, objective, splitting, batch)
     if found is None:
         return Verdict("whole batch", "it has a single row")
     if found.between is not None:
@@ -49,14 +64,26 @@ def verdict(
     return Verdict("one pass", "the layers keep the rows apart, and the loss is linear in its sums")
 
 
+def mixes_between_layers(
+    model: TracedModel, objective: Objective, splitting: Splitting, batch: StepArguments
+) -> bool:
+    """If tracing fails, the stages will say why."""
+    if batch.targets is None and objective.loss is not None:
+        objective = guessing(objective)
+    with contextlib.suppress(Blame):
+        return verdict(model, model.mesh, objective, splitting, batch).how == "whole batch"
+    return False
+
+
 def _findings(
     layers: Sequence[Layer],
     route: Route,
+    placement: Placement,
     objective: Objective,
     splitting: Splitting,
     batch: StepArguments,
 ) -> Findings | None:
-    context, keys = CompileContext(Placement(jax.devices()[:1])), Keys(0)
+    context, keys = CompileContext(placement), Keys(0)
     weights = Weights(dict(enumerate(layers)), keys, context.placement, shapes_only=True)
     loaded = list(weights.layers.values())
     if start := max((each.index + 1 for each in loaded if not each.jit), default=0):
@@ -77,6 +104,18 @@ def _findings(
             choice = choices.send(analysis.findings([]))
     except StopIteration as best:
         return best.value and best.value[1]
+
+
+def guessing(objective: Objective) -> Objective:
+    """For an example without targets: the loss on zeros that it takes, or else `any_output`."""
+
+    def loss(y: Any, _: Any) -> Any:
+        layout = signature.split_traced(y)[0]
+        if (shapes := guess_targets(objective, layout.fill(layout.abstract()))) is None:
+            return any_output(y, None)
+        return objective.of_whole_batch(y, batches.zeros(shapes))[0]
+
+    return Objective(loss, False)
 
 
 def any_output(y: Any, targets: Any) -> Any:

@@ -2,16 +2,107 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from pipeactor.core import checks, trees
-from pipeactor.core.layer import Layer
+from pipeactor.core.layer import Layer, Shared
+from pipeactor.core.sharding import MODEL_AXIS, partition_spec, spec_of
+from pipeactor.core.topology import Topology
+from pipeactor.frontend.model import Model
+from pipeactor.frontend.objective import Objective
+from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.launch.base import Launcher
 from pipeactor.launch.local import Local
+from pipeactor.plan.strategy import AUTO
+from pipeactor.train.caller.batch_axes import checked_axes
+from pipeactor.train.caller.batches import Splitting
+
+
+def training(
+    loss: Any,
+    optimizer: Any,
+    takes_targets: bool,
+    *,
+    schedule: str = AUTO,
+    microbatches: int | None = None,
+    per_microbatch: bool = False,
+    chunks: int | None = None,
+    batch_axes: Any = 0,
+    has_aux: bool = False,
+    stack: int | None = None,
+    shard_optimizer: bool = False,
+) -> tuple[Splitting, TrainConfig]:
+    """The options that say how a step runs."""
+    if loss is not None:
+        checks.function("loss", loss)
+    splitting = Splitting(
+        None if microbatches is None else checks.integer("microbatches", microbatches),
+        checked_axes(batch_axes, takes_targets),
+        checks.flag("per_microbatch", per_microbatch),
+    )
+    objective = Objective(loss, checks.flag("has_aux", has_aux))
+    stack = None if stack is None else checks.integer("stack", stack)
+    shard_optimizer = checks.flag("shard_optimizer", shard_optimizer)
+    return splitting, TrainConfig(objective, optimizer, schedule, chunks, stack, shard_optimizer)
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"optimizer must be an Optax transformation like optax.sgd(0.1), not {optimizer!r}"
+        )
+
+
+def hardware(
+    given: Any, replicas: int, shards: int, devices: Any, mesh: Any
+) -> tuple[tuple[Layer, ...] | Model, Topology, int, dict[str, int] | None]:
+    """The model, a stage's topology, each rank's devices, and the axes of a mesh, if it has one."""
+    stage = Topology(1, replicas, shards)
+    axes = None if mesh is None else _checked_mesh(mesh)
+    size = math.prod(axes.values()) if axes else stage.shards
+    count = max(size // stage.shards, 1) if devices is None else checks.integer("devices", devices)
+    if axes is not None and size != count * stage.shards:
+        raise ValueError(
+            f"mesh={axes} has {size} devices, but a stage has devices={count} times shards={shards}"
+        )
+    model = given.snapshot() if isinstance(given, Model) else checked_layers(given)
+    layers = [model.layer] if isinstance(model, Model) else model
+    if axes is None and (count * shards > 1 or any(layer.specs is not None for layer in layers)):
+        axes = {MODEL_AXIS: count * stage.shards}
+    if count * shards > 1 and not isinstance(model, Model):
+        model = tuple(map(_with_own_specs, model))
+    return model, stage, count, axes
+
+
+def _checked_mesh(mesh: Any) -> dict[str, int]:
+    is_jaxs = isinstance(mesh, (jax.sharding.Mesh, jax.sharding.AbstractMesh))
+    axes = mesh.shape if is_jaxs else mesh
+    if not isinstance(axes, Mapping) or not all(isinstance(name, str) for name in axes):
+        raise TypeError(
+            f"mesh must map names to sizes, as {{'fsdp': 2, 'tensor': 2}}, not {mesh!r}"
+        )
+    if not axes:
+        raise ValueError("mesh is empty: it needs at least one axis")
+    return {name: checks.integer(f"mesh[{name!r}]", size) for name, size in axes.items()}
+
+
+def _with_own_specs(layer: Layer) -> Layer:
+    """An array's sharding does not travel with it, so it goes as `specs`."""
+    if layer.specs is not None or not layer.jit:
+        return layer
+    leaves, treedef = jax.tree.flatten(layer.params)
+    arrays = (leaf.array if isinstance(leaf, Shared) else leaf for leaf in leaves)
+    specs = [spec_of(getattr(array, "sharding", None)) for array in arrays]
+    if not any(specs):
+        return layer
+    return dataclasses.replace(layer, specs=jax.tree.unflatten(treedef, map(partition_spec, specs)))
 
 
 def checked_layers(layers: Any) -> tuple[Layer, ...]:

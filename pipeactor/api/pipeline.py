@@ -5,14 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import functools
 import os
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any, Self
 
 from pipeactor.api import options, user_warnings
-from pipeactor.api.arrangement import Arrangement, Arranger
+from pipeactor.api.arrangement import Arrangement, Arranger, stages_by_lists
+from pipeactor.api.budgets import Budgets
 from pipeactor.api.checkpointer import Checkpointer
+from pipeactor.api.explain_rows import verdict_of
+from pipeactor.api.explanation import Explanation, explanation
 from pipeactor.checkpoint import arguments
 from pipeactor.checkpoint.options import RestoreOptions
 from pipeactor.core import checks, trees
@@ -53,6 +57,10 @@ class Pipeline:
             machine's accelerators, or else its cores, go. A `Model` takes only a count.
         replicas: Copies of the whole pipeline, which share the requests.
         shards, devices: One stage replica is `shards` processes with `devices` devices each.
+        mesh: The size of each axis of a stage's mesh. By default it has the one axis "model".
+        memory: What a stage may use on each device, such as "6GiB", or a list with one for each
+            stage. By default most of the device.
+        speeds: How fast each stage's machine is, relative to the others.
         launcher: Who starts the ranks. By default `Local()`.
         seed: Decides the keys that `init` and the layers get.
         example: One input, by which the cut is balanced and the stages compile at start. A
@@ -85,7 +93,10 @@ class Pipeline:
         stages: int | list[int] | tuple[int, ...] | None = None,
         replicas: int = 1,
         shards: int = 1,
-        devices: int = 1,
+        devices: int | None = None,
+        mesh: Mapping[str, int] | None = None,
+        memory: int | str | list[int | str] | None = None,
+        speeds: list[float] | None = None,
         launcher: Launcher | None = None,
         seed: int = 0,
         example: Any = None,
@@ -97,11 +108,11 @@ class Pipeline:
         start_timeout: float = 600.0,
         restarts: int = 0,
     ) -> None:
-        layers = layers.snapshot() if isinstance(layers, Model) else layers
-        checked = options.checked_layers([layers.layer] if isinstance(layers, Model) else layers)
-        user_warnings.about_keywords(checked)
+        given, stage, self._devices, axes = options.hardware(
+            layers, replicas, shards, devices, mesh
+        )
+        user_warnings.about_keywords([given.layer] if isinstance(given, Model) else given)
         self._launcher = options.checked_launcher(launcher)
-        self._devices = checks.integer("devices", devices)
         self._seed = checks.integer("seed", seed, -(2**63), 2**64)
         self._example = example
         self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
@@ -112,23 +123,20 @@ class Pipeline:
         if max_sequences is not None:
             self._max_sequences = checks.integer("max_sequences", max_sequences)
         self._restarts = checks.integer("restarts", restarts, 0)
+        example, config = self._warmup(replicas), self._train_config()
         self._arranger = Arranger(
-            layers if isinstance(layers, Model) else checked,
-            Topology(1, replicas, shards),
-            self._devices,
-            self._launcher,
-            self._place_chunks,
-            self._warmup(replicas),
-            self._seed,
-            train=self._train_config() is not None,
+            given, stage, self._devices, axes, self._launcher, example, self._seed, config
         )
+        stages = stages_by_lists(stages, memory, speeds)
         self._end_preloading = weakref.finalize(self, self._arranger.preload(stages))
         try:
-            self._arranged = self._arranger.arrange(stages)
+            budgets = functools.partial(Budgets.of, memory, speeds)
+            self._arranged = self._arranger.arrange(stages, budgets)
         except BaseException:
             self._end_preloading()
             raise
-        count, chunks = self._topology.stages, len(self._place_chunks(1))
+        count = self._topology.stages
+        chunks = self._arranged.partition.chunks // count
         if max_in_flight is None:
             limits = [max(8, 4 * count) * replicas, self._max_batch * count * replicas]
         else:
@@ -144,10 +152,6 @@ class Pipeline:
     @property
     def _topology(self) -> Topology:
         return self._arranged.topology
-
-    def _place_chunks(self, stages: int) -> tuple[int, ...]:
-        """The stage of each chunk of the model."""
-        return tuple(range(stages))
 
     def _train_config(self) -> TrainConfig | None:
         return None
@@ -175,8 +179,7 @@ class Pipeline:
         return self
 
     async def _open(self) -> Driver:
-        use_mesh = any(layer.specs is not None for layer in self._arranged.model.layers)
-        self._setup = startup.RankSetup(self._devices, use_mesh)
+        self._setup = startup.RankSetup(self._devices, mesh := self._arranger.mesh)
         driver = await startup.open_driver(
             self._launcher,
             self._topology,
@@ -184,7 +187,7 @@ class Pipeline:
             self._heartbeat_timeout,
             self._start_timeout,
         )
-        self._deployment = deployment = Deployment(driver, self._seed, self._train_config())
+        self._deployment = deployment = Deployment(driver, self._seed, self._train_config(), mesh)
         self._place()
         deployment.compare_inits = bool(self._restarts) and deployment.train_config is None
         deployment.max_batch = self._max_batch
@@ -204,24 +207,35 @@ class Pipeline:
         return driver
 
     def _place(self) -> None:
-        self._deployment.place(self._arranged.model, self._arranged.partition)
+        model, partition, _, _, devices, strategy, weights, _ = self._arranged[1:]
+        self._deployment.place(model, partition, devices, strategy, weights)
 
-    async def _balance(self) -> None:
-        if self._arranger.example is not None and self._arranged.counts is None:
-            await warmup.fit(self._deployment, self._arranger.example)
+    async def _plan(self) -> None:
+        """Settle the cut for the ranks that have started. Raises ValueError if none fits."""
+        arranger = self._arranger
+        self._arranged = arranged = arranger.on_ranks(self._arranged, self._setup.found)
+        self._place()
+        if arranger.needs_measuring(arranged):
+            found = await warmup.measure(self._deployment, arranger.example)
+            self._arranged = arranger.of_layers(arranged, *found)
+        elif arranged.strategy is None and len(set(arranged.budgets.speeds)) > 1:
+            self._arranged = arranger.of_layers(arranged, None, None)
+        self._place()
 
-    async def _cut_anew(self) -> None:
+    async def _cut_anew(self, moves: dict[int, int] | None) -> None:
         driver = self._deployment.driver
         if driver.controller.undone is not None and self._before_resize is not None:
-            self._arranged, self._before_resize = self._before_resize, None
+            self._arranged, self._before_resize, moves = self._before_resize, None, None
         if driver.topology != self._topology:
-            self._arranged = self._arranger.arrange(driver.topology.stages)
-        self._place()
-        await self._balance()
+            if (strategy := self._arranged.strategy) is not None:
+                self._arranger.microbatches = strategy.microbatches
+            budgets = functools.partial(self._arranged.budgets.moved, moves)
+            self._arranged = self._arranger.arrange(driver.topology.stages, budgets)
+        await self._plan()
 
     async def _load(self) -> None:
         deployment = self._deployment
-        await self._balance()
+        await self._plan()
         await deployment.load(deployment.driver.ranks)
         if self._arranger.example is not None:
             await warmup.warm_up(deployment, self._arranger.example, self._steps)
@@ -275,6 +289,29 @@ class Pipeline:
         if not self._started:
             raise PipelineClosed("the pipeline has not started, so it has no workers")
         return list(self._deployment.workers)
+
+    @property
+    def plan(self) -> Explanation | None:
+        """The plan that is running, as `explain` gives it.
+
+        A list of layers has none before the stages have traced it, on the example or on a batch.
+        """
+        model, partition, strategy = (
+            self._arranged.model,
+            self._arranged.partition,
+            self._arranged.strategy,
+        )
+        layout = model.layouts.params
+        if self._started:
+            deployment = self._deployment
+            model, partition, strategy = deployment.model, deployment.partition, deployment.strategy
+            layout = layout or deployment.layout
+        if strategy is None or layout is None:
+            return None
+        steps, verdict = self._steps, None
+        if steps is not None and steps.is_given is not None:
+            verdict = verdict_of(steps.findings, steps.is_given)
+        return explanation(strategy, model, partition, layout, bool(self._train_config()), verdict)
 
     async def __call__(self, x: Any, *, key: Any = None) -> Any:
         """The model's output. `key` is for layers that take one; by default each call's is new."""
@@ -347,9 +384,16 @@ class Pipeline:
         """What each rank has done so far, by rank. It answers while the stages compute."""
         driver = self._running_driver()
         answers = await retrying(driver, lambda: driver.ask(lambda id, _: m.Inspect(id, False)))
-        return Stats(
+        ranks = (
             RankStats(w.rank, w.stage, list(w.layers), **answers[w.rank]) for w in self.workers
         )
+        deployment = self._deployment
+        work = [
+            float(len(deployment.partition.layers_on(s))) for s in range(len(deployment.devices))
+        ]
+        if (strategy := deployment.strategy) is not None:
+            work = [each.seconds * each.device.speed for each in strategy.stages]
+        return Stats(ranks, work)
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractAsyncContextManager[None]:
         """An `async with` block whose timeline is written to `path`: Chrome's JSON, or ".svg"."""

@@ -10,8 +10,8 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, M
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
-from pipeactor import schedules
 from pipeactor.api import options, stepping, user_warnings
+from pipeactor.api.budgets import Budgets
 from pipeactor.api.pipeline import Pipeline
 from pipeactor.api.skipped_steps import SkippedSteps
 from pipeactor.checkpoint import arguments
@@ -19,15 +19,13 @@ from pipeactor.checkpoint.options import SaveOptions
 from pipeactor.compute import keys
 from pipeactor.core import checks, trees
 from pipeactor.core.layer import Layer
+from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineError
 from pipeactor.frontend.model import Model
-from pipeactor.frontend.objective import Objective
 from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.params import optimizer_state
 from pipeactor.protocol.events import Resize
 from pipeactor.recovery import replay
-from pipeactor.train.caller import batches
-from pipeactor.train.caller.batch_axes import checked_axes
 from pipeactor.train.caller.steps import StepRequest, Steps
 from pipeactor.warmup import caller as warmup
 
@@ -56,9 +54,10 @@ class Trainer(Pipeline):
             With None, the model itself returns that, and `step` and its kin take no targets.
         optimizer: Any Optax transformation. It sees the tree that `params()` gives, with None at
             frozen leaves and at all but the earliest place of a tied leaf.
-        schedule: "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v" or "dualpipe-v".
+        schedule: "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v" or "v-half". By
+            default the planner picks one.
         microbatches: How many microbatches each replica cuts its part of the batch into. By
-            default 8, or 1 for a model whose layers mix the rows.
+            default the planner picks the number.
         per_microbatch: The layers see one microbatch at a time, so a batch norm normalizes each
             by itself. The loss is still the whole batch's.
         chunks: Chunks of the model per stage under "interleaved"; 2 by default.
@@ -66,7 +65,7 @@ class Trainer(Pipeline):
             it. A leaf whose axis is None goes whole to every microbatch.
         has_aux: `loss` returns `(that, metrics)`.
         stack: The most microbatches to run in one program, whatever that costs; 1 runs each alone.
-            By default it is chosen from the model's shapes, within a memory budget.
+            By default the planner picks it.
         shard_optimizer: Each replica keeps and updates only its share of the optimizer's state.
         max_skipped: How many steps in a row may be skipped. A further one raises
             `FloatingPointError`. None allows any number.
@@ -83,7 +82,7 @@ class Trainer(Pipeline):
         loss: Callable[..., Any] | None,
         optimizer: Any,
         *,
-        schedule: str = "1f1b",
+        schedule: str = "auto",
         microbatches: int | None = None,
         per_microbatch: bool = False,
         chunks: int | None = None,
@@ -100,23 +99,22 @@ class Trainer(Pipeline):
     ) -> None:
         options.check_keywords("Trainer", pipeline_options, Trainer, Pipeline)
         self._takes_targets = loss is not None
-        if loss is not None:
-            checks.function("loss", loss)
-        elif example_targets is not None:
+        if loss is None and example_targets is not None:
             raise ValueError("example_targets is given, but a loss of None takes no targets")
-        self._splitting = batches.Splitting(
-            None if microbatches is None else checks.integer("microbatches", microbatches),
-            checked_axes(batch_axes, self._takes_targets),
-            checks.flag("per_microbatch", per_microbatch),
+        self._splitting, self._training = options.training(
+            loss,
+            optimizer,
+            self._takes_targets,
+            schedule=schedule,
+            microbatches=microbatches,
+            per_microbatch=per_microbatch,
+            chunks=chunks,
+            batch_axes=batch_axes,
+            has_aux=has_aux,
+            stack=stack,
+            shard_optimizer=shard_optimizer,
         )
-        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-            raise TypeError(
-                f"optimizer must be an Optax transformation like optax.sgd(0.1), not {optimizer!r}"
-            )
-        objective = Objective(loss, checks.flag("has_aux", has_aux))
-        stack = None if stack is None else checks.integer("stack", stack)
-        shard_optimizer = checks.flag("shard_optimizer", shard_optimizer)
-        self._training = TrainConfig(objective, optimizer, schedule, chunks, stack, shard_optimizer)
+        options.check_optimizer(optimizer)
         self._snapshot_every = checks.integer("snapshot_every", snapshot_every)
         if snapshot_dir is not None:
             self._snapshot_dir = arguments.folder("snapshot_dir", snapshot_dir)
@@ -129,9 +127,6 @@ class Trainer(Pipeline):
             self._min_stages = checks.integer("min_stages", min_stages)
             if self._min_stages > (count := self._topology.stages):
                 raise ValueError(f"min_stages={min_stages} is more than the {count} stages")
-
-    def _place_chunks(self, stages: int) -> tuple[int, ...]:
-        return schedules.piece_stages(self._training.schedule, stages, self._training.chunks)
 
     def _train_config(self) -> TrainConfig:
         return self._training
@@ -247,21 +242,39 @@ class Trainer(Pipeline):
         self._running_driver()
         await self._checkpoints.saved()
 
-    async def resize(self, stages: int | list[int] | tuple[int, ...]) -> None:
+    async def resize(
+        self, stages: int | list[int] | tuple[int, ...], *, memory: Any = None, speeds: Any = None
+    ) -> None:
         """Cut the model anew, and go on with all its state. Every rank is started afresh.
 
         If the new stages cannot be had, it goes back to the present number and raises.
+        Unless `memory` or `speeds` is given anew, each rank keeps its own.
         """
         driver = self._running_driver()
         if stages is None:
             raise TypeError("stages must be a count or a list of layer counts, not None")
-        wanted = self._arranger.arrange(stages)
+
+        def budgets(topology: Topology) -> Budgets:
+            new, kept = (
+                Budgets.of(memory, speeds, topology),
+                self._arranged.budgets.moved(None, topology),
+            )
+            return Budgets(
+                kept.memory if memory is None else new.memory,
+                kept.speeds if speeds is None else new.speeds,
+            )
+
+        self._arranger.microbatches = None
+        wanted = self._arranger.arrange(stages, budgets)
         self._require_snapshots("resize()")
 
         async def attempt() -> None:
-            if wanted.counts is None and wanted.topology == driver.topology:
+            is_same = (wanted.topology, wanted.budgets) == (driver.topology, self._arranged.budgets)
+            if wanted.counts is None and is_same:
                 return
             await self._snapshots.take()
+            assert self._steps is not None
+            self._steps.planner.counts.clear()  # no step is left to replay
             await driver.ready()
             self._before_resize, self._arranged = self._arranged, wanted
             driver.handle(Resize(wanted.topology.stages))

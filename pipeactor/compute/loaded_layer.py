@@ -16,6 +16,7 @@ from pipeactor.core import trees
 from pipeactor.core.failure import blame
 from pipeactor.core.layer import Layer
 from pipeactor.core.signature import split_traced
+from pipeactor.ir.remat.blocks import always
 
 _MUTATED = (
     "the layer changed its params, which no other process would see. Keep what changes (batch "
@@ -153,7 +154,7 @@ class LoadedLayer:
             return results
 
         with blame(self.where, self.index):
-            results = jax.checkpoint(run)() if self.remat and train else run()
+            results = jax.checkpoint(run, policy=always)() if self.remat and train else run()
             return trees.unflatten(signatures[-1].fill(results))
 
 

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec, Sharding
+from jax.sharding import PartitionSpec
 
 from pipeactor.compute import fingerprints
 from pipeactor.compute.loaded_layer import LeafInfo, flatten_params
-from pipeactor.compute.placement import MODEL_AXIS, Placement
+from pipeactor.compute.placement import Placement
 from pipeactor.core import trees
 from pipeactor.core.layer import Layer, Shared, check_tree
+from pipeactor.core.sharding import partition_spec, require_axes, spec_of
 from pipeactor.core.signature import is_inexact, shape_of
 from pipeactor.core.trees import is_numeric
 from pipeactor.ir import builder
 from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import JIT
+from pipeactor.ir.sharding import Sharded, declared
 
 
 @dataclasses.dataclass
@@ -120,32 +123,48 @@ def per_leaf(name: str, option: Any, made: UnplacedParams) -> list[Any]:
     return [v for v, tree in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(tree)]
 
 
-def shardings(
-    layer: Layer, made: UnplacedParams, infos: Sequence[LeafInfo], placement: Placement
-) -> list[Sharding]:
-    if layer.specs is None:
-        return [placement.replicated] * len(infos)
-    specs = per_leaf("specs", layer.specs, made)
+def specs(
+    layer: Layer, made: UnplacedParams, infos: Sequence[LeafInfo], mesh: Mapping[str, int]
+) -> list[PartitionSpec | None]:
+    """For each of `infos`: what `specs` says or else, on several devices, what its array has."""
+    if layer.specs is not None:
+        found = per_leaf("specs", layer.specs, made)
+    elif math.prod(mesh.values()) > 1:
+        found = own_specs(made, mesh)
+    else:
+        return [None] * len(infos)
     for info in infos:
-        _check_spec(specs[info.position], info, placement.size)
-    return [placement.sharding(specs[info.position]) for info in infos]
+        _check_spec(found[info.position], info, mesh, layer.specs is not None)
+    return [found[info.position] for info in infos]
 
 
-def _check_spec(spec: Any, info: LeafInfo, devices: int) -> None:
+def own_specs(made: UnplacedParams, mesh: Mapping[str, int]) -> list[PartitionSpec | None]:
+    """By leaf, the spec of a sharded array, or the one that `init` has put on it."""
+    found = [spec_of(getattr(leaf, "sharding", None)) for leaf in made.leaves]
+    if (graph := made.recipe) is not None:
+        shapes = (i for i, leaf in enumerate(made.leaves) if isinstance(leaf, jax.ShapeDtypeStruct))
+        outermost = {v: s for op in graph.ops for v, s in zip(op.outs, declared(op), strict=False)}
+        flat = builder.trace(graph, [graph.avals[value] for value in graph.inputs], JIT)
+        inside = Sharded(mesh).through(flat).specs
+        for position, value, same in zip(shapes, graph.outputs, flat.outputs, strict=True):
+            found[position] = outermost.get(value) or inside.get(same, ())
+    return [partition_spec(spec) if any(spec) else None for spec in found]
+
+
+def _check_spec(spec: Any, info: LeafInfo, mesh: Mapping[str, int], is_given: bool) -> None:
     if spec is None:
         return
     if not isinstance(spec, PartitionSpec):
         raise TypeError(f"specs must hold PartitionSpecs, but has {spec!r} for {info}")
+    who = f"specs gives {spec} for {info}" if is_given else f"{info} is sharded as {spec}"
     if len(spec) > len(info.shape):
-        raise ValueError(f"specs gives {spec} for {info}, which has the shape {info.shape}")
-    for size, entry in zip(info.shape, spec, strict=False):
-        axes = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
-        if any(axis != MODEL_AXIS for axis in axes):
-            raise ValueError(f"specs gives {spec} for {info}, but the only axis is {MODEL_AXIS!r}")
-        if size % math.prod(devices for _ in axes):
+        raise ValueError(f"{who}, which has the shape {info.shape}")
+    for size, names in zip(info.shape, spec_of(spec), strict=False):
+        require_axes(names, mesh, f"{who}, which")
+        if size % (devices := math.prod(mesh[name] for name in names)):
             raise ValueError(
-                f"specs gives {spec} for {info}, of shape {info.shape}, but the axis "
-                f"{MODEL_AXIS!r} has {devices} devices, which do not divide {size}"
+                f"{who}, of shape {info.shape}, but the axis {' and '.join(map(repr, names))} has "
+                f"{devices} devices, which do not divide {size}"
             )
 
 

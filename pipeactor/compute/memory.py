@@ -1,8 +1,10 @@
-"""How much memory a rank may spend on speed, and whether it has room for more."""
+"""How much memory a rank has, whether it has room for more, and what its allocator keeps."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,20 +13,37 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-_COPIES_OF_WEIGHTS = 4  # with their gradients and two moments
+_USABLE = 0.9
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
-def spare_bytes(device: Any, ranks: int, weight_bytes: int) -> int:
-    """What training leaves of half the device's memory, before any activations. May be negative.
+def usable_bytes(device: Any, devices_on_host: int) -> int:
+    """Most of an accelerator's memory, or of a CPU device's share of its host's.
 
     It goes by the device's size and never by what is free, so that every run decides alike.
     """
-    return device_bytes(device, ranks) // 2 - _COPIES_OF_WEIGHTS * weight_bytes
+    size = (device.memory_stats() or {}).get("bytes_limit")
+    return int(_USABLE * size) if size else share_of_host(devices_on_host)
 
 
-def device_bytes(device: Any, ranks: int) -> int:
-    """The size of an accelerator's memory, or a share of the host's among its own `ranks`."""
-    return (device.memory_stats() or {}).get("bytes_limit") or _host_bytes() // ranks
+def share_of_host(devices: int) -> int:
+    return int(_USABLE * _host_bytes() / devices)
+
+
+@functools.cache
+def free_eagerly() -> None:
+    """From now on, have glibc give the system back every large array that is freed."""
+    with contextlib.suppress(AttributeError):  # another C library
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+        libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_TOP_PAD, 1 << 20)
+
+
+def trim() -> None:
+    """Give the system back what glibc holds free now, as it does after compiling."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def require_room(devices: Iterable[Any], size: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from pipeactor.compute.compiler import Compilation, Compiler, usable_cores
 from pipeactor.core import trees
-from pipeactor.core.sharding import split_axis
-
-MODEL_AXIS = "model"
+from pipeactor.core.sharding import MODEL_AXIS, Spec, partition_spec, spec_of, this_stage
 
 # By default XLA's CPU backend starts all independent operations before it finishes any.
 _FRUGAL_ON_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -28,44 +26,46 @@ class Placement:
     """The devices and the mesh on which a rank places arrays and compiles programs.
 
     `devices` are those of a whole stage replica, in the same order in each of its processes.
-    `ranks_on_host` counts the ranks that share this one's host memory, itself included.
+    `axes` has the size of each axis of the mesh. With it, even one device is put on a mesh.
     """
 
-    def __init__(
-        self, devices: Sequence[Any], *, use_mesh: bool = False, ranks_on_host: int = 1
-    ) -> None:
-        self.ranks_on_host = ranks_on_host
-        self.mesh = Mesh(np.array(devices), (MODEL_AXIS,), axis_types=(AxisType.Auto,))
+    def __init__(self, devices: Sequence[Any], axes: Mapping[str, int] | None = None) -> None:
+        self.axes = dict(axes or {MODEL_AXIS: len(devices)})
+        self.mesh = self._mesh_of(devices)
         self.size = len(devices)
         self.device = next(d for d in devices if d.process_index == jax.process_index())
-        self.uses_mesh = use_mesh or self.size > 1
+        self.uses_mesh = axes is not None or self.size > 1
         self.replicated = self.sharding(None)
+        is_local = all(each.process_index == self.device.process_index for each in devices)
         # Processes may tune a program together, so they must come to their programs in one order.
-        self.compiler = Compiler(usable_cores() if self.replicated.is_fully_addressable else 1)
+        self.compiler = Compiler(usable_cores() if is_local else 1)
         self.before_launch: Callable[[], Any] = lambda: None
         """Called before a program that the replica's other processes must launch, too."""
+
+    def _mesh_of(self, devices: Sequence[Any]) -> Any:
+        grid = np.array(devices).reshape(tuple(self.axes.values()))
+        return Mesh(grid, tuple(self.axes), axis_types=(AxisType.Auto,) * len(self.axes))
 
     def sharding(self, spec: PartitionSpec | None) -> Sharding:
         if not self.uses_mesh:
             return jax.sharding.make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, PartitionSpec() if spec is None else spec)
 
-    def split(self, axis: int | None) -> Sharding:
-        """The layout that divides an array's `axis` over the mesh, or replicates it."""
-        return self.sharding(None if axis is None else PartitionSpec(*[None] * axis, MODEL_AXIS))
+    def laid_out(self, spec: Spec) -> Sharding:
+        return self.sharding(partition_spec(spec))
 
-    def split_axes(self, arrays: Sequence[Any]) -> tuple[int | None, ...]:
+    def specs(self, arrays: Sequence[Any]) -> tuple[Spec, ...]:
         """What a program that takes `arrays` depends on, besides their types."""
         if self.size == 1:
             return ()
-        return tuple(split_axis(self.abstract(array).sharding) for array in arrays)
+        return tuple(spec_of(self.abstract(array).sharding) for array in arrays)
 
     def free_layouts(self, avals: Sequence[Any]) -> list[Sharding | None]:
         """For what leaves a chunk: None wherever XLA may choose, since the wire will keep it."""
         return [None if self.size > 1 and _keeps_layout(a) else self.replicated for a in avals]
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        """Lets traced code name the mesh's axis, as in `shard_map`."""
+        """Lets traced code name the mesh's axes, as in `shard_map`."""
         return jax.set_mesh(self.mesh) if self.uses_mesh else contextlib.nullcontext()
 
     def put(self, array: Any, sharding: Sharding | None = None) -> jax.Array:
@@ -198,6 +198,43 @@ class Placement:
             sharding = self.replicated
         weak = getattr(array, "weak_type", False)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=weak)
+
+
+class AbstractPlacement(Placement):
+    """A stage's mesh without its devices, on which the caller traces. Nothing can be compiled."""
+
+    def __init__(self, axes: Mapping[str, int] | None) -> None:
+        super().__init__(jax.local_devices()[:1], axes)
+
+    def _mesh_of(self, devices: Sequence[Any]) -> Any:
+        return abstract_mesh(self.axes)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with on_abstract_mesh(self.axes if self.uses_mesh else None):
+            yield
+
+    def put(self, array: Any, sharding: Sharding | None = None) -> jax.Array:
+        return jax.device_put(array, self.device)
+
+
+def abstract_mesh(axes: Mapping[str, int]) -> jax.sharding.AbstractMesh:
+    types = (AxisType.Auto,) * len(axes)
+    return jax.sharding.AbstractMesh(tuple(axes.values()), tuple(axes), axis_types=types)
+
+
+@contextlib.contextmanager
+def on_abstract_mesh(axes: Mapping[str, int] | None) -> Iterator[None]:
+    """Lets the caller trace what names the axes of the stages' mesh, if they have one."""
+    if axes is None:
+        yield
+        return
+    outer, this_stage.mesh = getattr(this_stage, "mesh", None), abstract_mesh(axes)
+    try:
+        with jax.sharding.use_abstract_mesh(this_stage.mesh):
+            yield
+    finally:
+        this_stage.mesh = outer
 
 
 def _copies_on_cpu(arrays: list[jax.Array]) -> list[jax.Array]:

@@ -31,8 +31,6 @@ class CompileContext:
     on_new_signature: Callable[[str, int], None] = lambda where, count: None
     unify: Callable[[Flat], Flat] = lambda flat: flat
     """Gives every process of the stage replica the same result of a plain layer."""
-    spare_bytes: int = 0
-    """The room for activations, and for whatever else trades memory for speed."""
 
 
 class Launch(NamedTuple):

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,9 +26,9 @@ class ReplicaSlice(NamedTuple):
     span: AxisRange | None = None
 
 
-def slicing_axis(shape: Sequence[int], split_axis: int | None, replicas: int) -> int | None:
-    """The axis to slice a leaf along, if any. It is never the one that the mesh splits."""
-    axes = [axis for axis, size in enumerate(shape) if axis != split_axis and size > 1]
+def slicing_axis(shape: Sequence[int], split_axes: Collection[int], replicas: int) -> int | None:
+    """The axis to slice a leaf along, if any. It is never one that the mesh splits."""
+    axes = [axis for axis, size in enumerate(shape) if axis not in split_axes and size > 1]
     return max(axes, key=lambda axis: min(shape[axis], _ROWS_PER_REPLICA * replicas), default=None)
 
 

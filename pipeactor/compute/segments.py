@@ -175,8 +175,8 @@ class JittedSegment:
         with blame(self.group.where, self.group.layer):
             layouts, arrays = self.group.inputs(x, call)
             key = (layouts, call.train, call.update if self.group.stateful else Update.DROP)
-            split_axes = self.group.context.placement.split_axes(arrays)
-            return self._cache.get((key, split_axes), lambda: self._trace(*key)), arrays
+            specs = self.group.context.placement.specs(arrays)
+            return self._cache.get((key, specs), lambda: self._trace(*key)), arrays
 
     def launch(self, traced: TracedSegment, arrays: list[Any], call: Call) -> Flat:
         group = self.group

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -62,14 +63,16 @@ class Weights:
         postpone = layer.jit and (placement.size > 1 or self._shapes_only)
         key = functools.partial(self._keys.for_init, traits.key_index)
         with blame(f"init of {traits.name}", index):
-            made = loading.make_params(layer, key, postpone=postpone)
+            with placement.tracing() if postpone else contextlib.nullcontext():
+                made = loading.make_params(layer, key, postpone=postpone)
             if layer.state is not None:
                 state = layer.state() if loading.is_function(layer.state) else layer.state
                 layer_module.check_tree("state", state)
                 self.states[index] = self.place_state(trees.flatten(state), layer.jit)
         with blame(traits.name, index, argument=True):
             infos = loading.describe(index, layer, made)
-            shardings = loading.shardings(layer, made, infos, placement)
+            specs = loading.specs(layer, made, infos, placement.axes) if layer.jit else []
+            shardings = list(map(placement.sharding, specs))
             if self._compare_given if layer.init is None else self._compare:
                 self.fingerprints[index] = tuple(loading.fingerprint(made, placement))
             arrays = self._make(key, made, infos, shardings) if layer.jit else None
@@ -109,10 +112,11 @@ class Weights:
             program = self.placement.compile(run, [key], out_shardings=layouts, reproducible=True)
             self.placement.before_launch()
             computed = dict(zip(pending, program(key), strict=True))
-        return [
-            computed[i] if i in computed else self._own(leaf, shardings[i])
-            for i, leaf in enumerate(leaves)
-        ]
+        for i, info in enumerate(infos):
+            if i not in computed:  # the original goes at once, so that no two of each exist
+                computed[i] = self._own(leaves[i], shardings[i])
+                leaves[i] = made.leaves[info.position] = computed[i]
+        return [computed[i] for i in range(len(infos))]
 
     def slot_at(self, layer: int, array: int) -> int:
         """The slot of a layer's array, by its index among that layer's arrays."""

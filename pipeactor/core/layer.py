@@ -68,8 +68,8 @@ class Layer:
         jit: False runs `fn` as plain Python, which is not differentiated.
         trainable: A bool, a prefix tree of bools over `params`, or a function giving one.
         remat: Recompute the forward pass in the backward pass, to save memory.
-        specs: A prefix tree of `PartitionSpec` over `params` on the mesh axis "model", or a
-            function giving one.
+        specs: A prefix tree of `PartitionSpec` over `params` on the axes of a stage's mesh, or a
+            function giving one. By default, arrays that are sharded keep their specs.
     """
 
     fn: Callable[..., Any]

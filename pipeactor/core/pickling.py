@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 import jax
 
-from pipeactor.core import registration
+from pipeactor.core import registration, sharding
 
 _LIBRARIES = {"jax", "equinox", "flax"}
 _SELF_REGISTERING = {*_LIBRARIES, "builtins", "collections", "functools"}
@@ -51,6 +51,8 @@ class Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj, 2),)
         if type(obj) is jax.custom_vjp:  # in JAX 0.10 its __new__ wants arguments
             return object.__new__, (jax.custom_vjp,), vars(obj)
+        if isinstance(obj, jax.sharding.Mesh) and not obj.empty:  # its devices are the caller's
+            return sharding.stage_mesh, (obj.axis_names,)
         reduced = super().reducer_override(obj)
         if type(obj) is types.FunctionType and reduced is not NotImplemented:
             return _with_library_globals(obj, reduced)

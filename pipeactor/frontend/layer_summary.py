@@ -9,6 +9,7 @@ import jax
 
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.weights import Weights
+from pipeactor.core import trees
 from pipeactor.frontend.layout import Leaf, ParamLayout, Part, find_originals
 
 
@@ -26,13 +27,16 @@ class LayerSummary(NamedTuple):
     infos: Sequence[LeafInfo] = ()
     specs: Sequence[Any] = ()
     tree: Any = None
+    state_bytes: int = 0
 
 
 def summarize(weights: Weights, index: int) -> LayerSummary:
     loaded = weights.layers[index]
     specs = [getattr(weights.shardings[slot], "spec", None) for slot in loaded.slots.values()]
     tree = loaded.only({info.position: info for info in loaded.infos}) if loaded.jit else None
-    return LayerSummary(loaded.where, loaded.jit, loaded.infos, specs, tree)
+    state = weights.states[index].leaves if index in weights.states else ()
+    nbytes = sum(trees.nbytes(leaf) for leaf in state if trees.is_numeric(leaf))
+    return LayerSummary(loaded.where, loaded.jit, loaded.infos, specs, tree, nbytes)
 
 
 def layout_of_layers(summaries: Sequence[LayerSummary]) -> ParamLayout:

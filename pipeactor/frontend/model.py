@@ -28,9 +28,9 @@ class Model:
         state: A pytree, or a function that makes one. The model is then called as
             `fn(params, x, state=state) -> (y, new_state)`.
         trainable: A bool, a prefix tree of bools over `params`, or a function giving one.
-        remat: Keep only each stage's input between its forward and its backward pass.
-        specs: A prefix tree of `PartitionSpec` over `params` on the mesh axis "model", or a
-            function giving one.
+        remat: Recompute every block in the backward pass, even on a stage that has room.
+        specs: A prefix tree of `PartitionSpec` over `params` on the axes of a stage's mesh, or a
+            function giving one. By default, arrays that are sharded keep their specs.
     """
 
     def __init__(

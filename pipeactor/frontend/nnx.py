@@ -6,6 +6,7 @@ once, and put together again in every trace. Flax is imported only if the user h
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -20,6 +21,7 @@ import jax.numpy as jnp
 
 from pipeactor.core import trees
 from pipeactor.core.layer import Layer, declares, misplaced_keywords
+from pipeactor.core.sharding import partition_spec, spec_of
 from pipeactor.ir import forwarding
 
 VARIABLES_PATH = "[0]"
@@ -35,6 +37,7 @@ class Adapted:
     `params` is the `nnx.State` of the Params. `state` is a pair: the `nnx.State` of the module's
     other variables, and the state that the user gave. With `init`, it is a function that makes
     this pair from the key that `init` gets. It is None if there is no state of either kind.
+    `specs` are the module's sharding annotations, if it has any.
     """
 
     fn: Callable[..., Any]
@@ -42,6 +45,7 @@ class Adapted:
     init: Callable[[jax.Array], Any] | None
     state: Any
     trainable: Any
+    specs: Any
 
     @staticmethod
     def variables(params: Any, state: Any) -> Any:
@@ -68,6 +72,7 @@ def adapt(
         fn, params = type(fn).__call__, fn
     if not callable(fn) or (init is not None and (params is not None or not callable(init))):
         return None  # the Model says what is wrong
+    init = init and functools.partial(_unsharded, init)
     outline = _outline_of(params, trainable) if init is None else _outline_from(init, trainable)
     if outline is None:
         return None
@@ -86,16 +91,17 @@ def adapt(
     def state_from(key: jax.Array | None = None) -> Any:
         return pair(outline.split(init(jax.random.key(0) if key is None else key))[1])
 
-    has_state = state is not None or bool(outline.state_paths)
+    has_state, options = (
+        state is not None or bool(outline.state_paths),
+        (outline.mask, outline.specs),
+    )
     if init is not None:
         make_state = state_from if has_state else None
-        return Adapted(
-            call, None, lambda key: outline.split(init(key))[0], make_state, outline.mask
-        )
+        return Adapted(call, None, lambda key: outline.split(init(key))[0], make_state, *options)
     params, variables = outline.split(params)
     if _is_function(state):
-        return Adapted(call, params, None, functools.partial(pair, variables), outline.mask)
-    return Adapted(call, params, None, pair(variables) if has_state else None, outline.mask)
+        return Adapted(call, params, None, functools.partial(pair, variables), *options)
+    return Adapted(call, params, None, pair(variables) if has_state else None, *options)
 
 
 class _Outline:
@@ -111,7 +117,7 @@ class _Outline:
         self._weight_paths = [path for path, _ in nnx.to_flat_state(params)]
         leaves, self._random_structure = jax.tree.flatten(random)
         self._random_types = [(leaf.shape, leaf.dtype) for leaf in leaves]
-        self.mask = _mask(trainable, params)
+        self.mask, self.specs = _mask(trainable, params), _annotations(params)
 
     def _split(self, module: Any) -> tuple[Any, ...]:
         nnx = _nnx()
@@ -223,6 +229,28 @@ def _refuse_writes(params: Any, after: dict[Any, Any], call: Callable[[Any], Any
                 "optimizer can change. To keep such a value, as for a moving average, make it an "
                 "nnx.Variable or an nnx.BatchStat. To change it for one call, call nnx.clone first"
             )
+
+
+def _unsharded(init: Callable[[jax.Array], Any], key: jax.Array) -> Any:
+    """Flax would shard an annotated variable at once, and so need a mesh wherever it is traced."""
+    with getattr(_nnx(), "use_eager_sharding", contextlib.nullcontext)(False):
+        return init(key)
+
+
+def _annotations(params: Any) -> Any:
+    """As `specs`. A variable without any keeps the spec that its array has."""
+
+    def spec(leaf: Any, annotated: Any) -> Any:
+        own = getattr(leaf, "sharding", None) if not isinstance(leaf, jax.core.Tracer) else None
+        return partition_spec(spec_of(annotated) or spec_of(own))
+
+    annotated = jax.tree.leaves(
+        _nnx().get_partition_spec(params), is_leaf=lambda node: node is None
+    )
+    leaves, treedef = jax.tree.flatten(params)
+    if len(annotated) != len(leaves) or not any(map(spec_of, annotated)):
+        return None
+    return jax.tree.unflatten(treedef, map(spec, leaves, annotated))
 
 
 def _as_jax_array(leaf: Any) -> Any:

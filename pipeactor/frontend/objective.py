@@ -1,7 +1,8 @@
-"""The user's loss function, with its checks and its `(total, weight)` form."""
+"""The user's loss function, its checks and its `(total, weight)` form, and targets for it."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeactor.core import trees
-from pipeactor.core.failure import LOSS, blame
-from pipeactor.core.trees import is_numeric
+from pipeactor.core import signature, trees
+from pipeactor.core.failure import LOSS, Blame, blame
+from pipeactor.core.signature import Abstract
+from pipeactor.core.trees import Flat, is_numeric
 
 WHOLE_BATCH = "whole"
 RowFraction = float | str | None
@@ -75,3 +77,30 @@ def _scalar(value: Any, part: str) -> jax.Array:
     dtype = jnp.result_type(value)
     wide = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 4
     return jnp.asarray(value).astype(dtype if wide else jnp.float32)
+
+
+def guess_targets(objective: Objective, y: Flat) -> Flat | None:
+    """The first of the usual kinds of targets with which the loss can be traced."""
+    layout = signature.split(y)[0]
+    shapes = layout.shapes()
+    guesses: list[Any] = [None]
+    if shapes and (main := shapes[0]).shape:
+        labels = Abstract(main.shape[:-1], jax.dtypes.canonicalize_dtype(np.int64), False)
+        guesses += [Abstract(main.shape, main.dtype, False), labels]
+    flats = [trees.flatten(guess) for guess in guesses]
+    if len(shapes) > 1:
+        flats.append(layout.fill(Abstract(a.shape, a.dtype, False) for a in shapes))
+    for flat in flats:
+        with contextlib.suppress(Blame):
+            _trace_loss(objective, layout, signature.split(flat)[0])
+            return flat
+    return None
+
+
+def _trace_loss(objective: Objective, *layouts: signature.Signature) -> None:
+    def loss(arrays: list[list[Any]]) -> None:
+        pairs = zip(layouts, arrays, strict=True)
+        y, targets = (trees.unflatten(layout.fill(own)) for layout, own in pairs)
+        objective.trace(y, targets, 1.0)
+
+    jax.eval_shape(loss, [layout.shapes() for layout in layouts])

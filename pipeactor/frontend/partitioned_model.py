@@ -11,6 +11,7 @@ from pipeactor.core.new_values import GivenTree
 from pipeactor.frontend.layer_summary import LayerSummary, layout_of_layers
 from pipeactor.frontend.layout import ParamLayout
 from pipeactor.frontend.traced.graph_server import ChunkGraphs
+from pipeactor.plan.partition import Partition
 
 Route = Callable[[Any, bool], Mapping[int, Any]]
 """From an input, and whether it is for training, to a tree for each chunk that the caller feeds."""
@@ -41,6 +42,7 @@ class PartitionedModel(abc.ABC):
         graphs: Where the layers get their graphs, if the caller traces for them.
         route_depends_on_cut: Whether an input has to be routed again after a resize.
         variables: The layout of a state that `params()` shows too, as for an NNX module.
+        closed_layouts: Those of the weights that the layers hold besides their parameters.
     """
 
     layers: tuple[Layer, ...]
@@ -50,6 +52,11 @@ class PartitionedModel(abc.ABC):
     layouts = TracedLayouts()
     route_depends_on_cut = False
     variables: ParamLayout | None = None
+    closed_layouts: Sequence[ParamLayout] = ()
+
+    def sent_bytes(self, partition: Partition, stage: int) -> int | None:
+        """What a stage sends on for the example, if the front end has traced that."""
+        return None
 
     @abc.abstractmethod
     def join_params(self, params: list[Any], states: list[Any]) -> Any:

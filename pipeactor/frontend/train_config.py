@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pipeactor.core.layer import Layer
+from pipeactor.core.topology import Topology
 from pipeactor.frontend.objective import Objective
+from pipeactor.plan.strategy import PlanRequest
 
 
 class TrainConfig(NamedTuple):
@@ -16,3 +20,22 @@ class TrainConfig(NamedTuple):
     chunks: int | None
     stack: int | None = None
     shard_optimizer: bool = False
+
+    def may_stack(self, topology: Topology, layers: Sequence[Layer], mesh: Any) -> bool:
+        """Whether the stages could run several microbatches in one program."""
+        is_plain = any(not layer.jit or layer.state is not None for layer in layers)
+        return self.stack != 1 and topology.shards == 1 and mesh is None and not is_plain
+
+    def request(
+        self, rows: int, topology: Topology, layers: Sequence[Layer], mesh: Any
+    ) -> PlanRequest:
+        """For a batch of that many rows."""
+        return PlanRequest(
+            rows,
+            topology.replicas,
+            self.schedule,
+            self.chunks,
+            stack=self.stack,
+            may_stack=self.may_stack(topology, layers, mesh),
+            shard_optimizer=self.shard_optimizer,
+        )

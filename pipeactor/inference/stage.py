@@ -140,7 +140,7 @@ class CallRunner:
     def _require_room(self) -> None:
         """Refuse a sequence before the system ends the process for it."""
         leaves = (leaf for state in self.model.weights.states.values() for leaf in state.leaves)
-        size, limit = sum(getattr(leaf, "nbytes", 0) for leaf in leaves), self.room * 3 // 4
+        size, limit = sum(getattr(leaf, "nbytes", 0) for leaf in leaves), self.room * 5 // 6
         if self.sequences and size and (len(self.sequences) + 1) * size > limit:
             with blame("opening a sequence"):
                 raise MemoryError(

@@ -34,9 +34,9 @@ def can_batch(graph: Graph) -> bool:
     return not any(eqn.effects or traits_of(eqn).vmap is Vmap.MAY_RAISE for eqn, _ in eqns)
 
 
-def can_stack(graph: Graph) -> bool:
+def can_stack(eqns: Iterable[JaxprEqn]) -> bool:
     """Whether `vmap` over microbatches changes nothing but the rounding, in the gradient too."""
-    for eqn, _ in nested(op.eqn for op in graph.ops):
+    for eqn, _ in nested(eqns):
         if eqn.effects or traits_of(eqn).vmap < Vmap.SAME_GRADIENT:
             return False
         if not all(_can_be_stacked(var.aval) for var in (*eqn.invars, *eqn.outvars)):

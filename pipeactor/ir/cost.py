@@ -50,7 +50,7 @@ def backward_passes(op: Op, active: Collection[int]) -> int:
     if not count:
         return 0
     # A product with a frozen weight needs only one of its two gradients.
-    return (count if traits_of(op.eqn).cost is Cost.PRODUCT else 2) + bool(op.remats)
+    return count if traits_of(op.eqn).cost is Cost.PRODUCT else 2
 
 
 def is_product(eqn: JaxprEqn) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -77,6 +78,10 @@ class Launcher(abc.ABC):
     def _default_ranks(self, devices: int) -> int | None:
         """How many ranks there is room for, or None if the user has to say."""
         return None
+
+    def _expected(self, devices: int) -> tuple[float, str]:
+        """The bytes that each of that many devices will report, if known, and their platform."""
+        return math.inf, "cpu"
 
     def _preload(self, topology: Topology, devices: int) -> Callable[[], None]:
         """Begin whatever can go ahead of `_open`. Gives what ends all that was then not used."""

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from pipeactor.compute import memory
 from pipeactor.core.topology import Topology
 from pipeactor.launch import assignment, caller, environment, output, resources, tpu
 from pipeactor.launch.base import ExitInfo, Fleet, Launcher
@@ -74,6 +76,10 @@ class Local(Launcher):
 
     def _default_ranks(self, devices: int) -> int:
         return self._hardware().room(devices)
+
+    def _expected(self, devices: int) -> tuple[float, str]:
+        platform = self._hardware().platform
+        return memory.share_of_host(devices) if platform == "cpu" else math.inf, platform
 
     def _uses_accelerators(self) -> bool:
         return self._hardware().platform != "cpu"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+_ENOUGH_SECONDS, _LAGGING = 0.1, 1.2
 _HEADINGS = (
     *("rank", "stage", "layers", "busy s", "idle s", "busy", "compile s"),
     *("pulled", "inline", "pinned", "sequences", "calls", "batch"),
@@ -44,7 +46,23 @@ class RankStats:
 
 
 class Stats(list[RankStats]):
-    """A list by rank, which prints as a table."""
+    """A list by rank, which prints as a table. `work` is what the plan has given each stage."""
+
+    def __init__(self, ranks: Iterable[RankStats] = (), work: Sequence[float] = ()) -> None:
+        super().__init__(ranks)
+        self._work = work
+
+    @property
+    def speeds(self) -> list[float] | None:
+        """If a stage lags, the `speeds=` under which the stages would be about equally busy."""
+        stages = range(len(self._work))
+        busy = [max(rank.busy_s for rank in self if rank.stage == stage) for stage in stages]
+        if len(busy) < 2 or min(busy) < _ENOUGH_SECONDS or min(self._work) <= 0:
+            return None
+        rates = [work / seconds for work, seconds in zip(self._work, busy, strict=True)]
+        if max(busy) < _LAGGING * min(busy) or max(rates) < _LAGGING * min(rates):
+            return None
+        return [float(f"{rate / max(rates):.2g}") for rate in rates]
 
     @property
     def bottleneck(self) -> RankStats | None:
@@ -55,7 +73,8 @@ class Stats(list[RankStats]):
         rows = [_HEADINGS, *map(_cells, self)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-        return "\n".join([*lines, self._verdict()])
+        advice = [f"a stage lags; try speeds={speeds}"] if (speeds := self.speeds) else []
+        return "\n".join([*lines, self._verdict(), *advice])
 
     __repr__ = __str__
 

@@ -23,12 +23,12 @@ from pipeactor.optim.tracing import TracedOptimizer
 class Replicas(NamedTuple):
     """A stage's replicas, and this rank's place among them.
 
-    `split_axes` has, for each parameter of every stage, the axis that the mesh splits.
+    `split_axes` has, for each parameter of every stage, the axes that the mesh splits.
     """
 
     size: int
     rank: int
-    split_axes: Sequence[int | None]
+    split_axes: Sequence[Collection[int]]
 
 
 class Division(NamedTuple):
@@ -63,10 +63,10 @@ class Divider:
         self._staged, self._owners, self._replicas = staged, owners, replicas
         self._homes = dict(zip(staged.state, homes, strict=True))
         self._axes = [
-            replica_slices.slicing_axis(param.shape, split_axis, replicas.size)
+            replica_slices.slicing_axis(param.shape, split_axes, replicas.size)
             if param.size
             else None
-            for param, split_axis in zip(staged.params, replicas.split_axes, strict=True)
+            for param, split_axes in zip(staged.params, replicas.split_axes, strict=True)
         ]
 
     def evenly(self) -> Division:

@@ -63,12 +63,12 @@ class Reserve(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """Start JAX."""
+    """Start JAX. The answer has the bytes that each device may use, and their platform."""
 
     id: int
     settings: dict[str, Any]
     devices: int
-    use_mesh: bool
+    mesh: dict[str, int] | None
     world: str | None
     script_folder: str
     log_level: int
@@ -85,7 +85,7 @@ class Spawn(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """Estimate the layers' costs on the example. `guess` says whether to guess its targets."""
+    """Find the layers' shapes and, on an example, their costs. With `guess`, it has no targets."""
 
     id: int
     seed: int
@@ -94,12 +94,14 @@ class Measure(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Make the parameters of the stage's layers."""
+    """Make the parameters of the stage's layers. `memory` is its budget on each device."""
 
     id: int
     seed: int
     compare_inits: bool = False
     max_batch: int = 1
+    memory: int = 0
+    frugal: bool = False
 
 
 class Finalize(NamedTuple):
@@ -133,7 +135,7 @@ class WarmUp(NamedTuple):
     """Compile for the example or, with `first_step`, for the batch that is about to run.
 
     `mode` is "call", "run" (a call that really runs), "step", or "probe" (a step's forward pass,
-    traced to see how to stack it). With `guess`, a step has no targets.
+    traced for its profile). With `guess`, a step has no targets.
     """
 
     id: int
@@ -145,6 +147,8 @@ class WarmUp(NamedTuple):
     stack: int = 1
     split: Split | None = None
     prelude: str = "with"
+    schedule: str = "1f1b"
+    settings: Sequence[Any] = ()
 
 
 class AnalyzeBatch(NamedTuple):
@@ -265,6 +269,9 @@ class Step(NamedTuple):
     prelude: str = "with"
     is_whole: bool = False
     """Whether the batch is one microbatch, which the first replica has."""
+    schedule: str = "1f1b"
+    settings: Sequence[Any] = ()
+    """Each chunk's `ChunkSettings`, unless all are the default ones."""
 
 
 class SetParams(NamedTuple):

@@ -36,6 +36,7 @@ class Recovery:
 
     Args:
         cut_anew: Gives the deployment a cut for the driver's topology, once the ranks have joined.
+            It gets the new number of each rank that is left, if any have been lost for good.
 
     Attributes:
         state_losses: By replica, how often a rank with layer state has been lost.
@@ -47,7 +48,7 @@ class Recovery:
         setup: startup.RankSetup,
         snapshots: Snapshots,
         start_timeout: float,
-        cut_anew: Callable[[], Awaitable[None]],
+        cut_anew: Callable[[dict[int, int] | None], Awaitable[None]],
     ) -> None:
         self._deployment, self._setup, self._snapshots = deployment, setup, snapshots
         self._start_timeout, self._cut_anew = start_timeout, cut_anew
@@ -55,6 +56,7 @@ class Recovery:
         self._launches: list[asyncio.Task[None]] = []
         self._unloaded: set[int] = set()
         self._is_cut = self._has_room = True
+        self._moves: dict[int, int] | None = None
         self.state_losses: Counter[int] = Counter()
 
     def __call__(self, command: Recover | Reshape) -> Coroutine[Any, Any, None]:
@@ -69,6 +71,10 @@ class Recovery:
             logger.log(level, "%s; going on with %d stage%s", headline, count, "s" * (count > 1))
             ranks, reshape = list(driver.ranks), command
             self._unloaded, self._is_cut = set(), False
+            moves, earlier = command.moves, self._moves
+            if earlier is not None:
+                moves = {old: moves[new] for old, new in earlier.items() if new in moves}
+            self._moves = None if command.requested else moves
             while self._launches:
                 self._launches.pop().cancel()
         self._unloaded.update(ranks)
@@ -102,7 +108,8 @@ class Recovery:
                 await startup.connect(driver, sorted(self._unloaded), self._setup)
                 have_started = True
                 if not self._is_cut:
-                    await self._cut_anew()
+                    moves, self._moves = self._moves, None
+                    await self._cut_anew(moves)
                     self._is_cut = True
                 await self._deployment.load(sorted(self._unloaded), recovering=True)
                 self._unloaded.clear()

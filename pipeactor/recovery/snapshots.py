@@ -131,7 +131,8 @@ class Snapshots:
         if self._is_full() or self._borrowed:
             await self.wait_for_writing()
         if self.due:
-            await self.take(wait=self._is_full() or self._borrowed or self._has_failed)
+            is_urgent = self._is_full() or self._borrowed or self._has_failed
+            await self.take(wait=is_urgent or not self._deployment.has_room_for_a_copy)
 
     async def take(self, *, wait: bool = True) -> None:
         await self.wait_for_writing()

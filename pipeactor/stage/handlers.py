@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.inference.batcher import Batcher
 from pipeactor.inference.stage import CallRunner
 from pipeactor.params import stage as assigning
+from pipeactor.plan.strategy import ChunkSettings
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.commit import Transaction
 from pipeactor.protocol.events import Outgoing
@@ -51,6 +52,7 @@ class Handlers:
         self._world, self._shelf = world, shelf
         self._config: TrainConfig | None = None
         self._training: Training | None = None
+        self._is_frugal = False
         self._thread_settings = contextlib.ExitStack()
         self._writer = self._new_writer()
         self.calls: CallRunner | None = None
@@ -63,7 +65,7 @@ class Handlers:
             m.Measure: self._measure,
             m.Load: self._load,
             m.Finalize: self._finalize,
-            m.WarmUp: lambda *job: warmup.warm_up(self._model, self._training, *job),
+            m.WarmUp: self._warm_up,
             m.AnalyzeBatch: self._analyze,
             m.Params: self._params,
             m.FetchOptimizer: self._optimizer_state,
@@ -84,6 +86,7 @@ class Handlers:
         if type(request) is m.Restore:
             return RestoreTransaction(session, request, self._checkpoints)
         assert self._training is not None
+        self._follow(request.settings, session)
         return StepTransaction(session, request, payload, self._training)
 
     def close(self) -> None:
@@ -122,8 +125,9 @@ class Handlers:
             self._placement.before_launch = session.barrier.wait
             self._thread_settings.enter_context(settings.applied_to_thread(request.settings))
             self._thread_settings.enter_context(jax.default_device(self._placement.device))
-        session.comm.device = self._placement.device
-        return done(request)
+        session.comm.device = device = self._placement.device
+        usable = memory.usable_bytes(device, request.ranks_on_host * request.devices)
+        return done(request, (usable, device.platform))
 
     def _spawn(self, session: Session, request: m.Spawn, payload: Payload) -> Outgoing:
         (main,) = self._unwrap(payload, "the rank program")
@@ -138,6 +142,7 @@ class Handlers:
         return warmup.measure(session, request, partition, layers, config, example, self._placement)
 
     def _load(self, session: Session, request: m.Load, payload: Payload) -> Outgoing:
+        self._spare_memory(request.frugal)
         with session.recorder.span("load"):
             ((partition, layers, traced, self._config),) = self._unwrap_layers(session, payload)
             model = StageModel(session, request, partition, layers, traced, self._placement)
@@ -145,8 +150,8 @@ class Handlers:
         # An interrupted recovery loads a rank twice.
         self._training, self._checkpoints = None, StageCheckpointer(model)
         held = sum(getattr(array, "nbytes", 0) for array in model.weights.arrays)
-        size = memory.device_bytes(self._placement.device, self._placement.ranks_on_host)
-        self.calls = calls = CallRunner(model, session.stage, size - held // self._placement.size)
+        room = request.memory - held // self._placement.size
+        self.calls = calls = CallRunner(model, session.stage, room)
         # Shards must launch the same programs, which they would choose at different moments.
         if request.max_batch > 1 and session.topology.shards == 1:
             self.batcher = Batcher(calls, session.topology.stages, request.max_batch)
@@ -170,6 +175,24 @@ class Handlers:
             else:
                 self._training.init_optimizer(session)
         return done(request)
+
+    def _warm_up(self, session: Session, request: m.WarmUp, payload: Payload) -> Outgoing:
+        self._follow(request.settings, session)
+        answer = warmup.warm_up(self._model, self._training, session, request, payload)
+        self._spare_memory(False)
+        return answer
+
+    def _follow(self, settings: Sequence[Any], session: Session) -> None:
+        own = self._model.partition.chunk_stages.index(session.stage)
+        if settings and not self._is_frugal:
+            self._spare_memory(ChunkSettings(*settings[own]).frugal)
+
+    def _spare_memory(self, frugal: bool) -> None:
+        """Once a plan has had no room for what the allocator keeps, it keeps nothing."""
+        self._is_frugal |= frugal
+        if self._is_frugal and self._world.own_process:
+            memory.free_eagerly()
+            memory.trim()
 
     def _analyze(self, session: Session, request: m.AnalyzeBatch, payload: Payload) -> Outgoing:
         assert self._training is not None

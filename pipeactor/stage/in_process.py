@@ -10,6 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
+from pipeactor.compute import memory
 from pipeactor.core.topology import Topology
 from pipeactor.launch import resources
 from pipeactor.launch.base import Fleet, Launcher
@@ -38,6 +41,10 @@ class InProcess(Launcher):
 
     def _default_ranks(self, devices: int) -> int:
         return resources.detect(os.environ, None).room(devices)
+
+    def _expected(self, devices: int) -> tuple[float, str]:
+        device = jax.local_devices()[0]
+        return memory.usable_bytes(device, devices), device.platform
 
 
 class _ActorThread(threading.Thread):

@@ -15,6 +15,7 @@ import numpy as np
 
 from pipeactor.compute.placement import Placement
 from pipeactor.core import compat, settings
+from pipeactor.core.sharding import MODEL_AXIS, this_stage
 from pipeactor.core.topology import Topology
 from pipeactor.protocol.messages import Setup
 from pipeactor.stage import shared_cache
@@ -37,7 +38,7 @@ class World:
     """
 
     def __init__(self, rank: int, host: str, own_process: bool, bulk: BulkTransport) -> None:
-        self._rank, self.host, self._own_process = rank, host, own_process
+        self._rank, self.host, self.own_process = rank, host, own_process
         self._bulk = bulk
         self.placement: Placement | None = None
         self._reservation: socket.socket | None = None
@@ -53,14 +54,14 @@ class World:
         return addresses.join_address(self.host, self._reservation.getsockname()[1])
 
     def start(self, setup: Setup, topology: Topology, gather_shards: Gather) -> None:
-        if self._own_process:
+        if self.own_process:
             self._configure_process(setup, topology, gather_shards)
         local = _local_devices()
         if len(local) < setup.devices:
             raise ValueError(
                 f"devices={setup.devices}, but rank {self._rank} has only {len(local)}: {local}"
             )
-        if not self._own_process:
+        if not self.own_process:
             first = self._rank * setup.devices
             devices = [local[(first + i) % len(local)] for i in range(setup.devices)]
         elif setup.world is None:
@@ -68,9 +69,8 @@ class World:
         else:
             processes = _processes_by_shard(topology.coords(self._rank)[2])
             devices = [d for p in processes for d in jax.local_devices(p)[: setup.devices]]
-        self.placement = Placement(
-            devices, use_mesh=setup.use_mesh, ranks_on_host=setup.ranks_on_host
-        )
+        self.placement = Placement(devices, setup.mesh)
+        this_stage.mesh = self.placement.mesh
         self._bulk.device = self.placement.device
         if len(devices) > 1:
             self._bulk.mesh = StageMesh(self.placement.mesh, self.placement.move)
@@ -109,7 +109,7 @@ class World:
         compat.listen_for_gloo_on(self.host)
 
     def stop(self) -> None:
-        if not (self._own_process and jax.distributed.is_initialized()):
+        if not (self.own_process and jax.distributed.is_initialized()):
             return
         thread = threading.Thread(target=jax.distributed.shutdown, daemon=True)
         thread.start()
@@ -122,7 +122,7 @@ def _processes_by_shard(shard: int) -> list[int]:
     """Each shard's `jax.process_index()`, which on a TPU is its host's place in the slice."""
     devices = jax.devices()
     world = Placement(devices)
-    ours = world.put(np.full(len(devices), shard, np.int32), world.split(0))
+    ours = world.put(np.full(len(devices), shard, np.int32), world.laid_out(((MODEL_AXIS,),)))
     shards = np.asarray(world.local(ours)).tolist()
     by_shard = {shard: device.process_index for shard, device in zip(shards, devices, strict=True)}
     return [by_shard[shard] for shard in sorted(by_shard)]

@@ -1,22 +1,22 @@
-"""Balancing the cut and compiling ahead, from an example."""
+"""Measuring a list of layers and compiling ahead, from an example."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.core import layer as layer_module
-from pipeactor.core import trees
+from pipeactor.core import pickling, trees
 from pipeactor.core.failure import LOSS, Failure
 from pipeactor.errors import PipelineError, StageError, StageValueError
-from pipeactor.plan.cut import cheapest_cut
-from pipeactor.plan.partition import Partition
+from pipeactor.frontend.layer_summary import LayerSummary
+from pipeactor.plan.profile import ChunkProfile
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.train.caller import batches, dispatch
-from pipeactor.train.caller.steps import Steps
+from pipeactor.train.caller.steps import StepRequest, Steps
 from pipeactor.transport.codec.payload import UnsendableError, pack_tree
 
 logger = logging.getLogger("pipeactor")
@@ -68,37 +68,36 @@ def _can_be_cut(x: Any) -> bool:
     return isinstance(x, batches.Microbatches) or any(getattr(a, "ndim", 0) for a in leaves)
 
 
-async def fit(deployment: Deployment, example: Example) -> None:
-    """Balance `deployment.partition`. Until then it says which stage measures which layers."""
-    driver, stages = deployment.driver, deployment.partition.chunk_stages
-    if len(stages) in (1, len(deployment.layers)):
-        return
-    first, coords = (
-        example.first(not all(each.jit for each in deployment.layers)),
-        driver.topology.coords,
-    )
-    data = dispatch.by_stage(
-        deployment, dispatch.routed(deployment, first, deployment.train_config is not None)
-    )
+async def measure(
+    deployment: Deployment, example: Example | None
+) -> tuple[list[ChunkProfile] | None, list[LayerSummary]]:
+    """Each layer's profile, if there is an example that it can take, and its shapes.
+
+    Until the cut is known, `deployment.partition` says which stage measures which layers.
+    """
+    driver, coords = deployment.driver, deployment.driver.topology.coords
+    data: Sequence[Any] = [None] * driver.topology.stages
+    request = m.Measure(0, deployment.seed, None, True)
+    if example is not None:
+        first = example.first(not all(each.jit for each in deployment.layers))
+        routed = dispatch.routed(deployment, first, deployment.train_config is not None)
+        data = dispatch.by_stage(deployment, routed)
+        request = request._replace(fraction=first.fractions[0], guess=example.targets is None)
     with _sending_the_example():
         answers = await driver.ask(
-            lambda id, _: m.Measure(
-                id, deployment.seed, first.fractions[0], example.targets is None
-            ),
+            lambda id, _: request._replace(id=id),
             [rank for rank in driver.ranks if coords(rank)[1] == 0],
             lambda rank: pack_tree((deployment.ship(stage := coords(rank)[0]), data[stage])),
         )
+    found = [each for _, each in answers.values()]
+    summaries = deployment.by_layer(own for own, _ in found)
     if (failure := _first_failure(answers)) is None:
-        found = [each for _, each in answers.values()]
-        costs = [each.seconds(found[0][0]) for each in deployment.by_layer(p for _, p in found)]
-        counts = cheapest_cut(costs, len(stages))
-        deployment.partition = Partition.of(counts, stages)
-        estimates = ", ".join(f"{1000 * cost:.3g}" for cost in costs)
-        logger.info("cut the layers as %s; their nominal ms are %s", counts, estimates)
-    elif _may_be_the_zeros(deployment, failure):
-        logger.warning("the layers are cut by count, since %s", _about_zeros(deployment, failure))
-    else:
+        profiles = (pickling.loads(own) for _, own in found)
+        return None if example is None else deployment.by_layer(profiles), summaries
+    if not _may_be_the_zeros(deployment, failure):
         raise _misfit(deployment, failure)
+    logger.warning("the layers are cut by count, since %s", _about_zeros(deployment, failure))
+    return None, summaries
 
 
 async def warm_up(deployment: Deployment, example: Example, steps: Steps | None) -> None:
@@ -132,14 +131,17 @@ async def _warm_up_step(deployment: Deployment, example: Example, steps: Steps) 
             if lacks_targets and (batch := await steps.guess_targets(example.x)) is None:
                 logger.warning(_NO_GUESS)
                 return None
+            request = m.WarmUp(
+                0, "step", 0, [], guess=guess and (batch is None or bool(batch.given))
+            )
             if batch is None:
                 by_rank = dispatch.pack(deployment, example.first(), train=True)
             else:
-                by_rank = await steps.prepare_example(batch)
+                step = StepRequest("grad", 0)
+                batch, by_rank = await steps.prepare(batch, step, request, deployment.strategy)
     except StageError as error:
         return Failure.of(error, 0, deployment.driver.topology)
-    request = m.WarmUp(0, "step", 0, [], guess=guess and (batch is None or bool(batch.given)))
-    if await steps.stacks.choose(by_rank, request) > 1:
+    if batch is not None and await steps.planner.stack(batch, by_rank, request) > 1:
         return None
     answers = await dispatch.rehearse(deployment, by_rank, request)
     if not all(complete for _, complete in answers.values()):

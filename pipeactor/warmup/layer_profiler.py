@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from pipeactor.compute import segments
 from pipeactor.compute.keys import Keys
-from pipeactor.compute.loaded_layer import LeafInfo, LoadedLayer
+from pipeactor.compute.loaded_layer import LoadedLayer
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Update
@@ -15,11 +15,10 @@ from pipeactor.compute.weights import Weights
 from pipeactor.core import signature, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.trees import Flat
-from pipeactor.frontend.objective import Objective, RowFraction
-from pipeactor.ir.profile import profile, with_gradients
-from pipeactor.plan.profile import ChunkProfile, Device
-from pipeactor.train.programs.chunk import Targets, TrainingChunk
-from pipeactor.train.programs.target_shapes import guess_targets
+from pipeactor.frontend.layer_summary import LayerSummary, summarize
+from pipeactor.frontend.objective import Objective, RowFraction, guess_targets
+from pipeactor.plan.profile import ChunkProfile, joined
+from pipeactor.train.programs.chunk import Probe, Targets, TrainingChunk
 
 _NOISE_SECONDS = 2e-3
 """A plain layer that is quicker than this counts as free, so that noise does not move the cut."""
@@ -48,34 +47,41 @@ class LayerProfiler:
         wants_key = any(loaded.wants_key for loaded in weights.layers.values())
         key = keys.for_call(0) if wants_key else None
         self._call = Call(weights.states, key, train, Update.DROP, DryRun())
-        self.device = Device.nominal(placement.device.platform, placement.size)
         self.profiles: dict[int, ChunkProfile] = {}
 
-    def apply(self, index: int, x: Flat, active: Active) -> tuple[Flat, Active]:
-        """The layer's output, with shapes for the arrays of a jitted one."""
-        loaded = self._weights.layers[index]
-        y, active, found = self._trace([loaded], x, active) if loaded.jit else self._time(loaded, x)
-        arrays = (a for a in y.leaves if isinstance(a, signature.Abstract) or trees.is_numeric(a))
-        self.profiles[index] = found._replace(sent_bytes=sum(map(trees.nbytes, arrays)))
-        return y, active
+    def summaries(self) -> dict[int, LayerSummary]:
+        return {index: summarize(self._weights, index) for index in self._weights.layers}
 
-    def apply_loss(
-        self, last: int, y: Flat, active: Active, targets: Flat | None, fraction: RowFraction
-    ) -> None:
-        """Add the loss to the layer `last`. Targets of None are guessed."""
-        if self._objective is None:
-            return
-        if targets is None:
-            with self._context.placement.tracing():
-                targets = guess_targets(self._objective, y)
-        if targets is not None:
-            loss = self._trace([], y, active, (targets, fraction))[2]
-            self.profiles[last] = ChunkProfile._make(
-                map(sum, zip(self.profiles[last], loss, strict=True))
+    def walk(
+        self,
+        layers: Sequence[int],
+        x: Flat,
+        active: Active,
+        loss: tuple[Flat | None, RowFraction] | None = None,
+    ) -> tuple[Flat, Active]:
+        """Their output, with shapes for the arrays of a jitted one.
+
+        With `loss`, the last of them counts the loss too. Targets of None are guessed.
+        """
+        for index in layers:
+            loaded, given = self._weights.layers[index], (x, active)
+            x, active, found = (
+                self._trace([loaded], *given) if loaded.jit else self._time(loaded, x)
             )
-
-    def leaves(self, index: int) -> Sequence[LeafInfo]:
-        return self._weights.layers[index].infos
+            arrays = (a for a in x.leaves if type(a) is signature.Abstract or trees.is_numeric(a))
+            found = found._replace(sent_bytes=sum(map(trees.nbytes, arrays)))
+            self.profiles[index] = found
+        if loss is None or self._objective is None:
+            return x, active
+        with self._context.placement.tracing():
+            targets = guess_targets(self._objective, x) if loss[0] is None else loss[0]
+        if targets is not None and loaded.jit:
+            self.profiles[index] = self._trace([loaded], *given, (targets, loss[1])).profile
+        elif targets is not None:
+            self.profiles[index] = joined(
+                [found, self._trace([], x, (), (targets, loss[1])).profile]
+            )
+        return x, active
 
     def _time(self, loaded: LoadedLayer, x: Flat) -> tuple[Flat, Active, ChunkProfile]:
         segment = segments.PlainSegment(loaded, self._weights, self._context)
@@ -88,14 +94,7 @@ class LayerProfiler:
 
     def _trace(
         self, layers: list[LoadedLayer], x: Flat, active: Active, targets: Targets | None = None
-    ) -> tuple[Flat, Active, ChunkProfile]:
+    ) -> Probe:
         objective = self._objective if targets else None
         chunk = TrainingChunk(layers, self._weights, self._context, objective, {})
-        y, (graph, count) = chunk.probe(x, self._call, targets)
-        infos = (self._weights.infos[slot] for slot in chunk.group.slots)
-        trained = [i for i, info in enumerate(infos) if info.trainable and self._call.train]
-        sources = (graph.inputs[i] for i in (*trained, *(count + i for i in active)))
-        values = with_gradients(graph, sources)
-        outputs = graph.outputs[: signature.split(y)[0].array_count]
-        active = tuple(i for i, value in enumerate(outputs) if value in values)
-        return y, active, profile(graph, count, values)
+        return chunk.probe(x, active, self._call, targets)

@@ -1,4 +1,4 @@
-"""A rank's part in balancing the cut and compiling ahead, from an example.
+"""A rank's part in measuring the layers and compiling ahead, from an example.
 
 The executor passes shapes from chunk to chunk as it would data. A rank does its slow work, which is
 counting or compiling, only after it has passed them on, so all stages do it at the same time. Each
@@ -16,17 +16,16 @@ import numpy as np
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import DryRun
 from pipeactor.compute.segments import Call, JittedSegment, Update
-from pipeactor.core import signature, trees
+from pipeactor.core import pickling, signature, trees
 from pipeactor.core.failure import Failure, blame
 from pipeactor.core.layer import Layer
 from pipeactor.core.signature import Abstract
+from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.train_config import TrainConfig
-from pipeactor.ir.batching import can_stack
-from pipeactor.ir.profile import profile
 from pipeactor.plan.instructions import Run
 from pipeactor.plan.partition import Partition
-from pipeactor.plan.profile import Device
+from pipeactor.plan.profile import ChunkProfile
 from pipeactor.plan.steps import plan_once
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Outgoing
@@ -48,25 +47,26 @@ def measure(
     example: Any,
     placement: Placement,
 ) -> Outgoing:
-    """Answers with its `Device`, and with each layer's `ChunkProfile`."""
+    """Answers with each layer's summary and, if there is an `example`, its `ChunkProfile`."""
     executor = Executor(session, range(partition.chunks), borrow=False)
 
     def walk(run: Run, inputs: list[Flat]) -> list[Flat]:
-        (x,) = inputs
+        (x,), layers = inputs, partition.layers(run.chunk)
         active = tuple(sorted(x.leaves.pop())) if run.chunk else ()  # it rides as one more leaf
-        for index in partition.layers(run.chunk):
-            x, active = profiler.apply(index, x, active)
-        if run.writes:
-            return [Flat(x.skeleton, [*x.leaves, frozenset(active)])]
-        targets = None if request.guess else executor.targets[0]
-        profiler.apply_loss(index, x, active, targets, request.fraction)
-        return []
+        if not run.writes:
+            targets = None if request.guess else executor.targets[0]
+            profiler.walk(layers, x, active, (targets, request.fraction))
+            return []
+        x, active = profiler.walk(layers, x, active)
+        return [Flat(x.skeleton, [*x.leaves, frozenset(active)])]
 
     with session.recorder.span("compile"):
         profiler = LayerProfiler(layers, request.seed, placement, config and config.objective)
-        executor.load(pack_tree([0, example]), partition)
-        executor.run(plan_once(partition), walk)
-        return done(request, (executor.failure, (profiler.device, profiler.profiles)))
+        if example is not None:
+            executor.load(pack_tree([0, example]), partition)
+            executor.run(plan_once(partition), walk)
+        found = profiler.summaries(), pickling.dumps(profiler.profiles)
+        return done(request, (executor.failure, found))
 
 
 def warm_up(
@@ -83,6 +83,7 @@ def warm_up(
             chunks, guesser = _chunks(model, training, request.guess)
             step = m.Step(0, "step", 0, request.first_microbatch, request.fractions, request.stack)
             step = step._replace(split=request.split, prelude=request.prelude)
+            step = step._replace(schedule=request.schedule, settings=request.settings)
             if request.mode == "probe":
                 return done(request, _probe(model, training, chunks, session, step, batch))
             losses, failure, _ = training.run_passes(session, step, batch, chunks, dry_run)
@@ -143,32 +144,40 @@ def _probe(
     session: Session,
     step: m.Step,
     batch: Payload,
-) -> tuple[Failure | None, dict[int, Any]]:
-    """By chunk, its `ChunkProfile` and `Device`, or None if it must not be stacked."""
+) -> tuple[Failure | None, bytes | None]:
+    """By chunk, its `ChunkProfile` on the step's first microbatch."""
     key = jax.eval_shape(lambda: jax.random.key(0)) if model.wants_key else None
-    call = Call({}, None if key is None else signature.abstract(key), True, Update.REPLACE)
-    traces: dict[int, Any] = {}
+    call = training.call_for(step)._replace(
+        key=None if key is None else signature.abstract(key), dry_run=DryRun()
+    )
+    profiles: dict[int, ChunkProfile] = {}
 
     def forward(run: Run, inputs: list[Flat]) -> list[Flat]:
+        # The positions of the arrays that want a gradient ride as one more leaf.
+        wanting, start = list[int](), 0
+        for edge, x in zip(run.reads, inputs, strict=True):
+            wanting += (start + i for i in (() if edge.source == CALLER else x.leaves.pop()))
+            start += signature.split(x)[0].array_count
         chunk, x = chunks[run.chunk], trees.join(inputs)
         if whole is not None and (part := whole.part(run.chunk, 0, call)) is not None:
-            y, traces[run.chunk] = chunk.probe(x, call, None, part)
-            return list(map(trees.flatten, trees.unflatten(y)[:-1]))
-        targets = None if run.writes else (executor.targets[0], step.fractions[0])
-        y, traces[run.chunk] = chunk.probe(x, call, targets)
-        return trees.separate(y, len(run.writes))
+            y, active, profile = chunk.probe(x, sorted(wanting), call, None, part)
+            ys = list(map(trees.flatten, trees.unflatten(y)[:-1]))
+        else:
+            targets = None if run.writes else (executor.targets[0], step.fractions[0])
+            y, active, profile = chunk.probe(x, sorted(wanting), call, targets)
+            ys = trees.separate(y, len(run.writes))
+        profiles[run.chunk], start, written = profile, 0, []
+        for each in ys:
+            stop = start + signature.split(each)[0].array_count
+            own = frozenset(i - start for i in active if start <= i < stop)
+            written.append(Flat(each.skeleton, [*each.leaves, own]))
+            start = stop
+        return written
 
     executor, whole = Executor(session, (), borrow=False), None
     executor.load(batch, model.partition)
     if step.split is not None:
-        whole = training.whole_batch(session, step, call._replace(dry_run=DryRun()), executor)
+        whole = training.whole_batch(session, step, call, executor)
         whole.run_early()
-    executor.run(plan_once(model.partition), forward)
-    placement = model.context.placement
-    device = Device.nominal(placement.device.platform, spare_bytes=model.context.spare_bytes)
-    return executor.failure, {
-        chunk: (profile(*trace), device)
-        if trace and not placement.uses_mesh and can_stack(trace.graph)
-        else None
-        for chunk, trace in traces.items()
-    }
+    executor.run(plan_once(model.partition), forward, spans=False)
+    return executor.failure, None if executor.draining else pickling.dumps(profiles)

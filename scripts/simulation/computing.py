@@ -89,7 +89,7 @@ class Learner:
         self._require(not self._gradients, "a step began with an earlier one's gradients")
         count, size, losses = len(step.fractions), 1 + step.step % 2, LossAccumulator()
         groups = [tuple(range(count))[start : start + size] for start in range(0, count, size)]
-        name, stages = self._config.schedule, session.topology.stages
+        name, stages = step.schedule, session.topology.stages
         plan = lower(schedules.build(name, stages, len(groups)), self.partition, groups)
 
         def run_pass(run: Run, inputs: list[Flat]) -> list[Flat]:

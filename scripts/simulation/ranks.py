@@ -64,7 +64,7 @@ class SimulatedHandlers(Handlers):
     def _setup(self, session: Session, request: m.Setup, _: Any) -> Outgoing:
         self._rank.compute("starting JAX")
         self._rank.join_world(request.world)
-        return done(request)
+        return done(request, (1 << 30, "cpu"))
 
     def _load(self, session: Session, request: m.Load, payload: Payload) -> Outgoing:
         self._rank.launch("loading")

@@ -74,7 +74,8 @@ class _Trainer(pa.Trainer):
         shortcuts = [(source, chunk) for source in (CALLER, 0) for chunk in chunks[1:]]
         model = LayerList(deployment.layers[: len(stages)])
         model.route, model.route_depends_on_cut = lambda x, train: dict.fromkeys(chunks, x), True
-        deployment.place(model, Partition.of([1] * len(stages), stages, shortcuts))
+        partition = Partition.of([1] * len(stages), stages, shortcuts)
+        deployment.place(model, partition, deployment.devices)
 
 
 class Scenario:
@@ -96,7 +97,7 @@ class Scenario:
         self._topology = topology = pa.Topology(*shape)
         self._microbatches = self._random.randint(1, 3)
         self._restarts = self._random.choice([0, 2, *[100] * 18])
-        twice = ["interleaved", "zb-v", "dualpipe-v"]
+        twice = ["interleaved", "zb-v", "dualpipe-v", "v-half"]
         schedule = self._random.choice(["1f1b"] * 4 + ["gpipe", "zb-h1", *twice])
         self._min_stages = self._random.choice([None, 1])
         chunks = _MOST_STAGES * (2 if schedule in twice else 1)

@@ -12,8 +12,8 @@ from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Update
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
-from pipeactor.frontend.cut_model import CutModel
 from pipeactor.train.programs.chunk import TrainingChunk
+from tests.frontend.composition import cut_model
 
 pytestmark = pytest.mark.quick
 
@@ -32,7 +32,7 @@ def run_forward(remat=False, whole=False):
     context = CompileContext(Placement(jax.devices()[:1]))
     layer = (pa.Model if whole else pa.Layer)(block, np.eye(WIDTH, dtype=np.float32), remat=remat)
     if whole:
-        (layer,) = CutModel(layer, np.ones((ROWS, WIDTH), np.float32), 1, train=True).layers
+        (layer,) = cut_model(layer, np.ones((ROWS, WIDTH), np.float32), 1, train=True).layers
     weights = Weights({0: layer}, Keys(0), context.placement)
     accumulators = {0: jnp.zeros((WIDTH, WIDTH))}
     chunk = TrainingChunk([weights.layers[0]], weights, context, None, accumulators)

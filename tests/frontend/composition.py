@@ -8,15 +8,29 @@ import pipeactor as pa
 from pipeactor.core import pickling
 from pipeactor.core.layer import declares
 from pipeactor.frontend.cut_model import CutModel
+from pipeactor.frontend.traced_model import TracedModel
+from pipeactor.plan.profile import Device
+from pipeactor.plan.search import choose
+from pipeactor.plan.strategy import PlanRequest
 
 _QUICK = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
+
+
+def cut_model(model, example, stages, train=False, or_fewer=False, per_stage=1, **options):
+    """As the planner cuts it for stages with room, leaving out the loss."""
+    traced = TracedModel(model, example, train=train, **options)
+    chunks = traced.stages(stages, per_stage, or_fewer) * per_stage
+    parts = traced.parts(chunks)
+    profile = traced.profile(parts, None, None)
+    strategy = choose(profile, [Device()] * chunks, PlanRequest(schedule="1f1b"))
+    return CutModel(traced, parts, strategy.counts)
 
 
 class Composed:
     """`composed(params, x)` takes the user's own tree, so that `jax.grad` applies to it."""
 
     def __init__(self, model, example, stages, train=True, pickle=True, **options):
-        self.prepared = CutModel(model, example, stages, train=train, **options)
+        self.prepared = cut_model(model, example, stages, train=train, **options)
         self.cut = self.prepared.cut
         self.chunks = self.prepared.layers
         if pickle:

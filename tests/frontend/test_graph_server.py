@@ -11,8 +11,7 @@ import pytest
 
 import pipeactor as pa
 from pipeactor.core import pickling
-from pipeactor.frontend.cut_model import CutModel
-from tests.frontend.composition import Composed, assert_close
+from tests.frontend.composition import Composed, assert_close, cut_model
 from tests.oracle import batch, dense, dense_params, squared_error
 
 PARAMS = dense_params(3)
@@ -103,7 +102,7 @@ def test_a_stage_is_sent_neither_the_function_nor_what_it_only_refers_to():
         def apply(self, params, x):
             return chain(params, x)
 
-    prepared = CutModel(pa.Model(Net().apply, PARAMS), X, 3)
+    prepared = cut_model(pa.Model(Net().apply, PARAMS), X, 3)
     assert len(pickling.dumps((prepared.layers, prepared.graphs))) < 1 << 14
 
 

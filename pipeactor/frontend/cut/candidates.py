@@ -18,11 +18,9 @@ from pipeactor.frontend.cut.flow import Flow
 from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.traced.tracing import Role
 from pipeactor.ir.graph import Op
-from pipeactor.plan.graph_cut import choose_cuts
+from pipeactor.plan.cut import TIED_SHARE
 
-_TIED_SHARE = 1 / 4
-"""A tied leaf travels twice in a step, where a value travels with each of some 8 microbatches."""
-_MOST_PLACES = 1024
+_MOST_PLACES = 256
 
 
 def marked(program: SplitTrace, order: Sequence[Op]) -> set[int]:
@@ -50,27 +48,28 @@ class Candidates:
         positions: Any `n` of them make `n + 1` chunks, each with some of the model's main work.
         reads: The origins that each node needs, and at the end the results. A part of the state
             is written where it is first read, so that node needs what the writing does, too.
+        readers: For each weight or part of the state, the nodes that read it.
         pinned: For each part of the state that rules positions out, those.
     """
 
     def __init__(self, flow: Flow, train: bool) -> None:
-        self.flow, self._train = flow, train
+        self.flow = flow
         trunk, program = flow.trunk, flow.program
         self.work = np.cumsum([0, *(flow.effort(node, train) for node in trunk)], dtype=float)
         self.reads = [set(origins) for origins in flow.reads(trunk)]
         self.pinned: dict[int, range] = {}
         self.sent = flow.crossing(trunk)
         self._add_writes()
-        self._readers = defaultdict(list)
+        self.readers: dict[int, list[int]] = defaultdict(list)
         for i, origins in enumerate(self.reads):
             for value in origins:
                 if value in program.sources and program.sources[value].role is not Role.INPUT:
-                    self._readers[value].append(i)
+                    self.readers[value].append(i)
         changes = np.zeros(len(trunk) + 2)
-        for value, readers in self._readers.items():
+        for value, readers in self.readers.items():
             changes[readers[0] + 1] += (nbytes := trees.nbytes(program.graph.avals[value]))
             changes[readers[-1] + 1] -= nbytes
-        self._tied = _TIED_SHARE * changes.cumsum()[:-1]
+        self._tied = TIED_SHARE * changes.cumsum()[:-1]
         self.has_boundaries = any(has_boundary(op.eqn) for op in program.trace.graph.ops)
         found = (
             sorted(marked(program, trunk)) if self.has_boundaries else self._between_main_nodes()
@@ -115,32 +114,15 @@ class Candidates:
         main: list[int] = next(filter(None, options), [])
         return [b - int(price[b:a:-1].argmin()) for a, b in itertools.pairwise(main)]
 
-    def choose(self, chunks: int) -> list[int]:
-        """The best `chunks - 1` positions."""
-        edges = np.array([0, *self._thinned(max(_MOST_PLACES, 4 * chunks)), len(self.work) - 1])
-        parts = [
-            self.flow.profile(self.flow.trunk[a:b], self._train)._replace(sent_bytes=self.sent[b])
-            for a, b in itertools.pairwise(edges)
-        ]
-        tied = self._tied[edges]
-        tied[[0, -1]] = 0
-        return [int(edges[i]) for i in choose_cuts(parts, tied, self._memory(edges), chunks)]
+    def edges(self, chunks: int) -> tuple[int, ...]:
+        """The start, the positions to give the planner, and the end.
 
-    def _thinned(self, most: int) -> list[int]:
-        """The search is quadratic, so of very many positions it gets the cheapest of each few."""
-        step = -(-len(self.positions) // most) or 1
+        Its search is quadratic, so of very many positions it gets the cheapest of each few.
+        """
+        step = -(-len(self.positions) // max(_MOST_PLACES, 12 * chunks)) or 1
         runs = (self.positions[i : i + step] for i in range(0, len(self.positions), step))
-        return [min(reversed(run), key=self.sent.__getitem__) for run in runs]
-
-    def _memory(self, edges: np.ndarray) -> np.ndarray:
-        program, count = self.flow.program, len(edges)
-        gap_of = np.searchsorted(edges[1:-1], np.arange(len(self.reads)), side="right").tolist()
-        added = np.zeros((count, count))
-        for value, (role, _) in program.sources.items():
-            if role in (Role.INPUT, Role.KEY):
-                continue
-            gaps = sorted({gap_of[i] for i in self._readers.get(value, [0])})
-            # A leaf counts for a chunk at the first of its gaps that reads it.
-            for previous, gap in itertools.pairwise([-1, *gaps]):
-                added[previous + 1 : gap + 1, gap + 1] += trees.nbytes(program.graph.avals[value])
-        return added.cumsum(axis=1)
+        return (
+            0,
+            *(min(reversed(run), key=self.sent.__getitem__) for run in runs),
+            len(self.work) - 1,
+        )

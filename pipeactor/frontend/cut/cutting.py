@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pipeactor.frontend.boundary import has_boundary
-from pipeactor.frontend.cut import diagnostics
 from pipeactor.frontend.cut.assignment import ChunkAssignment
 from pipeactor.frontend.cut.candidates import Candidates
 from pipeactor.frontend.cut.cut import Cut, Hints
@@ -61,13 +60,10 @@ def cut_options(trace: ModelTrace, chunks: int, train: bool) -> CutOptions:
 
 
 def find_cut(
-    trace: ModelTrace, found: CutOptions, chunks: int, per_stage: int
+    trace: ModelTrace, found: CutOptions, positions: Sequence[int]
 ) -> tuple[Cut, ChunkAssignment]:
-    """The cut, and the example under it."""
-    candidates, flow = found.candidates, found.candidates.flow
-    if chunks > found.most_chunks:
-        raise diagnostics.too_few_parts(candidates, chunks // per_stage, per_stage)
-    positions = candidates.choose(chunks)
+    """The cut at these of the candidates' positions, and the example under it."""
+    candidates, flow, chunks = found.candidates, found.candidates.flow, len(positions) + 1
     chunk_of = [bisect.bisect(positions, i) for i in range(len(candidates.reads))]
     holders, merged = _merge(_holders(flow, candidates.reads, chunk_of), found.scanned)
     layouts = {

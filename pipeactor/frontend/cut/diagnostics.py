@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Mapping
 
 import jax
 from jax.extend import source_info_util
@@ -24,10 +25,13 @@ _NAMES = {
 }
 
 
-def untraceable(error: Exception, example: str) -> ValueError:
+def untraceable(error: Exception, example: str, mesh: Mapping[str, int] | None) -> ValueError:
     line = user_code.line(traceback.extract_tb(error.__traceback__))
     cause = "".join(traceback.format_exception_only(error)).strip()
-    return ValueError(f"the model cannot be traced on the example ({example}):\n{line}{cause}")
+    hint = f"\nA stage's mesh is {dict(mesh or {})}, by mesh=." * ("mesh" in cause.lower())
+    return ValueError(
+        f"the model cannot be traced on the example ({example}):\n{line}{cause}{hint}"
+    )
 
 
 def too_few_parts(candidates: Candidates, stages: int, per_stage: int) -> ValueError:

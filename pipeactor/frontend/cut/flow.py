@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import enum
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,7 +23,6 @@ from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.traced.tracing import Role
 from pipeactor.ir import cost
 from pipeactor.ir.graph import Op
-from pipeactor.plan.profile import ChunkProfile
 
 LARGE_BYTES = 4 << 20
 """From this size on, any leaf is a weight. A smaller frozen one may be a mask or a table."""
@@ -147,11 +145,6 @@ class Flow:
 
     def reads_weights(self, node: Op) -> bool:
         return not self.weights.isdisjoint(node.ins)
-
-    def profile(self, nodes: Sequence[Op], train: bool) -> ChunkProfile:
-        flops = list(map(self.program.flops_of, nodes))
-        passes = (cost.backward_passes(node, self.active if train else ()) for node in nodes)
-        return ChunkProfile(sum(flops), sum(map(operator.mul, passes, flops)))
 
     def effort(self, node: Op, train: bool) -> float:
         """Its FLOPs, with those of its backward pass in training."""

@@ -46,7 +46,7 @@ def chunks(
             options["params"] = _tied(_take(given, parts), ties) + frozen
         else:
             options["init"] = functools.partial(_init, layer.init, parts, ties, frozen)
-        if layer.specs is not None:
+        if layer.specs is not None or any(leaf.spec for leaf in cut.params.leaves.values()):
             options["specs"] = [leaf.spec for leaf in leaves] + [None] * len(frozen)
         if cut.state is not None:
             options["state"] = (

@@ -140,7 +140,7 @@ def _without(fn: Callable[..., Any], weights: Collection[Any], shared: Sequence[
     gaps = {id(each): number for number, each in enumerate([*weights, *kept])}
 
     def gap(obj: Any) -> int | None:
-        if id(obj) not in gaps and isinstance(obj, (np.ndarray, jax.Array)):
+        if id(obj) not in gaps and isinstance(obj, (np.ndarray, jax.Array, jax.sharding.Mesh)):
             gaps[id(obj)] = len(gaps)
             kept.append(obj)
         return gaps.get(id(obj))

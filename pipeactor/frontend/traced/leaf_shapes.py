@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,14 +18,19 @@ from pipeactor.frontend.layout import Leaf, ParamLayout, find_originals
 from pipeactor.frontend.model import Model
 
 
-def of_params(layer: Layer) -> ParamLayout:
+def of_params(layer: Layer, mesh: Mapping[str, int]) -> ParamLayout:
     """Raises ValueError if `trainable` or `specs` do not fit, or if tied leaves disagree."""
     leaves, treedef = jax.tree.flatten(layer.params) if layer.init is None else _shapes(layer.init)
     ties = {i: leaf.name for i, leaf in enumerate(leaves) if isinstance(leaf, Shared)}
     leaves = [leaf.array if isinstance(leaf, Shared) else leaf for leaf in leaves]
     made = loading.UnplacedParams(leaves, treedef.unflatten, ties)
-    specs = loading.per_leaf("specs", layer.specs, made)
     infos = {info.position: info for info in loading.describe(0, layer, made)}
+    if layer.specs is None and layer.init is not None and math.prod(mesh.values()) > 1:
+        with contextlib.suppress(Exception):  # what cannot be traced has its arrays here
+            made = loading.make_params(
+                layer, lambda: jax.eval_shape(jax.random.key, 0), postpone=True
+            )
+    specs = dict(zip(infos, loading.specs(layer, made, list(infos.values()), mesh), strict=True))
     originals = find_originals(infos, lambda info: f"params{info.path}")
     arrays = {
         i: Leaf.of(info, specs[i], originals[i], None, getattr(leaves[i], "weak_type", False))

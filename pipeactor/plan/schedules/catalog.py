@@ -14,8 +14,9 @@ _ORDERS = {
     "zb-h1": orders.zero_bubble_h1,
     "zb-v": orders.zero_bubble_v,
     "dualpipe-v": orders.dualpipe_v,
+    "v-half": orders.v_half,
 }
-_V_SHAPED = ("zb-v", "dualpipe-v")
+_V_SHAPED = ("zb-v", "dualpipe-v", "v-half")
 NAMES = tuple(_ORDERS)
 
 

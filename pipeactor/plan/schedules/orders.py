@@ -4,7 +4,8 @@ Each function takes (stage, stages, microbatches, chunks).
 """
 
 from collections import defaultdict
-from itertools import count, pairwise
+from functools import cache
+from itertools import count, pairwise, product
 
 from pipeactor.plan.schedules.actions import Action, Kind
 
@@ -103,6 +104,44 @@ def dualpipe_v(stage: int, stages: int, microbatches: int, chunks: int) -> list[
     for weight in kept_back[:later]:
         pattern += [weight, input_down]
     return _numbered(pattern + kept_back[later:], microbatches)
+
+
+def v_half(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
+    """The V of `zero_bubble_v`, which each microbatch passes so soon that half as many are held.
+
+    A stage has six passes for a microbatch, and repeats the same six slots of time for the next.
+    """
+    down, up = stage, 2 * stages - 1 - stage
+    forward_down, forward_up, input_up, input_down = taken = _v_half_slots(stages)[stage]
+    slots = {(Kind.FORWARD, down): forward_down, (Kind.FORWARD, up): forward_up}
+    for chunk, slot in ((up, input_up), (down, input_down)):
+        free = next(s for s in count(slot) if all((s - other) % 6 for other in taken))
+        slots |= {(Kind.INPUT_GRAD, chunk): slot, (Kind.WEIGHT_GRAD, chunk): free}
+        taken = (*taken, free)
+    timed = {
+        slot + 6 * index: Action(kind, chunk, index)
+        for (kind, chunk), slot in slots.items()
+        for index in range(microbatches)
+    }
+    return [timed[slot] for slot in sorted(timed)]
+
+
+@cache
+def _v_half_slots(stages: int) -> list[tuple[int, ...]]:
+    """By stage, when the first microbatch's two forward passes and two input gradients run.
+
+    It takes two slots for a hop down the stages and one for a hop up. It waits at its three turns,
+    so that the repeats miss each other, and as briefly as it can at the two on the last stage.
+    """
+    hops = stages - 1
+    for a, b, c in sorted(product(range(1, 7), repeat=3), key=lambda waits: waits[0] + waits[2]):
+        rows = [
+            (2 * s, 3 * hops + a - s, 3 * hops + a + b + 2 * s, 6 * hops + a + b + c - s)
+            for s in range(stages)
+        ]
+        if all(len({slot % 6 for slot in row}) == 4 for row in rows):
+            return list(rows)
+    raise AssertionError("the slots depend only on the parities of the stages")
 
 
 def _numbered(pattern: list[tuple[Kind, int]], microbatches: int) -> list[Action]:

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeactor.core import layer as layer_module
+from pipeactor.frontend import weight_sizes
 from pipeactor.frontend.layer_summary import LayerSummary, require_differentiable
 from pipeactor.frontend.layout import ParamLayout
 from pipeactor.frontend.partitioned_model import PartitionedModel
 from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.plan.partition import Partition
+from pipeactor.plan.profile import Device, Weight
+from pipeactor.plan.strategy import Strategy
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller import startup
 from pipeactor.runtime.caller.driver import Driver
@@ -49,32 +52,61 @@ class Deployment:
         compare_inits: Whether a replacement will rely on `init` giving the same parameters again.
         step_count: The number of updates applied so far.
         loads: How often ranks have been loaded. A new rank knows nothing of earlier batches.
+        devices: What each stage runs on.
+        strategy: The plan of the latest step, or else of the example.
         pool: Memory shared with the ranks, or None where ZeroMQ frames have to do.
     """
 
     layout: ParamLayout
 
-    def __init__(self, driver: Driver, seed: int, train_config: TrainConfig | None) -> None:
-        self.driver, self.seed, self.train_config = driver, seed, train_config
+    def __init__(
+        self,
+        driver: Driver,
+        seed: int,
+        train_config: TrainConfig | None,
+        mesh: Mapping[str, int] | None,
+    ) -> None:
+        self.driver, self.seed, self.train_config, self.mesh = driver, seed, train_config, mesh
         self.workers: list[Worker] = []
         self.compare_inits, self.max_batch, self.step_count = False, 1, 0
         self.pool: SharedMemoryPool | None = None
         self.loads = 0
 
-    def place(self, model: PartitionedModel, partition: Partition) -> None:
+    def place(
+        self,
+        model: PartitionedModel,
+        partition: Partition,
+        devices: Sequence[Device],
+        strategy: Strategy | None = None,
+        weights: tuple[Weight, ...] | None = None,
+    ) -> None:
         """Take a cut, for ranks that have loaded nothing yet."""
         self.model, self.partition = model, partition
+        self.devices, self.strategy, self._weights = devices, strategy, weights
         self.layers, self.route = model.layers, model.route
         if model.graphs is not None and model.graphs.server is not None:
             self.driver.make_graph = model.graphs.server.answer
         self._summaries: dict[int, LayerSummary] = {}
         self._inits = InitComparison()
         self.ranks_with = functools.cache(self._ranks_with)
-        self.may_stack = (
-            self.train_config is not None
-            and self.train_config.stack != 1
-            and self.driver.topology.shards == 1
-            and all(layer.jit and layer.state is None for layer in self.layers)
+        config, topology = self.train_config, self.driver.topology
+        self.may_stack = config is not None and config.may_stack(topology, self.layers, self.mesh)
+
+    def weights(self) -> tuple[Weight, ...]:
+        """Once the ranks have been loaded. Their readers are the chunks."""
+        if self._weights is None:
+            summaries, chunks = self.by_layer([self._summaries]), range(self.partition.chunks)
+            found = weight_sizes.of_layers(self.layout, summaries, self.mesh, self.train_config)
+            counts = [len(self.partition.layers(chunk)) for chunk in chunks]
+            self._weights = weight_sizes.regrouped(found, counts)
+        return self._weights
+
+    @property
+    def has_room_for_a_copy(self) -> bool:
+        """Whether the plan leaves each CPU stage the memory for a save in the background."""
+        return self.strategy is None or all(
+            device.platform != "cpu" or used.total + used.weights + used.optimizer <= device.memory
+            for device, used, *_ in self.strategy.stages
         )
 
     def _ranks_with(self, chunk: int, replica: int) -> list[int]:
@@ -101,8 +133,15 @@ class Deployment:
         driver, topology = self.driver, self.driver.topology
         self.loads += 1
         shipment = functools.lru_cache(1)(lambda stage: pack_tree((self.ship(stage),)))
+
+        def load(id: int, rank: int) -> m.Load:
+            stage, plan = topology.coords(rank)[0], self.strategy
+            frugal = plan is not None and plan.settings[plan.chunk_stages.index(stage)].frugal
+            memory = int(min(self.devices[stage].memory, 2**62))
+            return m.Load(id, self.seed, self.compare_inits, self.max_batch, memory, frugal)
+
         answers = await driver.ask(
-            lambda id, _: m.Load(id, self.seed, self.compare_inits, self.max_batch),
+            load,
             ranks,
             lambda rank: shipment(topology.coords(rank)[0]),
         )

@@ -24,13 +24,18 @@ from pipeactor.transport.sockets import addresses, descriptors
 
 @dataclass
 class RankSetup:
-    """What every rank starts JAX with, a replacement too."""
+    """What every rank starts JAX with, a replacement too.
+
+    Attributes:
+        found: By rank, the bytes that each of its devices may use, and their platform.
+    """
 
     devices: int
-    use_mesh: bool = False
+    mesh: dict[str, int] | None = None
     tracing: bool = False
     cache: dict[str, Any] = field(default_factory=settings.current_cache)
     settings: dict[str, Any] = field(default_factory=settings.current)
+    found: dict[int, tuple[int, str]] = field(default_factory=dict)
 
 
 async def open_driver(
@@ -92,7 +97,7 @@ async def connect(driver: Driver, newcomers: Sequence[int], setup: RankSetup) ->
             id,
             setup.settings,
             setup.devices,
-            setup.use_mesh,
+            setup.mesh,
             world,
             *here,
             setup.cache,
@@ -100,7 +105,7 @@ async def connect(driver: Driver, newcomers: Sequence[int], setup: RankSetup) ->
             hosts[roster.members[rank].host],
         )
 
-    await driver.ask(record, newcomers)
+    setup.found |= await driver.ask(record, newcomers)
 
 
 async def _move_off_loopback(driver: Driver, members: dict[int, m.Hello]) -> None:

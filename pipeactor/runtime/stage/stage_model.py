@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 
-from pipeactor.compute import memory, segments
+from pipeactor.compute import segments
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import CompileContext
@@ -58,10 +58,6 @@ class StageModel:
         self.weights = Weights(
             layers, self.keys, placement, compare=compare, compare_given=load.compare_inits
         )
-        held = sum(getattr(array, "nbytes", 0) for array in self.weights.arrays) // placement.size
-        if session.topology.shards == 1:  # shards must compile alike, whatever their hosts
-            ranks = placement.ranks_on_host
-            self.context.spare_bytes = memory.spare_bytes(placement.device, ranks, held)
         self.layers = {
             chunk: [self.weights.layers[index] for index in partition.layers(chunk)]
             for chunk in partition.chunks_on(session.stage)

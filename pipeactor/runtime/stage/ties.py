@@ -16,6 +16,8 @@ from pipeactor.frontend.layout import ParamLayout
 from pipeactor.runtime.stage.session import Session
 from pipeactor.transport.collectives.team import complete
 
+_ADD, _MAXIMUM = (jax.jit(each, donate_argnums=0) for each in (jnp.add, jnp.maximum))
+
 
 class Tie(NamedTuple):
     """The weight in this rank's `slot`, which the stage `owner` and the `others` all hold.
@@ -80,6 +82,7 @@ def collect_gradients(
     for tie in ties:
         for stage in tie.others if tie.owner == session.stage else ():
             theirs = complete(team.recv(stage, ("gradient", tie.number)))
-            combine = jnp.maximum if weights.infos[tie.slot].takes_maximum else jnp.add
+            combine = _MAXIMUM if weights.infos[tie.slot].takes_maximum else _ADD
             ours = accumulators[tie.slot]
             accumulators[tie.slot] = combine(ours, placement.move(theirs, ours.sharding))
+            del theirs

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +17,9 @@ from pipeactor.core.signature import Abstract
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import WHOLE_BATCH, RowFraction
 from pipeactor.frontend.partitioned_model import Route
+from pipeactor.plan.strategy import USUAL_MICROBATCHES
 from pipeactor.protocol.messages import Split
 from pipeactor.train.caller import batch_axes, unsplit_leaves
-
-_USUAL_MICROBATCHES = 8
 
 
 class Microbatches:
@@ -76,7 +78,7 @@ class Splitting(NamedTuple):
     per_microbatch: bool = False
 
     def count(self, replicas: int) -> int:
-        return (self.microbatches or _USUAL_MICROBATCHES) * replicas
+        return (self.microbatches or USUAL_MICROBATCHES) * replicas
 
     def batch(self, x: Any, targets: Any) -> StepArguments:
         return StepArguments(x, targets, self.axes).check()
@@ -97,6 +99,29 @@ class StepArguments:
             self.given = _given(x, targets, axes)
             return
         self._arguments = _Argument("x", x, axes[0]), _Argument("targets", targets, axes[1])
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """The shapes of its arrays, by which it is planned."""
+        if self.given is None:
+            return tuple(_shapes(argument.flat) for argument in self._arguments)
+        return len(self.given.fractions), _shapes(trees.flatten(self.largest[:2]))
+
+    @functools.cached_property
+    def largest(self) -> Batch:
+        """Of the microbatches that are `given`."""
+        assert self.given is not None
+        x, targets, fraction = max(
+            zip(*self.given[:3], strict=True),
+            key=lambda each: sum(map(math.prod, _shapes(trees.flatten(each[:2])))),
+        )
+        return Batch([x], [targets], [fraction])
+
+    @property
+    def rows(self) -> int:
+        """The length that most of its arrays have, and that the analysis tries first."""
+        lengths = Counter(n for each in self._arguments for n in each.lengths.values() if n > 1)
+        return max(lengths, key=lengths.__getitem__, default=1)
 
     def check(self) -> StepArguments:
         """Raise unless it has rows, and all of them where they can be found."""
@@ -164,6 +189,10 @@ class StepArguments:
             _common_rows(self._arguments)
         except ValueError as disagreement:
             raise ValueError(f"{disagreement}. As it is, {error}") from error
+
+
+def _shapes(flat: Flat) -> tuple[tuple[int, ...], ...]:
+    return tuple(leaf.shape for leaf in flat.leaves if isinstance(leaf, trees.ARRAYS))
 
 
 def zeros(shapes: Flat) -> Any:

@@ -10,6 +10,8 @@ import numpy as np
 from pipeactor.core import signature, trees
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import WHOLE_BATCH, RowFraction
+from pipeactor.plan.search import schedules_for
+from pipeactor.plan.strategy import Strategy
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.train.caller import batches
@@ -29,6 +31,7 @@ class RankBatch(NamedTuple):
     is_whole: bool
     layout: object
     prelude: str = "with"
+    strategy: Strategy | None = None
 
 
 def routed(deployment: Deployment, batch: batches.Batch, train: bool) -> batches.Routed:
@@ -76,6 +79,15 @@ def deal(deployment: Deployment, batch: batches.Routed, train: bool) -> list[Ran
     return [made[key] for key in sorted(made) for _ in range(topology.shards)]
 
 
+def planned(deployment: Deployment, own: RankBatch) -> dict[str, Any]:
+    """The fields of a request that its strategy decides. Without one, all runs as it is written."""
+    if own.strategy is not None:
+        return {"schedule": own.strategy.schedule, "settings": own.strategy.settings}
+    config, plan = deployment.train_config, deployment.strategy
+    usual = schedules_for(config.schedule, config.chunks)[0] if config else "1f1b"
+    return {"schedule": plan.schedule if plan else usual}
+
+
 async def rehearse(
     deployment: Deployment, by_rank: Sequence[RankBatch], request: m.WarmUp
 ) -> dict[int, Any]:
@@ -84,7 +96,8 @@ async def rehearse(
     def record(id: int, rank: int) -> m.WarmUp:
         own = by_rank[rank]
         filled = request._replace(id=id, first_microbatch=own.first_microbatch)
-        return filled._replace(fractions=own.fractions, split=own.split, prelude=own.prelude)
+        filled = filled._replace(fractions=own.fractions, split=own.split, prelude=own.prelude)
+        return filled._replace(**planned(deployment, own))
 
     return await deployment.driver.ask(record, payload=lambda rank: by_rank[rank].payload)
 

@@ -9,14 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.errors import StageError
+from pipeactor.plan.strategy import Strategy
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
-from pipeactor.runtime.caller.driver import Driver
-from pipeactor.train.caller import batches, dispatch, preludes, stacking
+from pipeactor.train.caller import batches, dispatch, preludes
 from pipeactor.train.caller.analysis import BatchAnalyses, Inputs, RowLayout
 from pipeactor.train.caller.batches import Splitting, StepArguments
 from pipeactor.train.caller.dispatch import RankBatch
+from pipeactor.train.caller.planning import FOR_A_STEP, StepPlanner
 from pipeactor.train.stage.analysis import StaleAnalysisError
+from pipeactor.train.whole_batch.chunk_analysis import Findings
 
 logger = logging.getLogger("pipeactor")
 
@@ -39,49 +41,90 @@ class Steps:
 
     Attributes:
         compile_ahead: Whether the stages are to compile the next step together, from its shapes.
+        findings, is_given: Of the latest kind of batch: what the analysis found, if it had one, and
+            whether the user made its microbatches.
     """
 
     def __init__(self, deployment: Deployment, splitting: Splitting, takes_targets: bool) -> None:
         self._deployment, self._splitting = deployment, splitting
         self.takes_targets = takes_targets
-        self._analyses, self.stacks = BatchAnalyses(deployment), stacking.StackSizes(deployment)
+        self._analyses, self.planner = BatchAnalyses(deployment), StepPlanner(deployment)
+        self.findings: Findings | None = None
+        self.is_given: bool | None = None
         self.compile_ahead = self._has_warned = self._prelude_needs_all = False
         self._joined: weakref.WeakSet[StepArguments] = weakref.WeakSet()
         """The batches that the plain layers got in parts, as they must again in a replay."""
 
     def pack(self, batch: StepArguments, train: bool) -> list[RankBatch] | None:
         """The batch for each rank, or None if that cannot be told without asking them."""
+        if train and not self._has_prelude and batch.kind not in self.planner.known:
+            return None
         if (found := self._without_analysis(batch, train)) is not None:
-            return found
+            return self._with(found, self._strategy(batch, train))
         if self._has_prelude or any(layer.state is not None for layer in self._deployment.layers):
             return None  # a state may change its type, and then the batch is analyzed again
-        if (inputs := self._inputs(batch, train)) is None:
-            return self._whole(batch, train)
-        known = self._analyses.known
-        return self._by_layout(batch, inputs, known[inputs.key]) if inputs.key in known else None
+        inputs, known = self._inputs(batch, train), self._analyses.known
+        if inputs is not None and inputs.key not in known:
+            return None
+        layout = None if inputs is None else known[inputs.key]
+        return self._split(batch, train, inputs, layout, self._strategy(batch, train))
 
     async def prepare(
-        self, batch: StepArguments, request: StepRequest, first_step: bool
-    ) -> list[RankBatch]:
-        """`pack`, with the analysis, and the plain layers before it."""
-        train, prelude = request.train, "with"
-        if (found := self._without_analysis(batch, train)) is not None:
-            return found
+        self,
+        batch: StepArguments,
+        request: StepRequest,
+        rehearsal: m.WarmUp = FOR_A_STEP,
+        example: Strategy | None = None,
+    ) -> tuple[StepArguments, list[RankBatch]]:
+        """`pack`, with the plain layers, the analysis and the plan. Also what those layers make.
+
+        Args:
+            example: The strategy that the cut was chosen with, if this is the example.
+        """
+        train, inputs, layout = request.train, None, None
+        if (as_it_is := self._without_analysis(batch, train)) is not None and self._has_prelude:
+            return batch, as_it_is  # to trace them, the plain layers would have to run twice
         if self._has_prelude:
-            batch, prelude = await self._run_prelude(batch, request), "after"
-        if (inputs := self._inputs(batch, train)) is None:
-            found = self._whole(batch, train)
-        else:
+            batch, example = await self._run_prelude(batch, request), None
+        if as_it_is is None and (inputs := self._inputs(batch, train)) is not None:
             try:
-                layout = await self._analyses.layout(inputs, first_step)
+                layout = await self._analyses.layout(inputs, rehearsal.first_step)
             except StageError as error:
                 batch.explain_failure(error)
                 raise
-            found = self._by_layout(batch, inputs, layout)
-        return [each._replace(prelude=prelude) for each in found]
 
-    async def prepare_example(self, batch: StepArguments) -> list[RankBatch]:
-        return await self.prepare(batch, StepRequest("grad", 0), first_step=False)
+        def split(strategy: Strategy | None) -> list[RankBatch]:
+            if as_it_is is not None:
+                return self._with(as_it_is, strategy)
+            found = self._split(batch, train, inputs, layout, strategy)
+            return (
+                [each._replace(prelude="after") for each in found] if self._has_prelude else found
+            )
+
+        if train and batch.kind not in self.planner.known:
+            usual, splitting = split(None), self._splitting
+            count = splitting.count(1) if splitting.per_microbatch else splitting.microbatches
+            if example and usual[0].split and usual[0].split.bounds[-1] == batch.rows:
+                self.planner.adopt(batch.kind, example)
+            else:
+                await self.planner.plan(batch, usual, count, rehearsal)
+        if train:
+            self.findings = None if layout is None else layout.findings
+            self.is_given = batch.given is not None
+        return batch, split(self._strategy(batch, train))
+
+    def _strategy(self, batch: StepArguments, train: bool) -> Strategy | None:
+        """An evaluation keeps no activations, so it takes the latest plan if it has none."""
+        known = self.planner.known
+        if batch.kind not in known:
+            return None if train else self._deployment.strategy
+        if train:
+            self._deployment.strategy = known[batch.kind]
+        return known[batch.kind]
+
+    @staticmethod
+    def _with(by_rank: list[RankBatch], strategy: Strategy | None) -> list[RankBatch]:
+        return [each._replace(strategy=strategy) for each in by_rank]
 
     async def run(
         self,
@@ -107,8 +150,8 @@ class Steps:
         on_commit: Callable[[int], None],
     ) -> list[dict[str, Any]]:
         deployment = self._deployment
-        by_rank = packed or await self.prepare(batch, request, first_step=True)
-        stack = await self.stacks.choose(by_rank)
+        batch, by_rank = (batch, packed) if packed else await self.prepare(batch, request)
+        stack = await self.planner.stack(batch, by_rank)
         if self.compile_ahead and request.train:
             self.compile_ahead = False
             if stack == 1:  # else choosing has compiled it
@@ -119,11 +162,11 @@ class Steps:
                 sum(each.payload.nbytes for each in by_rank[:: deployment.driver.topology.shards])
             )
 
-        return await _transaction(deployment.driver, *request, by_rank, stack, commit)
+        return await _transaction(deployment, *request, by_rank, stack, commit)
 
     async def _compile(self, by_rank: Sequence[RankBatch]) -> None:
         """Have all stages compile at the same time, instead of each when its data arrives."""
-        answers = await dispatch.rehearse(self._deployment, by_rank, stacking.FOR_A_STEP)
+        answers = await dispatch.rehearse(self._deployment, by_rank, FOR_A_STEP)
         for failure, _ in answers.values():
             if failure is not None:
                 raise failure.error()
@@ -163,13 +206,27 @@ class Steps:
             return Inputs(self._deployment.route, batch, train, own)
         return None
 
-    def _by_layout(
-        self, batch: StepArguments, inputs: Inputs, layout: RowLayout | None
+    def _split(
+        self,
+        batch: StepArguments,
+        train: bool,
+        inputs: Inputs | None,
+        layout: RowLayout | None,
+        strategy: Strategy | None,
     ) -> list[RankBatch]:
-        if layout is None or self._count == 1:
-            return self._whole(batch, inputs.train)
+        count, splitting = self._count, self._splitting
+        if strategy and splitting.microbatches is None and not splitting.per_microbatch:
+            planned = strategy.microbatches * self._deployment.driver.topology.replicas
+            count = planned if train else max(count, planned)
+        if inputs is None or layout is None or count == 1 or not self._divides(layout):
+            return self._with(self._whole(batch, train), strategy)
+        return self._with(
+            dispatch.deal(self._deployment, layout.split(inputs, count), train), strategy
+        )
+
+    def _divides(self, layout: RowLayout) -> bool:
         if (mixing := layout.findings.between) is None:
-            return dispatch.deal(self._deployment, layout.split(inputs, self._count), inputs.train)
+            return True
         replicas, asked = self._deployment.driver.topology.replicas, self._splitting.microbatches
         problem = f"the batch's rows mix between layers, or cannot be shown not to, in {mixing}"
         remedy = "with per_microbatch=True the layers see one microbatch at a time"
@@ -182,7 +239,7 @@ class Steps:
         if not self._has_warned:
             self._has_warned = True
             logger.warning("%s, so it runs as one microbatch, unpipelined; %s", problem, remedy)
-        return self._whole(batch, inputs.train)
+        return False
 
     async def _run_prelude(self, batch: StepArguments, request: StepRequest) -> StepArguments:
         """The batch after the plain layers."""
@@ -192,7 +249,7 @@ class Steps:
             self._deployment, own._replace(targets=[None] * len(own.fractions)), False
         )
         by_rank = [each._replace(prelude="only") for each in by_rank]
-        answers = await _transaction(self._deployment.driver, *request, by_rank, 1)
+        answers = await _transaction(self._deployment, *request, by_rank, 1)
         outputs = [y for each in answers for y in each["outputs"]]
         if joined := outputs if len(outputs) == 1 else preludes.join(outputs, own.bounds):
             if not is_whole:
@@ -208,7 +265,7 @@ class Steps:
 
 
 async def _transaction(
-    driver: Driver,
+    deployment: Deployment,
     mode: str,
     number: int,
     optimizer_args: Mapping[str, Any],
@@ -222,9 +279,10 @@ async def _transaction(
     def record(id: int, rank: int) -> m.Step:
         own = by_rank[rank]
         how = own.split, own.prelude, own.is_whole
-        return m.Step(
-            id, mode, number, own.first_microbatch, own.fractions, stack, optimizer_args, draw, *how
-        )
+        batch = own.first_microbatch, own.fractions, stack
+        planned = dispatch.planned(deployment, own)
+        return m.Step(id, mode, number, *batch, optimizer_args, draw, *how, **planned)
 
+    driver = deployment.driver
     answers = await driver.transaction(record, lambda r: by_rank[r].payload, lambda _: on_commit())
     return [answer for _, answer in sorted(answers.items()) if answer is not None]

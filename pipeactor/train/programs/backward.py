@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,9 @@ from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.programs import Program
 from pipeactor.core.signature import shape_of
 from pipeactor.ir import builder, cpu_matmul
+from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import CALLS, REMAT
+from pipeactor.ir.scan_in_place import Sum, in_place
 from pipeactor.train.programs.forward import Forward
 
 WEIGHT = -1
@@ -39,6 +43,7 @@ class Backward:
     ) -> None:
         self._forward, self._given, self._split = forward, given, split
         self.reached: tuple[int, ...] = ()
+        self._infos = [forward.group.weights.infos[forward.group.slots[i]] for i in forward.trained]
         context, count = forward.group.context, len(forward.fixed)
         placement = context.placement
         avals = forward.graph.avals
@@ -46,6 +51,7 @@ class Backward:
         shapes += [_FLAG if i == WEIGHT else shape_of(avals[forward.results[i]]) for i in given]
         args = [placement.abstract(array) for array in (*shapes, *accumulators)]
         graph = builder.trace(self._trace, args, CALLS | REMAT if split else CALLS)
+        graph = self._adding_in_place(graph, len(shapes))
         if placement.device.platform == "cpu" and not placement.uses_mesh:
             graph = cpu_matmul.flatten_products(graph)
         self.graph = graph
@@ -57,8 +63,7 @@ class Backward:
             graph.outputs[len(self.reached) :],
         )
         # A gradient lies as its activation does.
-        axes = map(forward.split_axes.get, self.reached)
-        shardings: list[Any] = list(map(placement.split, axes))
+        shardings: list[Any] = [placement.laid_out(spec or ()) for spec in map(forward.specs.get, self.reached)]
         sum_shardings = [placement.abstract(array).sharding for array in accumulators]
         if split:
             kept = self._kept_for_later(known[count:], of_inputs, new_accumulators)
@@ -92,13 +97,25 @@ class Backward:
             total = forward.graph.avals[forward.results[0]]
             gradients = {0: jnp.ones(total.shape, total.dtype)}
         of_parameters, of_inputs = forward.pull_back(fixed, saved, gradients)
-        if counts is not None:
-            of_parameters = [jnp.where(counts, g, jnp.zeros_like(g)) for g in of_parameters]
-            if of_inputs:
-                of_inputs[WEIGHT] = counts
+        flag = [] if counts is None else [counts]
+        if flag and of_inputs:
+            of_inputs[WEIGHT] = counts
         self.reached = tuple(of_inputs)
-        infos = [forward.group.weights.infos[forward.group.slots[i]] for i in forward.trained]
-        return [*of_inputs.values(), *map(_accumulate, infos, source, of_parameters)]
+        triples = zip(self._infos, source, of_parameters, strict=True)
+        totals = [_accumulate(*each, *flag) for each in triples]
+        return [*of_inputs.values(), *totals, *of_parameters, *flag]
+
+    def _adding_in_place(self, graph: Graph, first_accumulator: int) -> Graph:
+        """From the graph of `_trace`, one that gives only the gradients of x and the totals."""
+        first, count = len(self.reached), len(self._infos)
+        outputs, rest = graph.outputs[: first + count], graph.outputs[first + count :]
+        sums = [
+            Sum(first + i, total, rest[i], functools.partial(_accumulate, info), (*rest[count:],))
+            for i, (info, total) in enumerate(
+                zip(self._infos, graph.inputs[first_accumulator:], strict=True)
+            )
+        ]
+        return in_place(dataclasses.replace(graph, outputs=outputs), () if self._split else sums)
 
     def _kept_for_later(
         self, data: Sequence[int], of_inputs: Sequence[int], new_accumulators: Sequence[int]
@@ -124,7 +141,11 @@ class Backward:
         return [*results[: len(forward.results)], *rest]
 
 
-def _accumulate(info: LeafInfo, total: jax.Array, gradient: jax.Array) -> jax.Array:
+def _accumulate(
+    info: LeafInfo, total: jax.Array, gradient: jax.Array, counts: Any = None
+) -> jax.Array:
+    if counts is not None:
+        gradient = jnp.where(counts, gradient, jnp.zeros_like(gradient))
     return (jnp.maximum if info.takes_maximum else jnp.add)(total, gradient.astype(total.dtype))
 
 

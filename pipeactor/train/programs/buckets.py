@@ -61,7 +61,7 @@ class Buckets:
                 context,
                 graph.function(inputs, outputs),
                 layouts + [None] * len(passed),
-                [inputs.index(self._old[i]) for i in bucket],
+                [inputs.index(old) for old in self._old if old in inputs and old not in later],
                 frugal=program.frugal,
             )
             self._parts.append(_Part(part, inputs, outputs, bucket))
@@ -69,13 +69,16 @@ class Buckets:
     def _divide(self, graph: Graph, size: int) -> list[list[int]]:
         """The accumulators' positions, in the order in which their gradients can be had."""
         depth: dict[int, int] = {}
+        makers = {value: op.outs for op in graph.ops for value in op.outs}
         for op in graph.ops:
             depth |= dict.fromkeys(op.outs, 1 + max((depth.get(v, 0) for v in op.ins), default=0))
         size = max(size, graph.nbytes(self._new) // _MOST_BUCKETS)
         buckets: list[list[int]] = []
         filled = size
-        for position in sorted(range(len(self._new)), key=lambda i: depth[self._new[i]]):
-            if filled >= size:
+        order = [(depth[value], makers[value]) for value in self._new]
+        for position in sorted(range(len(self._new)), key=order.__getitem__):
+            # A loop finishes all its accumulators at once.
+            if filled >= size and not (buckets and order[buckets[-1][-1]] == order[position]):
                 buckets.append([])
                 filled = 0
             buckets[-1].append(position)

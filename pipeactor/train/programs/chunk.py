@@ -14,12 +14,13 @@ from pipeactor.compute.segments import Call, LayerGroup, segments
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
 from pipeactor.core.failure import blame
+from pipeactor.core.sharding import Spec
 from pipeactor.core.signature import Signature, abstract
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import Objective, RowFraction
-from pipeactor.ir import builder
-from pipeactor.ir.graph import Graph
-from pipeactor.ir.primitives import JIT
+from pipeactor.ir.profile import with_gradients
+from pipeactor.plan.profile import ChunkProfile
+from pipeactor.plan.strategy import ChunkSettings
 from pipeactor.train.programs.backward import Backward
 from pipeactor.train.programs.buckets import Buckets
 from pipeactor.train.programs.chunk_function import ChunkFunction
@@ -67,13 +68,15 @@ class Substitute(NamedTuple):
     primal: Callable[..., ChunkFunction]
     options: tuple[Hashable, ...]
     more: Sequence[Flat]
+    per_microbatch: bool = True
 
 
-class ForwardTrace(NamedTuple):
-    """A forward pass on one microbatch. The graph's first inputs are that many `parameters`."""
+class Probe(NamedTuple):
+    """The shapes of a chunk's y, the positions among them that want a gradient, and its cost."""
 
-    graph: Graph
-    parameters: int
+    y: Flat
+    active: tuple[int, ...]
+    profile: ChunkProfile
 
 
 class TrainingChunk:
@@ -81,6 +84,9 @@ class TrainingChunk:
 
     With `bucket_bytes`, the last backward pass of a step finishes that many bytes at a time. The
     layers before the number `first_jitted` are a prelude, which is not differentiated.
+
+    Attributes:
+        settings: How the present step trades time for memory here.
     """
 
     def __init__(
@@ -93,7 +99,7 @@ class TrainingChunk:
         bucket_bytes: int | None = None,
         first_jitted: int = 0,
     ) -> None:
-        self._bucket_bytes = bucket_bytes
+        self._bucket_bytes, self.settings = bucket_bytes, ChunkSettings()
         start = sum(loaded.index < first_jitted for loaded in layers)
         self._prelude = segments(layers[:start], weights, context)
         self.group = group = LayerGroup(layers[start:], weights, context, objective is None)
@@ -130,13 +136,13 @@ class TrainingChunk:
         with (culprit := blame(self._where, self._layer)):
             layouts, arrays = self._inputs(x, call, targets, part)
             trained = self._trained if call.train and call.differentiate else ()
-            axes = self._context.placement.split_axes(arrays)
+            specs, settings = self._context.placement.specs(arrays), self._settings_for(call, part)
 
             def trace() -> _Variant:
                 primal = self._primal(layouts, call, part)
-                return _Variant(Forward(primal, call.stack, trained, active, axes))
+                return _Variant(Forward(primal, call.stack, trained, active, specs, settings))
 
-            key = (layouts, active, call.train, call.differentiate, call.stack, axes)
+            key = (layouts, active, call.train, call.differentiate, call.stack, specs, settings)
             variant = (
                 self._parts.get((key, part[:2]), trace) if part else self._variants.get(key, trace)
             )
@@ -149,6 +155,7 @@ class TrainingChunk:
                     values = args + results
                     microbatch.kept = [values[i] for i in forward.saved_places]
             else:
+                fuse = fuse and not forward.loops
                 backward = self._backward(variant, (), fuse)
                 launch = self._launch_only if fuse else self._accumulate
                 results = launch(microbatch, backward.fused, args, culprit)
@@ -163,17 +170,39 @@ class TrainingChunk:
             x = Flat(x.skeleton, [np.array(a) if type(a) is np.ndarray else a for a in x.leaves])
         return x
 
+    def _settings_for(self, call: Call, part: Substitute | None) -> ChunkSettings:
+        """A pass that keeps nothing has nothing to recompute, but its logits are as large."""
+        settings = self.settings._replace(frugal=False)
+        if part is not None and not part.per_microbatch:
+            return ChunkSettings(hoists=False)
+        if call.train and call.differentiate:
+            return settings
+        return settings._replace(rewritten=settings.loss_slices > 1, recomputed=0.0)
+
     def probe(
-        self, x: Flat, call: Call, targets: Targets | None = None, part: Substitute | None = None
-    ) -> tuple[Flat, ForwardTrace]:
-        """Only trace a forward pass. Gives the shapes of y, and the graph that makes it."""
+        self,
+        x: Flat,
+        active: Sequence[int],
+        call: Call,
+        targets: Targets | None = None,
+        part: Substitute | None = None,
+    ) -> Probe:
+        """Only trace a forward pass, on one microbatch."""
         group, context = self.group, self._context
         with blame(self._where, self._layer), context.compiling(), context.placement.tracing():
             layouts, _ = self._inputs(x, call, targets, part)
             primal = self._primal(layouts, call, part)
-            graph = builder.trace(primal.single, group.shapes(layouts), JIT, mark_remats=True)
-        y = primal.out_layouts[0]
-        return y.fill(map(abstract, y.shapes())), ForwardTrace(graph, len(group.slots))
+            trained = self._trained if call.train else ()
+            found = primal.profile(group.shapes(layouts), trained, active)
+            profile = found.of()
+        y, graph, count = primal.out_layouts[0], found.graph, len(group.slots)
+        sources = (graph.inputs[i] for i in (*trained, *(count + i for i in active)))
+        values, outputs = with_gradients(graph, sources), graph.outputs[: y.array_count]
+        return Probe(
+            y.fill(map(abstract, y.shapes())),
+            tuple(i for i, value in enumerate(outputs) if value in values),
+            profile._replace(sent_bytes=graph.nbytes(outputs)),
+        )
 
     def end_step(self) -> None:
         """Forget what has been made from the weights."""
@@ -188,8 +217,8 @@ class TrainingChunk:
         with (culprit := blame(f"the backward pass of {self._where}", self._layer)):
             call, forward = microbatch.call, microbatch.variant.forward
             gradients = self._context.placement.adopt(list(of_outputs.values()))
-            axes = self._context.placement.split_axes(gradients)
-            backward = self._backward(microbatch.variant, tuple(of_outputs), split, axes)
+            specs, split = self._context.placement.specs(gradients), split and not forward.loops
+            backward = self._backward(microbatch.variant, tuple(of_outputs), split, specs)
             args = self._fixed(forward, call, culprit) + microbatch.kept + gradients
             launch = self._launch_only if split else self._accumulate
             results = launch(microbatch, backward.program, args, culprit)
@@ -272,9 +301,9 @@ class TrainingChunk:
         variant: _Variant,
         given: tuple[int, ...],
         split: bool,
-        split_axes: tuple[int | None, ...] = (),
+        specs: tuple[Spec, ...] = (),
     ) -> Backward:
-        if (key := (given, split, split_axes)) not in variant.backwards:
+        if (key := (given, split, specs)) not in variant.backwards:
             with self._context.compiling(), self._context.placement.tracing():
                 backward = Backward(variant.forward, given, self._totals(), split)
             variant.backwards[key] = backward

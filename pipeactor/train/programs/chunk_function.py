@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from pipeactor.compute.segments import LayerGroup
 from pipeactor.core import signature
+from pipeactor.core.sharding import spec_of
 from pipeactor.core.signature import Signature
 from pipeactor.frontend.objective import Objective
+from pipeactor.frontend.traced import derivatives
+from pipeactor.ir import builder
+from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import JIT, nested
+from pipeactor.ir.profile import GraphProfile
+from pipeactor.ir.sharding import Sharded
 
 
 class ChunkFunction:
@@ -48,12 +55,51 @@ class ChunkFunction:
         self.out_layouts = [layout for layout, _ in parts]
         return [array for _, arrays in parts for array in arrays]
 
-    def stacked(self, size: int, args: Sequence[Any]) -> list[Any]:
+    def stacked(
+        self, single: Callable[..., list[Any]], size: int, args: Sequence[Any]
+    ) -> list[Any]:
         """On `size` microbatches. If they are several, all data but scalars has an axis more."""
         if size == 1:
-            return self.single(*args)
+            return single(*args)
+        if 0 not in (axes := self._axes(args)):  # `vmap` needs something to map
+            return jax.vmap(lambda: single(*args), axis_size=size)()
+        return jax.vmap(single, axes, axis_size=size)(*args)
+
+    def unstacked(self, size: int, shapes: Sequence[Any]) -> list[Any]:
+        """The shapes of one microbatch's arguments."""
+        pairs = zip(shapes, self._axes(shapes), strict=True)
+        return [
+            a if size == 1 or axis is None else a.update(shape=a.shape[1:]) for a, axis in pairs
+        ]
+
+    def _axes(self, args: Sequence[Any]) -> tuple[int | None, ...]:
         data = range(len(self.group.slots), len(args) - self.shared)
-        axes = [0 if i in data and arg.shape else None for i, arg in enumerate(args)]
-        if 0 not in axes:  # `vmap` needs something to map
-            return jax.vmap(lambda: self.single(*args), axis_size=size)()
-        return jax.vmap(self.single, tuple(axes), axis_size=size)(*args)
+        return tuple(0 if i in data and arg.shape else None for i, arg in enumerate(args))
+
+    def profile(
+        self, shapes: Sequence[Any], trained: Sequence[int], active: Sequence[int]
+    ) -> GraphProfile:
+        """Of `single`, with gradients for these positions among the parameters and x's arrays."""
+        group, count = self.group, len(self.group.slots)
+        graph = builder.trace(self.single, shapes, JIT, mark_remats=True)
+        specs = (spec_of(group.weights.shardings[slot]) for slot in group.slots)
+        given = {value: spec for value, spec in zip(graph.inputs, specs, strict=False) if spec}
+        return GraphProfile(
+            graph,
+            graph.inputs[:count],
+            [graph.inputs[i] for i in (*trained, *(count + i for i in active))],
+            loss=graph.outputs[0] if self.has_loss else None,
+            has_tail=not group.leaves,
+            sharded=Sharded(group.context.placement.axes, given),
+        )
+
+    def can_be_rewritten(self, graph: Graph) -> bool:
+        """Whether its custom derivatives mean the same in `graph` as in the user's code."""
+        eqns = nested(op.eqn for op in graph.ops)
+        if all(layer.rules_checked for layer in self.group.layers):
+            return True
+        if not any(derivatives.has_own_rule(eqn) for eqn, _ in eqns):
+            return True
+        shapes = [graph.avals[value] for value in graph.inputs]
+        jaxpr = jax.make_jaxpr(lambda *args: self.single(*args))(*shapes)
+        return derivatives.first_unfixed(jaxpr, self.single, shapes) is None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,19 +10,21 @@ import jax.numpy as jnp
 
 from pipeactor.compute.programs import Program
 from pipeactor.core import signature
+from pipeactor.core.sharding import Spec
 from pipeactor.ir import builder, hoisting
-from pipeactor.ir.primitives import CALLS
+from pipeactor.ir.primitives import CALLS, name_of
+from pipeactor.ir.remat.rewrite import rematerialized
+from pipeactor.ir.scan_in_place import in_place
+from pipeactor.plan.strategy import ChunkSettings
 from pipeactor.train.programs.chunk_function import ChunkFunction
 from pipeactor.train.programs.symbolic_zeros import ZeroTracker
-
-_MICROBATCHES_HELD = 8  # a guess, since the schedule is not known here
 
 
 class Forward:
     """The program of a forward pass in training, for `stack` microbatches.
 
     `trained` and `active` are the positions, among the parameters and among the arrays of x, to
-    differentiate by. `split_axes` says how the arrays of x lie on a mesh.
+    differentiate by. `specs` say how the arrays of x lie on a mesh.
 
     Attributes:
         fixed: The graph's values that last for a step: the parameters, and what `hoisted` makes of
@@ -31,6 +33,7 @@ class Forward:
         active_out: The positions among y's arrays that will want a gradient.
         saved: The values that the backward pass is given. Whatever else it needs depends on the
             parameters alone, and is computed again there rather than kept for each microbatch.
+        loops: Whether a loop reads trained weights, whose gradient then cannot be put off.
         masks: Whether the last of `saved` is the loss's weight, which may be zero.
     """
 
@@ -40,15 +43,18 @@ class Forward:
         stack: int,
         trained: Sequence[int],
         active: Sequence[int],
-        split_axes: Sequence[int | None] = (),
+        specs: Sequence[Spec] = (),
+        settings: ChunkSettings = ChunkSettings(),  # noqa: B008
     ) -> None:
-        self.split_axes = dict(enumerate(split_axes))
+        self.specs, self._settings = dict(enumerate(specs)), settings
         self.primal, self._stack, self.trained, self.active = primal, stack, trained, active
         self.group, self.has_loss, context = primal.group, primal.has_loss, primal.group.context
         self._entry, self._exit = ZeroTracker(), ZeroTracker()
         self._pullback: Any = None
         self._inexact: list[int] = []
-        self.graph = graph = builder.trace(self._trace, self.group.shapes(primal.layouts), CALLS)
+        shapes = self.group.shapes(primal.layouts)
+        self._single = self._rematerialized(shapes) if settings.rewritten else primal.single
+        self.graph = graph = in_place(builder.trace(self._trace, shapes, CALLS))
         count = sum(layout.array_count for layout in primal.out_layouts)
         self.results, self._residuals = graph.outputs[:count], graph.outputs[count:]
         self.active_out = tuple(self._inexact[i] for i in self._exit.active)
@@ -58,15 +64,16 @@ class Forward:
         varying = graph.dependents([*data, *graph.effect_results()])
         self.saved = list(dict.fromkeys(value for value in self._residuals if value in varying))
         self._derived = [value for value in self._residuals if value not in varying]
+        of_weights = graph.dependents(parameters[i] for i in trained) - varying
+        self.loops = any(name_of(op.eqn) == "scan" and of_weights & {*op.ins} for op in graph.ops)
         self.masks = bool(self.active_out) and stack == 1 and self._may_weigh_nothing()
         if self.masks:
             self.saved.append(self.results[1])
 
         hoisted = hoisting.worth_hoisting(graph, parameters, varying)
-        held = _MICROBATCHES_HELD * graph.nbytes(self.saved)
         self.hoisted: Program | None = None
         self.fixed = parameters
-        if hoisted and held + graph.nbytes(hoisted) <= context.spare_bytes:
+        if hoisted and settings.hoists:
             self.hoisted = Program(
                 context, graph.function(parameters, hoisted), [None] * len(hoisted)
             )
@@ -85,6 +92,14 @@ class Forward:
         shardings = self.result_shardings + [None] * len(fresh)
         self.program = Program(context, self.function, shardings, leaving=leaving)
 
+    def _rematerialized(self, shapes: Sequence[Any]) -> Callable[..., list[Any]]:
+        """The function of one microbatch, with the checkpoints that the plan gives it."""
+        primal, settings = self.primal, self._settings
+        found = primal.profile(primal.unstacked(self._stack, shapes), self.trained, self.active)
+        if not primal.can_be_rewritten(found.graph):
+            return primal.single
+        return rematerialized(found, settings.recomputed, settings.loss_slices)
+
     def _may_weigh_nothing(self) -> bool:
         """A mean's weight comes from the microbatch's share of the rows, which is never zero."""
         inputs, weight = self.graph.inputs, self.results[1:2]
@@ -100,14 +115,14 @@ class Forward:
         def apply(parameters: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
             changed = dict(zip(positions, [*parameters, *self._entry(inputs)], strict=True))
             results = self.primal.stacked(
-                self._stack, [changed.get(i, a) for i, a in enumerate(args)]
+                self._single, self._stack, [changed.get(i, a) for i, a in enumerate(args)]
             )
             count = 1 if self.has_loss else self.primal.out_layouts[0].array_count
             self._inexact = [i for i in range(count) if signature.is_inexact(results[i])]
             return self._exit([results[i] for i in self._inexact]), results
 
         if not positions:
-            return self.primal.stacked(self._stack, args)
+            return self.primal.stacked(self._single, self._stack, args)
         inputs = [args[offset + i] for i in self.active]
         _, pullback, results = jax.vjp(apply, [args[i] for i in self.trained], inputs, has_aux=True)
         residuals, self._pullback = jax.tree.flatten(pullback)

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
-import numpy as np
-
 from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Segment
-from pipeactor.core import signature, trees
-from pipeactor.core.failure import Blame
+from pipeactor.core import signature
 from pipeactor.core.signature import Abstract
 from pipeactor.core.trees import Flat
-from pipeactor.frontend.objective import Objective
-from pipeactor.train.programs.chunk import ForwardTrace, Microbatch, TrainingChunk
+from pipeactor.frontend.objective import Objective, guess_targets
+from pipeactor.plan.profile import ChunkProfile
+from pipeactor.train.programs.chunk import Microbatch, Probe, TrainingChunk
 
 
 class TargetGuesser:
@@ -55,10 +51,10 @@ class TargetGuesser:
             guessed = Flat(guessed.skeleton, leaves)
         return self._chunk.forward(x, active, call, (guessed, targets[1]), *more)
 
-    def probe(self, x: Flat, call: Call, targets: Any) -> tuple[Flat, ForwardTrace | None]:
+    def probe(self, x: Flat, active: Sequence[int], call: Call, targets: Any) -> Probe:
         if (guessed := self._targets_for(x, call)) is None:
-            return x, None
-        return self._chunk.probe(x, call, (guessed, targets[1]))
+            return Probe(x, (), ChunkProfile(stackable=False))
+        return self._chunk.probe(x, active, call, (guessed, targets[1]))
 
     def _targets_for(self, x: Flat, call: Call) -> Flat | None:
         """For one microbatch."""
@@ -75,30 +71,3 @@ class TargetGuesser:
             with self._context.placement.tracing():
                 self._guesses[layout] = guess_targets(self._objective, x)
         return self._guesses[layout]
-
-
-def guess_targets(objective: Objective, y: Flat) -> Flat | None:
-    """The first of the usual kinds of targets with which the loss can be traced."""
-    layout = signature.split(y)[0]
-    shapes = layout.shapes()
-    guesses: list[Any] = [None]
-    if shapes and (main := shapes[0]).shape:
-        labels = Abstract(main.shape[:-1], jax.dtypes.canonicalize_dtype(np.int64), False)
-        guesses += [Abstract(main.shape, main.dtype, False), labels]
-    flats = [trees.flatten(guess) for guess in guesses]
-    if len(shapes) > 1:
-        flats.append(layout.fill(Abstract(a.shape, a.dtype, False) for a in shapes))
-    for flat in flats:
-        with contextlib.suppress(Blame):
-            _trace_loss(objective, layout, signature.split(flat)[0])
-            return flat
-    return None
-
-
-def _trace_loss(objective: Objective, *layouts: signature.Signature) -> None:
-    def loss(arrays: list[list[Any]]) -> None:
-        pairs = zip(layouts, arrays, strict=True)
-        y, targets = (trees.unflatten(layout.fill(own)) for layout, own in pairs)
-        objective.trace(y, targets, 1.0)
-
-    jax.eval_shape(loss, [layout.shapes() for layout in layouts])

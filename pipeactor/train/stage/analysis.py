@@ -10,7 +10,7 @@ from pipeactor.core import pickling, signature, trees
 from pipeactor.core.signature import Signature
 from pipeactor.core.topology import CALLER
 from pipeactor.core.trees import Flat
-from pipeactor.frontend.objective import Objective
+from pipeactor.frontend.objective import Objective, guess_targets
 from pipeactor.ir.rows.phases import Needs, Phases
 from pipeactor.plan.instructions import Plan, Run
 from pipeactor.plan.schedules.actions import Kind
@@ -21,7 +21,6 @@ from pipeactor.runtime.stage.executor import Executor
 from pipeactor.runtime.stage.session import Session, done
 from pipeactor.runtime.stage.stage_model import StageModel
 from pipeactor.train.programs.chunk import TrainingChunk
-from pipeactor.train.programs.target_shapes import guess_targets
 from pipeactor.train.whole_batch.chunk_analysis import (
     AbstractTree,
     Assumptions,

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeactor.compute import replica_slices
 from pipeactor.compute.replica_slices import ReplicaSlice, ReplicaSlicePrograms
-from pipeactor.core.sharding import split_axis, stays_on_device
+from pipeactor.core.sharding import split_axes, stays_on_device
 from pipeactor.plan.instructions import Plan, Run
 from pipeactor.plan.schedules.actions import Kind
 from pipeactor.protocol.messages import Step
@@ -56,7 +56,7 @@ class Reducer:
         weights = self._model.weights
         shapes = [weights.infos[slot].shape for slot in self._owned]
         axes = [
-            replica_slices.slicing_axis(shape, split_axis(weights.shardings[slot]), replicas)
+            replica_slices.slicing_axis(shape, split_axes(weights.shardings[slot]), replicas)
             for slot, shape in zip(self._owned, shapes, strict=True)
         ]
         return replica_slices.divide(shapes, axes, replicas)

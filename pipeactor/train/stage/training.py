@@ -18,10 +18,11 @@ from pipeactor.compute.programs import DryRun, Program
 from pipeactor.compute.replacement import Replacement, put_in_place
 from pipeactor.compute.segments import Call, Update
 from pipeactor.core.failure import Failure, blame
-from pipeactor.core.sharding import split_axis, stays_on_device
+from pipeactor.core.sharding import split_axes, stays_on_device
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.plan.steps import plan_step
+from pipeactor.plan.strategy import ChunkSettings
 from pipeactor.protocol.messages import Step
 from pipeactor.runtime.stage import replication, ties
 from pipeactor.runtime.stage.executor import Executor
@@ -44,10 +45,7 @@ logger = logging.getLogger("pipeactor")
 
 
 class Outcome(NamedTuple):
-    """The result of a rank's passes.
-
-    Of a rank's passes. There are no `losses` if it, or a rank that it heard from, has failed.
-    """
+    """The result of a rank's passes. It has no `losses` if any rank that it heard of has failed."""
 
     losses: LossAccumulator | None
     failure: Failure | None
@@ -115,7 +113,7 @@ class Training:
         shardings: list[Any] = [weights.shardings[slot] for slot in self._owned]
         sharing = None
         if config.shard_optimizer and replicas > 1:
-            axes = [split_axis(layout.leaves[part.leaf].spec) for part in parts]
+            axes = [split_axes(layout.leaves[part.leaf].spec) for part in parts]
             sharing = optim.Replicas(replicas, session.replica, axes)
         with blame("optimizer", argument=True), session.recorder.span("compile"):
             self.optimizer = optim.SplitOptimizer(
@@ -184,7 +182,9 @@ class Training:
     ) -> Outcome:
         """Follow the step's plan to its end, even after a failure, since others count on it."""
         model, train = self._model, step.mode != "evaluate"
-        plan = plan_step(model.partition, self.config.schedule, len(step.fractions), step.stack)
+        plan = plan_step(model.partition, step.schedule, len(step.fractions), step.stack)
+        for index, chunk in self.chunks.items():
+            chunk.settings = ChunkSettings(*step.settings[index] if step.settings else ())
         # A trace's spans have to cover the device's work.
         ahead = self._dispatch_ahead and dry_run is None and session.recorder.on_span is None
         executor = Executor(

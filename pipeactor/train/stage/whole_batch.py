@@ -153,9 +153,8 @@ class WholeBatch:
                 i for i, v in enumerate(ins) if facts[v].active and v in phases.differentiated
             )
             # Every replica has all the rows here, so only one adds to the weights' gradients.
-            part = Substitute(
-                PhaseFunction, (phases, name, differentiate and not self._session.replica), []
-            )
+            options = phases, name, differentiate and not self._session.replica
+            part = Substitute(PhaseFunction, options, [], per_microbatch=False)
             with self._session.recorder.span("whole batch", piece=run.chunk):
                 y, self._tails[run.chunk] = chunk.forward(
                     trees.flatten(arrays), tuple(active) * differentiate, call, part=part

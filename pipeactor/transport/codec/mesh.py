@@ -10,17 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
-from pipeactor.core.sharding import split_axis
+from pipeactor.core.sharding import Spec, partition_spec, spec_of
 
 
 class MeshParts(NamedTuple):
-    """An array's parts along `axis`. If it is `replicated`, it is divided only for the wire."""
+    """An array's distinct parts under `spec`, by the first of this rank's devices that has each.
 
-    axis: int
+    If it is `replicated`, it is divided only for the wire.
+    """
+
+    spec: Spec
     replicated: bool
-    parts: list[jax.Array]
+    parts: dict[Any, jax.Array]
 
 
 class StageMesh:
@@ -43,23 +46,33 @@ class StageMesh:
         if not isinstance(sharding, NamedSharding) or sharding.mesh != mesh:
             return None
         held = {shard.device: shard.data for shard in array.addressable_shards}
-        if (axis := split_axis(sharding)) is not None:
-            return MeshParts(axis, False, [held[device] for device in self.devices])
+        if spec := spec_of(sharding):
+            firsts = dict.fromkeys(self._sources(spec, array.shape))
+            return MeshParts(spec, False, {device: held[device] for device in firsts})
         axis = next((i for i, size in enumerate(array.shape) if size % mesh.size == 0), None)
         if axis is None or not large or sharding.is_fully_addressable:
             return None
-        places = self._sharding(axis).addressable_devices_indices_map(array.shape)
+        spec = (*[()] * axis, mesh.axis_names)
+        places = self._sharding(spec).addressable_devices_indices_map(array.shape)
         bounds = {d: index[axis].indices(array.shape[axis]) for d, index in places.items() if index}
-        parts = [jax.lax.slice_in_dim(held[d], *bounds[d], axis=axis) for d in self.devices]
-        return MeshParts(axis, True, parts)
+        parts = {d: jax.lax.slice_in_dim(held[d], *bounds[d], axis=axis) for d in self.devices}
+        return MeshParts(spec, True, parts)
 
-    def assemble(self, axis: int, replicated: bool, parts: Sequence[Any]) -> jax.Array:
+    def assemble(
+        self, spec: Spec, replicated: bool, shape: tuple[int, ...], parts: Sequence[Any]
+    ) -> jax.Array:
         """The reverse of `divide`. The parts may be in host memory."""
-        shape = list(parts[0].shape)
-        shape[axis] *= self._mesh.size
-        placed = jax.device_put(list(parts), self.devices)
-        array = jax.make_array_from_single_device_arrays(tuple(shape), self._sharding(axis), placed)
+        sources = self._sources(spec, shape)
+        by_source = dict(zip(dict.fromkeys(sources), parts, strict=True))
+        placed = jax.device_put([by_source[source] for source in sources], self.devices)
+        array = jax.make_array_from_single_device_arrays(shape, self._sharding(spec), placed)
         return self._replicate(array) if replicated else array
 
-    def _sharding(self, axis: int) -> NamedSharding:
-        return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, *self._mesh.axis_names))
+    def _sources(self, spec: Spec, shape: tuple[int, ...]) -> list[Any]:
+        """For each of this rank's devices, the first of them that has the same part."""
+        places = self._sharding(spec).addressable_devices_indices_map(shape)
+        firsts: dict[str, Any] = {}
+        return [firsts.setdefault(str(places[device]), device) for device in self.devices]
+
+    def _sharding(self, spec: Spec) -> NamedSharding:
+        return NamedSharding(self._mesh, partition_spec(spec))

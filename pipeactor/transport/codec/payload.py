@@ -115,7 +115,7 @@ def unpack(
             continue
         if kind == _ON_MESH:
             assert mesh is not None
-            leaves[-where:] = [mesh.assemble(detail[0], detail[1], leaves[-where:])]
+            leaves[-where:] = [mesh.assemble(detail[0], detail[1], detail[2], leaves[-where:])]
             continue
         data: Any
         if type(where) is bytes:
@@ -223,10 +223,10 @@ class _Packer:
         plain = _dtype_name(leaf.dtype) and not (leaf.weak_type or leaf.is_deleted())
         if not plain or (found := mesh.divide(leaf, nbytes(leaf) > BULK_BYTES)) is None:
             return self._jax(leaf)
-        for part, device in zip(found.parts, mesh.devices, strict=True):
+        for device, part in found.parts.items():
             where = self._bulk(part, device) if self._pulls(leaf) else self._inline(raw_bytes(part))
             self.payload.specs.append((_JAX, where, _dtype_name(leaf.dtype), part.shape))
-        return _ON_MESH, len(found.parts), found.axis, found.replicated
+        return _ON_MESH, len(found.parts), found.spec, found.replicated, leaf.shape
 
     def _pulls(self, leaf: jax.Array) -> bool:
         if self.device is None or _is_packed(leaf.dtype):
