@@ -35,13 +35,16 @@ SMOLLM2 = Shape(30, 576, 1536, 9, 3, 49152)
 LLAMA_70B = Shape(80, 8192, 28672, 64, 8, 128256)
 
 
-def drawn(shapes: Any, key: jax.Array) -> Any:
-    """A tree of tuples as weights."""
+def drawn(shapes: Any, key: Any = None, stack: tuple[int, ...] = ()) -> Any:
+    """A tree of tuples as weights. They only look random, since that compiles much sooner."""
+
+    def noise(number: int, shape: tuple[int, ...]) -> jax.Array:
+        axes = (jax.lax.broadcasted_iota("float32", shape, axis) for axis in range(len(shape)))
+        waves = sum(jnp.sin((1.3 + i) * index + number) for i, index in enumerate(axes))
+        return 0.03 * jnp.sin(100 * waves)
+
     leaves, tree = jax.tree.flatten(shapes, is_leaf=lambda node: isinstance(node, tuple))
-    keys = jax.random.split(key, len(leaves))
-    return tree.unflatten(
-        [0.02 * jax.random.normal(*pair) for pair in zip(keys, leaves, strict=True)]
-    )
+    return tree.unflatten([noise(i, (*stack, *shape)) for i, shape in enumerate(leaves)])
 
 
 def norm(x: jax.Array) -> jax.Array:
@@ -105,12 +108,9 @@ def llama(shape: Shape, rows: int, tokens: int, tied: bool = True, scan: bool = 
         return norm(x) @ params.get("head", params["table"]).T
 
     def init(key: jax.Array) -> Any:
-        tables, *keys = jax.random.split(key, 1 + shape.blocks)
-        one = partial(drawn, block_shapes(shape))
-        blocks = jax.vmap(one)(jnp.stack(keys)) if scan else list(map(one, keys))
-        return drawn({"table": table} | ({} if tied else {"head": table}), tables) | {
-            "blocks": blocks
-        }
+        one, head = block_shapes(shape), {} if tied else {"head": table}
+        blocks = drawn(one, stack=(shape.blocks,)) if scan else drawn([one] * shape.blocks)
+        return drawn({"table": table, **head}) | {"blocks": blocks}
 
     return Workload(predict, init, masked_cross_entropy, *text(rows, tokens, shape.vocabulary))
 
@@ -176,15 +176,14 @@ def mixture_of_experts(shape: Shape, experts: int, rows: int, tokens: int) -> Wo
         return norm(jax.lax.scan(layer, params["table"][ids], params["blocks"])[0]) @ params["head"]
 
     def init(key: jax.Array) -> Any:
-        tables, *keys = jax.random.split(key, 1 + shape.blocks)
         one = {"attention": attention_shapes(shape), "router": (shape.width, experts)}
         one |= {
             "up": (experts, shape.width, shape.hidden),
             "down": (experts, shape.hidden, shape.width),
         }
         table = shape.vocabulary, shape.width
-        blocks = jax.vmap(partial(drawn, one))(jnp.stack(keys))
-        return drawn({"table": table, "head": table[::-1]}, tables) | {"blocks": blocks}
+        blocks = drawn(one, stack=(shape.blocks,))
+        return drawn({"table": table, "head": table[::-1]}) | {"blocks": blocks}
 
     return Workload(predict, init, masked_cross_entropy, *text(rows, tokens, shape.vocabulary))
 

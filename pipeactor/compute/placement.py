@@ -219,8 +219,10 @@ class AbstractPlacement(Placement):
 
 
 def abstract_mesh(axes: Mapping[str, int]) -> jax.sharding.AbstractMesh:
-    types = (AxisType.Auto,) * len(axes)
-    return jax.sharding.AbstractMesh(tuple(axes.values()), tuple(axes), axis_types=types)
+    """It has the caller's kind of device, so that it equals a mesh that the script has made."""
+    kind = Mesh(np.array(jax.local_devices()[:1]), (MODEL_AXIS,)).abstract_mesh.abstract_device
+    sizes, types = tuple(axes.values()), (AxisType.Auto,) * len(axes)
+    return jax.sharding.AbstractMesh(sizes, tuple(axes), types, abstract_device=kind)
 
 
 @contextlib.contextmanager

@@ -104,6 +104,8 @@ class GraphBuilder:
             prevents = any(cse) if isinstance(cse, tuple) else cse
             with self.inside((Remat(len(self.avals), params_of(eqn)["policy"], prevents),)):
                 return self.add_jaxpr(body_of(eqn), ins)
+        if name == "slice" and eqn.outvars[0].aval == self.avals[ins[0]]:  # it takes everything
+            return list(ins)
         if name in self.inlined:
             return self.add_jaxpr(body_of(eqn), ins, eqn)
         return list(self.add_op(eqn, ins).outs)

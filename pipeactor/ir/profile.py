@@ -192,6 +192,8 @@ class GraphProfile:
         # A gradient is added up in place only if the loop reads its rows straight from a weight.
         copied = [v for v in trained if v in constants or v not in self._weights]
         made = self._bytes(op.outs[carried:])
+        # An iteration copies its rows of the weights, and makes those of their gradients.
+        rows = [v for v in (*scanned, *trained) if v in scanned and v not in self.varying]
         if rewritten:
             self.loops[id(op)] = body
         return own._replace(
@@ -201,7 +203,8 @@ class GraphProfile:
             loop_code=one.code + one.loop_code,
             scratch_bytes=one.scratch_bytes + 2 * (self._bytes(op.outs[:carried]) + made),
             loop_bytes=one.loop_bytes + self._bytes(v for v in copied if v in scanned),
-            weight_scratch_bytes=one.weight_scratch_bytes + self._bytes({*copied} - {*scanned}),
+            weight_scratch_bytes=max(one.weight_scratch_bytes, self._bytes(rows) / max(length, 1))
+            + self._bytes({*copied} - {*scanned}),
             loops=bool(trained),
             rewritten=rewritten or found.rewritten,
             stackable=found.stackable,

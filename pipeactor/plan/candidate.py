@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeactor.plan import cut
-from pipeactor.plan.estimate import ChunkCost, Estimator, Memory, Span
+from pipeactor.plan.estimate import AT_MOST_KEPT, USUALLY_KEPT, ChunkCost, Estimator, Memory, Span
 from pipeactor.plan.partition import Partition
 from pipeactor.plan.profile import ChunkProfile, Device, blocks_to_recompute, joined
 from pipeactor.plan.schedules.actions import Kind
@@ -109,9 +109,9 @@ class Candidate:
             shares, again, freed, freeable = zip(
                 *(self._recomputing(part, needed) for part in parts), strict=True
             )
-            memory = estimator.memory(chunks, held, in_flight, shares, device, frugal=False)
-            if frugal := memory.total > device.memory:
-                memory = estimator.memory(chunks, held, in_flight, shares, device)
+            peak = functools.partial(estimator.memory, chunks, held, in_flight, shares, device)
+            frugal = peak(AT_MOST_KEPT).total > device.memory
+            memory = peak(0.0 if frugal else USUALLY_KEPT)
             hoisted = sum(part.hoisted_bytes for part in parts)
             if hoists := memory.total + hoisted <= device.memory:
                 memory = memory._replace(weights=memory.weights + hoisted)

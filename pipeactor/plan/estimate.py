@@ -41,9 +41,11 @@ _MESSAGES_HELD = 3  # on each edge: one that is arriving, one in use, and a grad
 _TIES_FOLLOWED = 8
 
 # On a CPU the compiled programs, the compiler and the allocator share the memory with the arrays.
-_RUNTIME_BYTES, _RUNTIME_BYTES_PER_OPERATION = 120 << 20, 100 << 10
-_KEPT_BY_ALLOCATOR, _MOST_KEPT = 0.5, 512 << 20
-_FRAGMENTATION = 0.03
+_PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 60 << 20, 60 << 10
+_COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 60 << 20, 100 << 10
+USUALLY_KEPT, AT_MOST_KEPT = 0.4, 1.2
+"""What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
+_FRAGMENTATION = 0.02
 
 
 class ChunkCost(NamedTuple):
@@ -220,11 +222,11 @@ class Estimator:
         in_flight: Sequence[Sequence[int]],
         shares: Sequence[Number],
         device: Device,
-        frugal: bool = True,
+        kept_free: float = 0.0,
     ) -> Memory:
         """The peak if each chunk recomputes its share, under the counts that `in_flight` gives.
 
-        With `frugal`, the allocator of a CPU gives back at once what is freed.
+        `kept_free` is the share of what the passes allocate that a CPU's allocator keeps besides.
         """
         kept = [
             each.saved - share * each.freeable for each, share in zip(chunks, shares, strict=True)
@@ -239,21 +241,23 @@ class Estimator:
             + np.where(share > 0, each.block, each.forced_block)
             for each, share in zip(chunks, shares, strict=True)
         )  # fmt: skip
-        buffers = sum(each.buffers + 2 * each.batch for each in chunks)
+        buffers = sum(each.buffers + each.batch for each in chunks)
         # The activations are gone by the update, and nothing but the weights is there at the start.
         on_host = device.platform == "cpu"
         update = held.exchange + held.gradients * (self.replicas > 1)
         loading = held.weights if self.profile.given and on_host else 2 * held.largest
         between = np.maximum(update, loading - held.gradients - held.optimizer)
         passing = activations + scratch + buffers
-        buffers = buffers + np.maximum(between - passing, 0)
         runtime = _FRAGMENTATION * (held.weights + held.gradients + held.optimizer + passing)
+        exchange = np.maximum(between - passing, 0)
         if on_host:
-            code = sum(each.code + each.loop_code for each in chunks)
-            runtime = (
-                runtime + (_RUNTIME_BYTES + _RUNTIME_BYTES_PER_OPERATION * code) / device.mesh_size
-            )
-            runtime = runtime + (0 if frugal else min(_KEPT_BY_ALLOCATOR * passing, _MOST_KEPT))
+            code, each = sum(each.code + each.loop_code for each in chunks), device.mesh_size
+            programs = (_PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * code) / each
+            # The compiler's memory is free again before the first step.
+            compiler = (_COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * code) / each
+            unused = np.maximum(compiler - passing - exchange, kept_free * passing)
+            runtime = runtime + programs + unused + compiler * (kept_free > USUALLY_KEPT)
+        buffers = buffers + exchange
         return Memory(*held[:3], activations, scratch, buffers, runtime)
 
     def least_share(

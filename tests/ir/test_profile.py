@@ -5,14 +5,13 @@ from jax import lax
 
 from pipeactor.ir.builder import trace
 from pipeactor.ir.primitives import JIT
-from pipeactor.ir.profile import profile, with_gradients
-from pipeactor.plan.profile import Device
+from pipeactor.ir.profile import GraphProfile
 
 MATRIX = jax.ShapeDtypeStruct((128, 128), jnp.float32)
 
 
 def of(fn):
-    return profile(trace(lambda x: [fn(x)], [MATRIX], JIT, mark_remats=True), 0)
+    return GraphProfile(trace(lambda x: [fn(x)], [MATRIX], JIT, mark_remats=True), ()).of()
 
 
 def square(x):
@@ -43,7 +42,7 @@ def test_a_loop_costs_as_much_as_its_body_written_out(fn, squares):
 
 
 def test_moving_memory_costs_too():
-    assert of(jnp.flip).seconds(Device.nominal("cpu")) > 0
+    assert of(jnp.tanh).moved_bytes == 128 * 128 * 4
 
 
 @pytest.mark.parametrize(
@@ -52,17 +51,18 @@ def test_moving_memory_costs_too():
         (lambda f: f, (), 0),
         (lambda f: f, (0,), 1),
         (jax.jit, (0, 1), 2),
-        (jax.checkpoint, (0, 1), 3),
+        (jax.checkpoint, (0, 1), 2),
         (lambda f: lambda w, x: f(lax.stop_gradient(w), x), (0,), 0),
     ],
 )
 def test_a_backward_pass_costs_one_product_for_each_gradient(wrap, trained, passes):
     graph = trace(lambda w, x: [wrap(jnp.matmul)(w, x)], [MATRIX] * 2, JIT, mark_remats=True)
-    found = profile(graph, 1, with_gradients(graph, [graph.inputs[i] for i in trained]))
+    found = GraphProfile(graph, graph.inputs[:1], [graph.inputs[i] for i in trained]).of()
     assert found.backward_flops == passes * found.flops == passes * 2 * 128**3
 
 
 def test_a_lookup_does_not_read_its_whole_table():
     ids = jax.ShapeDtypeStruct((2,), jnp.int32)
-    found = profile(trace(lambda table, ids: [table[ids]], [MATRIX, ids], JIT), 1)
-    assert found.read_bytes < 128 * 4 < found.weight_bytes
+    graph = trace(lambda table, ids: [table[ids]], [MATRIX, ids], JIT)
+    found = GraphProfile(graph, graph.inputs[:1], graph.inputs[:1]).of()
+    assert found.read_bytes == found.gradient_bytes == 0 < found.moved_bytes < 4 * 128 * 4

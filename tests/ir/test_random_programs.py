@@ -1,6 +1,7 @@
 """Every pass, on random programs, against plain JAX."""
 
 import asyncio
+import dataclasses
 import functools
 
 import jax
@@ -16,7 +17,11 @@ from pipeactor.ir.builder import trace
 from pipeactor.ir.cond_to_select import cond_to_select
 from pipeactor.ir.cpu_matmul import flatten_products
 from pipeactor.ir.primitives import CALLS, JIT, REMAT
+from pipeactor.ir.profile import GraphProfile
 from pipeactor.ir.regions import AxisRange, Region, Slicing
+from pipeactor.ir.remat import blocks
+from pipeactor.ir.remat.rewrite import rematerialized
+from pipeactor.ir.scan_in_place import Sum, in_place
 from tests.frontend.composition import assert_close, probe, run
 from tests.ir.programs import PARAMS, apply, for_some, pair, programs
 
@@ -77,7 +82,25 @@ def batched(program, leaves):
     return found, [list(each) for each in zip(*alone, strict=True)]
 
 
+def recomputed(program, leaves):
+    """Half of the blocks, which splits the loops, whose gradients are then added in place."""
+    graph = trace(functools.partial(forward, program), leaves, JIT, mark_remats=True)
+    again = rematerialized(GraphProfile(graph, graph.inputs[:WEIGHTS], graph.inputs), 0.5)
+
+    def accumulate(*arrays):
+        gradients = jax.grad(lambda leaves: probe(again(*leaves)))(list(arrays[: len(leaves)]))
+        return [*map(jnp.add, arrays[len(leaves) :], gradients), *gradients]
+
+    graph, count = trace(accumulate, [*leaves, *leaves], CALLS), len(leaves)
+    sums = [
+        Sum(i, graph.inputs[count + i], graph.outputs[count + i], jnp.add) for i in range(count)
+    ]
+    found = in_place(dataclasses.replace(graph, outputs=graph.outputs[:count]), sums)
+    return found(*leaves, *leaves), list(map(jnp.add, leaves, backward(program, *leaves)))
+
+
 PASSES = {
+    "recomputing": recomputed,
     "checkpoints": with_marked_checkpoints,
     "selects": functools.partial(rewritten, cond_to_select, forward),
     "products": functools.partial(rewritten, flatten_products, backward),
@@ -92,6 +115,7 @@ PASSES = {
 @pytest.mark.parametrize("name", PASSES)
 def test_a_pass_keeps_the_result(name, request, monkeypatch):
     monkeypatch.setattr(hoisting, "_SMALLEST_SOURCE_BYTES", 0)
+    monkeypatch.setattr(blocks, "_MADE_PER_KEPT", 2)
 
     def check(program):
         assert_close(*run(functools.partial(PASSES[name], program), LEAVES))

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from pipeactor.schedules import NAMES, Action, Kind, build, piece_stages
+from pipeactor.schedules import NAMES, Action, Kind, build, piece_stages, simulate
 
 F, B, IN, W = Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD
 
@@ -45,7 +45,7 @@ def play(schedule):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sample("1f1b", "interleaved", "dualpipe-v")
+@pytest.mark.sample("1f1b", "interleaved", "dualpipe-v", "v-half")
 def test_schedules_are_sound_up_to_16_stages_and_64_microbatches(name):
     rng = random.Random(name)
     sizes = [*itertools.product(range(1, 5), range(1, 10)), (16, 1), (16, 17), (16, 64), (1, 64)]
@@ -76,6 +76,7 @@ def test_the_last_piece_runs_each_backward_right_after_its_forward(name, chunks)
 def test_which_schedules_split_the_backward_pass(name):
     kinds = {action.kind for row in build(name, 3, 5).actions for action in row}
     split = {"zb-h1": {F, IN, W}, "zb-v": {F, IN, W}, "dualpipe-v": {F, B, IN, W}}
+    split["v-half"] = split["zb-v"]
     assert kinds == split.get(name, {F, B})
 
 
@@ -85,6 +86,12 @@ def test_dualpipe_v_splits_no_more_passes_as_the_microbatches_grow(stages):
         rows = build("dualpipe-v", stages, microbatches).actions
         splits = [sum(action.kind is W for action in row) for row in rows]
         assert splits == [2 * stages - 1 - stage for stage in range(stages)]
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4, 8, 16])
+def test_v_half_holds_half_of_what_1f1b_does_and_has_a_smaller_bubble(stages):
+    half, usual = (simulate(build(name, stages, 3 * stages)) for name in ("v-half", "1f1b"))
+    assert max(half.peak_activations) == stages // 2 + 1 and half.bubble < usual.bubble
 
 
 def test_placement():

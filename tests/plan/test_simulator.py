@@ -41,6 +41,7 @@ def test_peak_activations(microbatches):
         "zb-h1": (4, 4, 4, 4),
         "zb-v": (4, 4, 4, 4),
         "dualpipe-v": (4.5, 4.5, 4.5, 4.5),
+        "v-half": (3, 3, 3, 3),
     }
 
 

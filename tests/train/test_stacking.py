@@ -11,9 +11,6 @@ import optax
 import pytest
 
 import pipeactor as pa
-from pipeactor.plan.partition import Partition
-from pipeactor.plan.profile import ChunkProfile, Device
-from pipeactor.plan.stacking import BUDGET_BYTES, choose_stack
 from tests import oracle
 from tests.oracle import dense, squared_error
 from tests.support import assert_close, assert_same_bits
@@ -181,20 +178,6 @@ async def test_a_recovery_replays_stacked_steps_bit_for_bit():
                 await trainer.step(*oracle.batch(16, seed=step))
             found.append(await trainer.params())
     assert_same_bits(*found)
-
-
-def test_the_choice_weighs_the_bubble_and_keeps_to_the_memory_budget():
-    def chosen(counts=(16,), spare_bytes=1 << 40, **changes):
-        profile = ChunkProfile(flops=2e-5, operations=40, activation_bytes=1000)
-        work = profile._replace(**changes), Device(1, float("inf"), spare_bytes)
-        return choose_stack(Partition.of([1, 1], [0, 1]), "1f1b", counts, {0: work, 1: work})
-
-    assert chosen() >= 4
-    assert chosen(counts=(6, 9)) == 3
-    assert chosen(flops=1e-2) == 1
-    assert chosen(activation_bytes=BUDGET_BYTES // 4) == 2
-    assert chosen(activation_bytes=BUDGET_BYTES) == 1
-    assert chosen(spare_bytes=3000) == 1
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])

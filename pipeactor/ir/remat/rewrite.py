@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -39,7 +40,9 @@ def rematerialized(profile: GraphProfile, share: float, slices: int = 1) -> Call
         counts = {number[1:]: count for number, count in chosen.items() if number[0] == position}
         return _loop(op, body, counts, operands)
 
-    run = graph.program(tail.as_one(ops) if tail else ops, graph.inputs, graph.outputs, apply)
+    if tail is not None:  # what only made its wide operands is left unread
+        ops = dataclasses.replace(graph, ops=tail.as_one(ops)).ops_for(graph.outputs, effects=True)
+    run = graph.program(ops, graph.inputs, graph.outputs, apply)
     return lambda *args: list(map(typed, run(*args), (graph.avals[v] for v in graph.outputs)))
 
 

@@ -4,8 +4,7 @@ Each function takes (stage, stages, microbatches, chunks).
 """
 
 from collections import defaultdict
-from functools import cache
-from itertools import count, pairwise, product
+from itertools import count, pairwise
 
 from pipeactor.plan.schedules.actions import Action, Kind
 
@@ -112,7 +111,7 @@ def v_half(stage: int, stages: int, microbatches: int, chunks: int) -> list[Acti
     A stage has six passes for a microbatch, and repeats the same six slots of time for the next.
     """
     down, up = stage, 2 * stages - 1 - stage
-    forward_down, forward_up, input_up, input_down = taken = _v_half_slots(stages)[stage]
+    forward_down, forward_up, input_up, input_down = taken = _v_half_slots(stage, stages)
     slots = {(Kind.FORWARD, down): forward_down, (Kind.FORWARD, up): forward_up}
     for chunk, slot in ((up, input_up), (down, input_down)):
         free = next(s for s in count(slot) if all((s - other) % 6 for other in taken))
@@ -126,22 +125,15 @@ def v_half(stage: int, stages: int, microbatches: int, chunks: int) -> list[Acti
     return [timed[slot] for slot in sorted(timed)]
 
 
-@cache
-def _v_half_slots(stages: int) -> list[tuple[int, ...]]:
-    """By stage, when the first microbatch's two forward passes and two input gradients run.
+def _v_half_slots(stage: int, stages: int) -> tuple[int, ...]:
+    """When the first microbatch's two forward passes and its two input gradients run on a stage.
 
-    It takes two slots for a hop down the stages and one for a hop up. It waits at its three turns,
-    so that the repeats miss each other, and as briefly as it can at the two on the last stage.
+    A hop down the stages takes two slots, and a hop up one. It waits at its three turns, so that
+    the repeats miss each other.
     """
-    hops = stages - 1
-    for a, b, c in sorted(product(range(1, 7), repeat=3), key=lambda waits: waits[0] + waits[2]):
-        rows = [
-            (2 * s, 3 * hops + a - s, 3 * hops + a + b + 2 * s, 6 * hops + a + b + c - s)
-            for s in range(stages)
-        ]
-        if all(len({slot % 6 for slot in row}) == 4 for row in rows):
-            return list(rows)
-    raise AssertionError("the slots depend only on the parities of the stages")
+    turn = 3 * (stages - 1) + 1
+    back = turn + (1 if stages % 2 else 4)
+    return 2 * stage, turn - stage, back + 2 * stage, back + turn + 1 - stage
 
 
 def _numbered(pattern: list[tuple[Kind, int]], microbatches: int) -> list[Action]:

@@ -107,7 +107,10 @@ class Steps:
             if example and usual[0].split and usual[0].split.bounds[-1] == batch.rows:
                 self.planner.adopt(batch.kind, example)
             else:
-                await self.planner.plan(batch, usual, count, rehearsal)
+                found = await self.planner.plan(batch, usual, count, rehearsal)
+                # There is then no room to compile while activations are held.
+                is_tight = found is not None and any(each.frugal for each in found.settings)
+                self.compile_ahead |= is_tight and rehearsal.first_step and not self._has_prelude
         if train:
             self.findings = None if layout is None else layout.findings
             self.is_given = batch.given is not None

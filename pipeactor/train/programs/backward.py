@@ -63,7 +63,9 @@ class Backward:
             graph.outputs[len(self.reached) :],
         )
         # A gradient lies as its activation does.
-        shardings: list[Any] = [placement.laid_out(spec or ()) for spec in map(forward.specs.get, self.reached)]
+        shardings: list[Any] = [
+            placement.laid_out(spec or ()) for spec in map(forward.specs.get, self.reached)
+        ]
         sum_shardings = [placement.abstract(array).sharding for array in accumulators]
         if split:
             kept = self._kept_for_later(known[count:], of_inputs, new_accumulators)

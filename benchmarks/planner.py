@@ -1,0 +1,216 @@
+"""Check the planner's predictions and choices against what the stages really do.
+
+Run it as `python -m benchmarks.planner`, on an idle machine. A peak is the most that a stage's
+process has had resident since it began, less that of a stage which has only computed `x + 1`.
+"""
+
+import contextlib
+import functools
+import math
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+import pipeactor as pa
+from benchmarks import command_line
+from benchmarks.machine import peak_mib
+from benchmarks.planner_models import LLAMA_70B, OPTIMIZER, WORKLOADS, Workload, llama
+from pipeactor import blocking
+from scripts import privileges
+
+MIB = 1 << 20
+MODELS = [name for name in WORKLOADS if name != "tiny"]
+BY_HAND = [
+    {"schedule": "1f1b", "microbatches": 4},
+    {"schedule": "1f1b", "microbatches": 8},
+    {"schedule": "zb-h1", "microbatches": 16},
+    {"schedule": "zb-v", "microbatches": 8},
+    {"schedule": "1f1b", "microbatches": 16, "remat": True},
+]
+
+
+class Run(NamedTuple):
+    """`seconds` are those of the fastest step, and the lists are by stage, in MiB."""
+
+    name: str
+    seconds: float
+    measured: list[float]
+    predicted: list[float]
+    busy: list[float]
+    loss: float
+
+
+def model_of(work: Workload, remat: bool = False) -> pa.Model:
+    return pa.Model(work.predict, init=work.init, remat=remat)
+
+
+def explain(work: Workload, stages: int, **options: Any) -> Any:
+    options |= {"loss": work.loss, "optimizer": OPTIMIZER, "example_targets": work.targets}
+    return pa.explain(model_of(work), work.x, stages, **options)
+
+
+def least_mib(work: Workload, stages: int) -> int:
+    try:
+        explain(work, stages, memory=1)
+    except ValueError as error:
+        return int(re.findall(r"memory='(\d+)MiB'", str(error))[0])
+    raise AssertionError("a budget of one byte has been accepted")
+
+
+def trainer_of(work: Workload, stages: int = 2, remat: bool = False, **options: Any) -> Any:
+    options |= {"stages": stages, "example": work.x, "example_targets": work.targets}
+    return blocking.Trainer(model_of(work, remat), work.loss, OPTIMIZER, **options)
+
+
+@functools.cache
+def idle_mib() -> float:
+    with blocking.Pipeline([pa.Layer(lambda _, x: x + 1)] * 2, stages=2) as pipe:
+        pipe(np.ones(2))
+        return min(peak_mib(worker.pid) for worker in pipe.workers)
+
+
+def timed_step(trainer: Any, work: Workload) -> tuple[float, float]:
+    started = time.perf_counter()
+    loss = trainer.step(work.x, work.targets).loss
+    return time.perf_counter() - started, loss
+
+
+def run(work: Workload, steps: int, stages: int = 2, **options: Any) -> Run:
+    with trainer_of(work, stages, **options) as trainer:
+        seconds, losses = zip(*(timed_step(trainer, work) for _ in range(steps)), strict=True)
+        plan, peaks = trainer.plan, [peak_mib(worker.pid) for worker in trainer.workers]
+        busy = [rank.busy_s for rank in trainer.stats()]
+    shares = "/".join(f"{stage.recomputed:.0%}" for stage in plan.stages)
+    name = f"{plan.schedule} x{plan.microbatches}, {shares} again, {plan.loss_slices} slices"
+    measured = [peak - idle_mib() for peak in peaks]
+    predicted = [stage.peak_bytes / MIB for stage in plan.stages]
+    found = Run(name, min(seconds), measured, predicted, busy, losses[-1])
+    sizes = (" ".join(f"{size:.0f}" for size in each) for each in (measured, predicted))
+    print(f"  {name}: {found.seconds:.2f} s; measured {next(sizes)}, predicted {next(sizes)} MiB")
+    return found
+
+
+def budgets(name: str, work: Workload, steps: int) -> bool:
+    """The planner at three budgets, beside plans that are set by hand."""
+    rows = len(jax.tree.leaves(work.x)[0])
+    least, roomy = least_mib(work, 2), max(s.peak_bytes for s in explain(work, 2).stages) / MIB
+    limits = [least, round(math.sqrt(least * roomy)), round(1.75 * roomy)]
+    grid = (each | {"microbatches": min(each["microbatches"], rows)} for each in BY_HAND)
+    print(f"{name}, at {limits} MiB and by hand", flush=True)
+    chosen = [run(work, steps, memory=limit * MIB) for limit in limits]
+    distinct = {str(each): each for each in grid}.values()
+    by_hand = [run(work, steps, memory="1TiB", stack=1, **each) for each in distinct]
+    for limit, ours in zip(limits, chosen, strict=True):
+        ratios = [p / m for p, m in zip(ours.predicted, ours.measured, strict=True)]
+        fitting = [each.seconds for each in by_hand if max(each.measured) <= limit]
+        against = f"{ours.seconds / min(fitting):.2f}" if fitting else "none fits"
+        print(
+            f"| {name} | {limit} | {max(ours.measured):.0f} | {min(ratios):.2f} to "
+            f"{max(ratios):.2f} | {ours.seconds:.2f} | {against} | "
+            f"{max(ours.busy) / min(ours.busy):.2f} |",
+            flush=True,
+        )
+    return all(math.isclose(each.loss, chosen[0].loss, rel_tol=1e-4) for each in chosen + by_hand)
+
+
+def one_process(name: str, steps: int) -> tuple[float, float]:
+    """What plain JAX adds to an idle process, in MiB, and its last loss."""
+    jax.jit(lambda x: x + 1)(np.ones(2)).block_until_ready()
+    work, idle = WORKLOADS[name](), peak_mib(os.getpid())
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: Any, state: Any, x: Any, targets: Any) -> Any:
+        loss, grads = jax.value_and_grad(lambda p: work.loss(work.predict(p, x), targets))(params)
+        updates, state = OPTIMIZER.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    params = jax.jit(work.init)(jax.random.key(0))
+    state = OPTIMIZER.init(params)
+    for _ in range(steps):
+        params, state, loss = jax.block_until_ready(step(params, state, work.x, work.targets))
+    return peak_mib(os.getpid()) - idle, float(loss)
+
+
+def in_a_new_process(fn: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *args).result()
+
+
+def least(name: str, steps: int) -> bool:
+    work = WORKLOADS[name]()
+    print(f"{name} on 4 stages at the least budget, {(limit := least_mib(work, 4))} MiB")
+    ours, (theirs, loss) = (
+        run(work, steps, 4, memory=limit * MIB),
+        in_a_new_process(one_process, name, steps),
+    )
+    print(f"  one process with remat: {theirs:.0f} MiB; share {max(ours.measured) / theirs:.1%}")
+    return math.isclose(ours.loss, loss, rel_tol=1e-4)
+
+
+@contextlib.contextmanager
+def half_a_core(pid: int) -> Iterator[None]:
+    """A busy loop shares the cores of that process."""
+    with subprocess.Popen([sys.executable, "-c", "for _ in range(10**11): pass"]) as rival:
+        try:
+            os.sched_setaffinity(rival.pid, os.sched_getaffinity(pid))
+            yield
+        finally:
+            rival.kill()
+
+
+def speeds(name: str, steps: int) -> bool:
+    work, turns = WORKLOADS[name](), []
+    with trainer_of(work) as even, trainer_of(work, speeds=[1, 0.5]) as told:
+        with half_a_core(even.workers[1].pid):
+            turns = [[timed_step(each, work) for each in (even, told)] for _ in range(steps + 1)]
+        suggested = even.stats().speeds
+    before, after = (min(seconds for seconds, _ in each) for each in zip(*turns, strict=True))
+    print(f"{name} with half a core for stage 1: {before:.2f} s, and stats() suggests {suggested}")
+    print(f"  with speeds=[1, 0.5]: {after:.2f} s, which is {before / after:.2f} times as fast")
+    return math.isclose(turns[-1][0][1], turns[-1][1][1], rel_tol=1e-4)
+
+
+def plan_70b(scan: bool) -> tuple[float, float, int]:
+    started = time.perf_counter()
+    plan = explain(llama(LLAMA_70B, 128, 4096, tied=False, scan=scan), 16, memory="120GiB")
+    weights = sum(stage.param_bytes for stage in plan.stages)
+    return time.perf_counter() - started, peak_mib(os.getpid()), weights // 4
+
+
+def large() -> bool:
+    for scan in (True, False):
+        seconds, mib, count = in_a_new_process(plan_70b, scan)
+        form = "scanned" if scan else "unrolled"
+        print(f"{count / 1e9:.1f} billion parameters, {form}: {seconds:.1f} s and {mib:.0f} MiB")
+    return True
+
+
+def main() -> None:
+    names = [*MODELS, "least", "speeds", "70b"]
+    args = command_line.parse("benchmarks.planner", __doc__, 2, names)
+
+    def pick(name: str) -> str:
+        return "tiny" if args.tiny else name
+
+    sections = {n: lambda n=n: budgets(n, WORKLOADS[pick(n)](), args.rounds) for n in MODELS}
+    sections["least"] = lambda: least(pick("smollm2-short"), args.rounds)
+    sections["speeds"] = lambda: speeds(pick("experts"), args.rounds)
+    sections["70b"] = large
+    print("| model | budget | peak | predicted / peak | s | / best by hand | busiest / idlest |")
+    if wrong := [name for name in args.sections or names if not sections[name]()]:
+        sys.exit(f"the plans computed different losses in {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    privileges.drop()
+    main()

@@ -1,0 +1,11 @@
+import pytest
+
+from pipeactor.plan import estimate
+
+
+@pytest.fixture
+def only_arrays(monkeypatch):
+    """Beside the compiler and the programs, a small model's arrays would hardly count."""
+    for name in ("_PROGRAM_BYTES", "_COMPILER_BYTES"):
+        monkeypatch.setattr(estimate, name, 0)
+        monkeypatch.setattr(estimate, f"{name}_PER_OPERATION", 0)
