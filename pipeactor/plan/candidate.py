@@ -163,14 +163,15 @@ class Candidate:
             float(1 - busy / seconds) if seconds else 0.0,
         )
 
-    @property
+    @functools.cached_property
     def _kinds(self) -> tuple[Kind, ...]:
         """The passes of a microbatch in the steady state."""
         if not self._estimator.profile.train:
             return (Kind.FORWARD,)
-        if self._schedule in ("zb-h1", "zb-v", "v-half"):
-            return Kind.FORWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD
-        return Kind.FORWARD, Kind.BACKWARD
+        actions = build(self._schedule, len(self._devices), self._simulated, len(self._chunks[0]))
+        if any(action.kind is Kind.BACKWARD for action in actions.actions[0]):
+            return Kind.FORWARD, Kind.BACKWARD
+        return Kind.FORWARD, Kind.INPUT_GRAD, Kind.WEIGHT_GRAD
 
     def _recomputing(self, part: ChunkProfile, share: float) -> tuple[float, float, float, float]:
         """In whole blocks: the share, its seconds, the bytes freed, and those that could be."""

@@ -244,7 +244,7 @@ class Estimator:
         buffers = sum(each.buffers + each.batch for each in chunks)
         # The activations are gone by the update, and nothing but the weights is there at the start.
         on_host = device.platform == "cpu"
-        update = held.exchange + held.gradients * (self.replicas > 1)
+        update = held.exchange + held.largest * (held.gradients > 0) + held.gradients * (self.replicas > 1)
         loading = held.weights if self.profile.given and on_host else 2 * held.largest
         between = np.maximum(update, loading - held.gradients - held.optimizer)
         passing = activations + scratch + buffers

@@ -11,15 +11,9 @@ from typing import NamedTuple
 from pipeactor.plan.candidate import Candidate
 from pipeactor.plan.estimate import Estimator, Rates
 from pipeactor.plan.profile import Device, ModelProfile, joined
-from pipeactor.plan.schedules.catalog import piece_stages
+from pipeactor.plan.schedules.catalog import HANDICAPS, piece_stages
 from pipeactor.plan.strategy import AUTO, USUAL_MICROBATCHES, PlanRequest, Strategy
 
-_HANDICAPS = {
-    "1f1b": 1.0,
-    "zb-h1": 1.03,
-    **dict.fromkeys(("zb-v", "dualpipe-v", "v-half", "interleaved"), 1.08),
-}
-"""How much faster each schedule must promise to be, since it compiles more and sends more."""
 _OTHER_SIZE = 1.05
 _WORTH_SEARCHING_SECONDS = 0.02
 """A shorter step is mostly overhead, which stacking removes."""
@@ -57,9 +51,9 @@ def schedules_for(schedule: str, chunks: int | None) -> list[str]:
         piece_stages(schedule, 1, chunks)
         return [schedule]
     if chunks is None:
-        return list(_HANDICAPS)
+        return list(HANDICAPS)
     count = len(piece_stages("interleaved", 1, chunks))
-    return [n for n in _HANDICAPS if n == "interleaved" or len(piece_stages(n, 1)) == count]
+    return [n for n in HANDICAPS if n == "interleaved" or len(piece_stages(n, 1)) == count]
 
 
 class _Search:
@@ -207,7 +201,7 @@ class _Search:
         size = -(-self._rows // self._programs(option.division))
         idle_devices = self._whole.row_multiple / math.gcd(size, self._whole.row_multiple)
         other = _OTHER_SIZE if option.division != (self._usual, 1) else 1
-        return _HANDICAPS.get(option.schedule, 1) * other * idle_devices
+        return HANDICAPS.get(option.schedule, 1) * other * idle_devices
 
     def _lower_bound(self, option: _Option) -> float:
         """The work, shared out perfectly, after the first microbatch has reached the last stage."""

@@ -18,6 +18,12 @@ _ORDERS = {
 }
 _V_SHAPED = ("zb-v", "dualpipe-v", "v-half")
 NAMES = tuple(_ORDERS)
+HANDICAPS = {
+    "1f1b": 1.0,
+    "zb-h1": 1.03,
+    **dict.fromkeys(("zb-v", "dualpipe-v", "v-half", "interleaved"), 1.08),
+}
+"""The planner's choices, and how much faster each must promise to be, as it compiles more."""
 
 
 def piece_stages(name: str, stages: int, chunks: int | None = None) -> tuple[int, ...]:
