@@ -173,6 +173,8 @@ class Arranger:
         known = tuple(parts or [_UNKNOWN_LAYER] * len(layers))
         profile = ModelProfile(known, weights, 1, bool(self.config), given)
         request = PlanRequest(1, 1, self.usual_schedule, self.config and self.config.chunks)
+        if self.config is not None and self.config.shard_optimizer:
+            request = request._replace(replicas=self.stage.replicas, shard_optimizer=True)
         if parts is not None:
             profile, request = self._for_example(profile, layers)
         if arranged.counts is not None:

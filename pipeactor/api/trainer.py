@@ -274,7 +274,7 @@ class Trainer(Pipeline):
                 return
             await self._snapshots.take()
             assert self._steps is not None
-            self._steps.planner.counts.clear()  # no step is left to replay
+            self._steps.planner.forget()
             await driver.ready()
             self._before_resize, self._arranged = self._arranged, wanted
             driver.handle(Resize(wanted.topology.stages))

@@ -52,11 +52,6 @@ class LeafInfo:
         """Whether its "gradient" is a new fp8 scale of Flax's, of which the largest counts."""
         return "_overwrite_with_gradient" in self.path
 
-    @property
-    def path_in_list(self) -> str:
-        """Its path in the list of all layers' parameters."""
-        return f"[{self.layer}]{self.path}"
-
     def __str__(self) -> str:
         return f"params{self.path} of layer {self.layer}"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from pipeactor.compute.placement import on_abstract_mesh
 from pipeactor.core import settings, trees
@@ -146,6 +148,11 @@ class TracedModel:
         self.function = self._function(closure.snapshot(fn, captured, self.closed), self.closed)
         if train:
             derivatives.require_fixed_rules(trace, functools.partial(ModelTrace, whole, x, train))
+        # A later cut uses this trace, whatever the user has written to their arrays by then.
+        own = {
+            v: copy.copy(x) for v, x in trace.graph.constants.items() if isinstance(x, np.ndarray)
+        }
+        trace.graph = dataclasses.replace(trace.graph, constants={**trace.graph.constants, **own})
         return trace
 
     def _function(self, fn: Closure, weights: list[Any]) -> Function:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
 from pipeactor.frontend.objective import Objective
-from pipeactor.plan.strategy import PlanRequest
+from pipeactor.plan.strategy import AUTO, PlanRequest
 
 
 class TrainConfig(NamedTuple):
@@ -29,12 +29,15 @@ class TrainConfig(NamedTuple):
     def request(
         self, rows: int, topology: Topology, layers: Sequence[Layer], mesh: Any
     ) -> PlanRequest:
-        """For a batch of that many rows."""
+        """For a batch of that many rows.
+
+        With shards, several chunks on a stage would keep calls from overlapping.
+        """
         return PlanRequest(
             rows,
             topology.replicas,
             self.schedule,
-            self.chunks,
+            self.chunks or (1 if self.schedule == AUTO and topology.shards > 1 else None),
             stack=self.stack,
             may_stack=self.may_stack(topology, layers, mesh),
             shard_optimizer=self.shard_optimizer,

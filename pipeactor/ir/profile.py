@@ -24,7 +24,7 @@ from pipeactor.ir.remat import blocks
 from pipeactor.ir.remat.residuals import ResidualFinder
 from pipeactor.ir.remat.tail import Tail
 from pipeactor.ir.sharding import Sharded
-from pipeactor.plan.profile import Block, ChunkProfile, joined
+from pipeactor.plan.profile import ChunkProfile, RematBlock, joined
 
 _SCRATCH_PER_VALUE = 2.5
 """The backward pass of an operation needs that many arrays like its largest."""
@@ -44,7 +44,7 @@ class GraphProfile:
         depth: How many loops are around it. Only the outermost are ever rewritten.
 
     Attributes:
-        blocks: The operations of each, by its `Block.number`.
+        blocks: The operations of each, by its `RematBlock.number`.
         loops: By the id of a `scan` whose iterations have blocks, its body.
     """
 
@@ -101,7 +101,7 @@ class GraphProfile:
         rest = (self._costs[each] for each in ids if each in self._costs and each not in own)
         return joined(rest)._replace(tail=found)
 
-    def of_blocks(self) -> tuple[Block, ...]:
+    def of_blocks(self) -> tuple[RematBlock, ...]:
         return joined(self._costs.values()).blocks
 
     def _bytes(self, values: Iterable[int]) -> float:
@@ -118,12 +118,12 @@ class GraphProfile:
             code=len(inside),
             row_multiple=max(map(self._sharded.devices, rows), default=1),
             rewritten=bool(op.remats) and not self.active.isdisjoint(op.outs),
-            counts_microbatches=any(e.effects or traits_of(e).cost is Cost.HASH for e, _ in inside),
+            counts_microbatches=counts_microbatches([op]),
             stackable=can_stack([op.eqn]),
         )
         if self.varying.isdisjoint(op.ins):
             return found
-        if name_of(op.eqn) == "scan" and blocks.is_pure(op):
+        if name_of(op.eqn) == "scan" and op.eqn.params["length"] and blocks.is_pure(op):
             return self._of_loop(number, op, found)
         traits, flops = traits_of(op.eqn), cost.flops(op.eqn)
         data = [value for value in op.ins if value in self.varying]
@@ -203,7 +203,7 @@ class GraphProfile:
             loop_code=one.code + one.loop_code,
             scratch_bytes=one.scratch_bytes + 2 * (self._bytes(op.outs[:carried]) + made),
             loop_bytes=one.loop_bytes + self._bytes(v for v in copied if v in scanned),
-            weight_scratch_bytes=max(one.weight_scratch_bytes, self._bytes(rows) / max(length, 1))
+            weight_scratch_bytes=max(one.weight_scratch_bytes, self._bytes(rows) / length)
             + self._bytes({*copied} - {*scanned}),
             loops=bool(trained),
             rewritten=rewritten or found.rewritten,
@@ -279,7 +279,7 @@ class GraphProfile:
             own_cost = self._costs[id(op)]
             share = freed * own_cost.saved_bytes / saved
             work = own_cost.flops, own_cost.moved_bytes, own_cost.read_bytes
-            block = Block((start,), share, inner, *work, forced)
+            block = RematBlock((start,), share, inner, *work, forced)
             self._costs[id(op)] = own_cost._replace(
                 blocks=(block,), rewritten=own_cost.rewritten or forced
             )
@@ -290,6 +290,12 @@ class GraphProfile:
             own = hoisted.intersection(op.ins)
             hoisted -= own
             self._costs[id(op)] = self._costs[id(op)]._replace(hoisted_bytes=self._bytes(own))
+
+
+def counts_microbatches(ops: Iterable[Op]) -> bool:
+    """Whether their number shows in what these operations draw or print."""
+    inside = nested(op.eqn for op in ops)
+    return any(eqn.effects or traits_of(eqn).cost is Cost.HASH for eqn, _ in inside)
 
 
 def _as_written(found: ChunkProfile) -> ChunkProfile:

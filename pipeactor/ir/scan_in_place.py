@@ -43,6 +43,7 @@ def in_place(graph: Graph, sums: Sequence[Sum] = ()) -> Graph:
     """The same function. Its values are numbered anew."""
     makers = {value: op for op in graph.ops for value in op.outs}
     scans = [op for op in graph.ops if name_of(op.eqn) == "scan" and not op.eqn.effects]
+    scans = [op for op in scans if op.eqn.params["length"]]
     reads = {id(op): _read_from_wholes(op, makers) for op in scans}
     adds = _added_in_place(graph, sums, makers, scans)
     if not adds and not any(reads.values()):

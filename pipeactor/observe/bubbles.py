@@ -74,9 +74,8 @@ def _schedule(recording: Recording, spans: Sequence[Event]) -> Schedule | None:
         count = len({span.detail["call"] for span in spans})
         rows = (tuple(Action(Kind.FORWARD, piece, i) for i in range(count)) for piece in pieces)
         return Schedule("calls", tuple(rows), pieces, count)
-    assert recording.schedule is not None
-    name, chunks = recording.schedule
-    schedule = schedules.build(name, stages, detail["microbatches"], chunks)
+    chunks = len(recording.chunk_stages) // stages
+    schedule = schedules.build(detail["schedule"], stages, detail["microbatches"], chunks)
     return schedule if len(spans) == sum(map(len, schedule.actions)) else None
 
 

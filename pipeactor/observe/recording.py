@@ -44,12 +44,11 @@ class Transfer(NamedTuple):
 class Recording:
     """The spans and transfers of all ranks, on one clock.
 
-    Times are seconds since the first span. `schedule` is a name and its chunks, in training.
+    Times are seconds since the first span.
     """
 
     topology: Topology
     chunk_stages: Sequence[int]
-    schedule: tuple[str, int | None] | None
     spans: list[Event] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

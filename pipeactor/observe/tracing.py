@@ -113,12 +113,11 @@ async def _write(
     first_readings: dict[int, Reading],
     patience: float,
 ) -> None:
-    driver, train_config = deployment.driver, deployment.train_config
+    driver = deployment.driver
     await driver.poll(_flush, patience)  # a step is answered before its update is applied
     readings = await _read_clocks(driver, patience)
     answers = await driver.poll(_stop, _PATIENCE_SECONDS, readings)
-    schedule = None if train_config is None else (train_config.schedule, train_config.chunks)
-    recording = Recording(driver.topology, deployment.partition.chunk_stages, schedule)
+    recording = Recording(driver.topology, deployment.partition.chunk_stages)
     records: dict[int, tuple[bytes, list[Reading]]] = {}
     for rank in driver.ranks:
         replaced = driver.controller.roster.members.get(rank) is not members.get(rank)

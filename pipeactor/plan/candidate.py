@@ -11,7 +11,13 @@ import numpy as np
 from pipeactor.plan import cut
 from pipeactor.plan.estimate import AT_MOST_KEPT, USUALLY_KEPT, ChunkCost, Estimator, Memory, Span
 from pipeactor.plan.partition import Partition
-from pipeactor.plan.profile import ChunkProfile, Device, blocks_to_recompute, joined
+from pipeactor.plan.profile import (
+    SHARE_TOLERANCE,
+    ChunkProfile,
+    Device,
+    blocks_to_recompute,
+    joined,
+)
 from pipeactor.plan.schedules.actions import Kind
 from pipeactor.plan.schedules.catalog import build
 from pipeactor.plan.simulate import simulate
@@ -107,7 +113,8 @@ class Candidate:
             held, in_flight = estimator.held([spans[c] for c in own]), self._in_flight[stage]
             needed = float(estimator.least_share(chunks, held, in_flight, device)[0])
             shares, again, freed, freeable = zip(
-                *(self._recomputing(part, needed) for part in parts), strict=True
+                *(self._recomputing(part, min(needed / SHARE_TOLERANCE, 1)) for part in parts),
+                strict=True,
             )
             peak = functools.partial(estimator.memory, chunks, held, in_flight, shares, device)
             frugal = peak(AT_MOST_KEPT).total > device.memory

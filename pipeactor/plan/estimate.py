@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeactor.plan.profile import Block, ChunkProfile, Device, ModelProfile
+from pipeactor.plan.profile import ChunkProfile, Device, ModelProfile, RematBlock
 
 Number = Any
 """A float, or an array of them."""
@@ -138,7 +138,7 @@ class Estimator:
         self._owned, self._largest_weight = _prefix_sums(own), _range_maxima(largest)
         self.ties = sorted(tied.items(), key=lambda tie: -tie[1][0] * (tie[0][-1] - tie[0][0]))
 
-    def seconds(self, work: Block | ChunkProfile) -> float:
+    def seconds(self, work: RematBlock | ChunkProfile) -> float:
         """Of a forward pass."""
         rates = self.rates
         own = work.flops / rates.flops + work.moved_bytes / rates.bytes
@@ -149,13 +149,13 @@ class Estimator:
         forced = [block for block in part.blocks if block.forced]
         optional = [block for block in part.blocks if not block.forced and block.freed_bytes > 0]
 
-        def seconds(blocks: list[Block]) -> float:
+        def seconds(blocks: list[RematBlock]) -> float:
             return sum(block.repeats * self.seconds(block) for block in blocks)
 
-        def freed(blocks: list[Block]) -> float:
+        def freed(blocks: list[RematBlock]) -> float:
             return scale * sum(block.repeats * block.freed_bytes for block in blocks)
 
-        def inner(blocks: list[Block]) -> float:
+        def inner(blocks: list[RematBlock]) -> float:
             return scale * max((block.inner_bytes for block in blocks), default=0)
 
         flops = part.backward_flops - part.weight_flops
@@ -244,7 +244,11 @@ class Estimator:
         buffers = sum(each.buffers + each.batch for each in chunks)
         # The activations are gone by the update, and nothing but the weights is there at the start.
         on_host = device.platform == "cpu"
-        update = held.exchange + held.largest * (held.gradients > 0) + held.gradients * (self.replicas > 1)
+        update = (
+            held.exchange
+            + held.largest * (held.gradients > 0)
+            + held.gradients * (self.replicas > 1)
+        )
         loading = held.weights if self.profile.given and on_host else 2 * held.largest
         between = np.maximum(update, loading - held.gradients - held.optimizer)
         passing = activations + scratch + buffers

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+SHARE_TOLERANCE = 0.999
+"""A stage counts the bytes of its blocks again, and must come to the same choice."""
 _FLOPS_PER_BYTE = 5
 
 
@@ -18,7 +20,7 @@ class Device(NamedTuple):
     mesh_size: int = 1
 
 
-class Block(NamedTuple):
+class RematBlock(NamedTuple):
     """Operations that are recomputed together, in each of `repeats` iterations of their loop.
 
     Attributes:
@@ -95,7 +97,7 @@ class ChunkProfile(NamedTuple):
     counts_microbatches: bool = False
     stackable: bool = True
     sent_bytes: float = 0
-    blocks: tuple[Block, ...] = ()
+    blocks: tuple[RematBlock, ...] = ()
     tail: ChunkProfile | None = None
     lengths: tuple[int, int] = (1, 1)
 
@@ -132,7 +134,7 @@ def joined(parts: Iterable[ChunkProfile]) -> ChunkProfile:
     """The profile of these, run one after another."""
     every = list(parts) or [ChunkProfile()]
     columns = list(zip(*every, strict=True))
-    blocks: dict[tuple[int, ...], Block] = {}
+    blocks: dict[tuple[int, ...], RematBlock] = {}
     for block in (block for part in every for block in part.blocks):
         if (earlier := blocks.get(block.number)) is not None:  # a block may lie in several parts
             names = "freed_bytes", "flops", "moved_bytes", "read_bytes"
@@ -143,7 +145,7 @@ def joined(parts: Iterable[ChunkProfile]) -> ChunkProfile:
     return ChunkProfile._make([*numbers, *rest, (1, 1)])
 
 
-def blocks_to_recompute(blocks: Iterable[Block], share: float) -> dict[tuple[int, ...], int]:
+def blocks_to_recompute(blocks: Iterable[RematBlock], share: float) -> dict[tuple[int, ...], int]:
     """By block, in how many iterations to recompute it, to free a `share` of what can be freed.
 
     The blocks that free most for their work come first. Forced ones come on top of the share.
@@ -151,9 +153,9 @@ def blocks_to_recompute(blocks: Iterable[Block], share: float) -> dict[tuple[int
     blocks = list(blocks)
     chosen = {block.number: block.repeats for block in blocks if block.forced}
     optional = [block for block in blocks if not block.forced and block.freed_bytes > 0]
-    lacking = 0.999 * share * sum(block.repeats * block.freed_bytes for block in optional)
+    lacking = SHARE_TOLERANCE * share * sum(block.repeats * block.freed_bytes for block in optional)
 
-    def price(block: Block) -> float:
+    def price(block: RematBlock) -> float:
         # Rounded, so that equal blocks keep their order.
         return float(
             f"{(block.flops + _FLOPS_PER_BYTE * block.moved_bytes) / block.freed_bytes:.2g}"

@@ -100,7 +100,7 @@ def _working(spans: list[Span], request: Any) -> str:
     if type(request) is m.WarmUp and request.first_step:
         compiling, spans = True, [span for span in spans if "microbatch" in span.detail]
         if not spans:
-            return "compiling the first step"
+            return f"{'planning' if request.mode == 'probe' else 'compiling'} the first step"
     elif type(request) in _JOBS:
         return _JOBS[type(request)] + " (compiling)" * compiling
     if type(request) is m.Infer:

@@ -81,7 +81,7 @@ def _span(span: Span, end: float, job: Current) -> RawEvent:
         detail = {**detail, "call": request.call}
     elif type(request) is m.Step:
         step = {"mode": request.mode, "step": request.step, "microbatches": len(request.fractions)}
-        detail = {**detail, **step, "request": request.id}
+        detail = {**detail, **step, "schedule": request.schedule, "request": request.id}
     return span.kind, span.start, end, detail
 
 

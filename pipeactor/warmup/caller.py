@@ -137,8 +137,8 @@ async def _warm_up_step(deployment: Deployment, example: Example, steps: Steps) 
             if batch is None:
                 by_rank = dispatch.pack(deployment, example.first(), train=True)
             else:
-                step = StepRequest("grad", 0)
-                batch, by_rank = await steps.prepare(batch, step, request, deployment.strategy)
+                steps.planner.example_kind = batch.kind
+                batch, by_rank = await steps.prepare(batch, StepRequest("grad", 0), request)
     except StageError as error:
         return Failure.of(error, 0, deployment.driver.topology)
     if batch is not None and await steps.planner.stack(batch, by_rank, request) > 1:

@@ -18,7 +18,7 @@ from pipeactor.core.trees import Flat
 from pipeactor.frontend.layer_summary import LayerSummary, summarize
 from pipeactor.frontend.objective import Objective, RowFraction, guess_targets
 from pipeactor.plan.profile import ChunkProfile, joined
-from pipeactor.train.programs.chunk import Probe, Targets, TrainingChunk
+from pipeactor.train.programs.chunk import ChunkProbe, Targets, TrainingChunk
 
 _NOISE_SECONDS = 2e-3
 """A plain layer that is quicker than this counts as free, so that noise does not move the cut."""
@@ -94,7 +94,7 @@ class LayerProfiler:
 
     def _trace(
         self, layers: list[LoadedLayer], x: Flat, active: Active, targets: Targets | None = None
-    ) -> Probe:
+    ) -> ChunkProbe:
         objective = self._objective if targets else None
         chunk = TrainingChunk(layers, self._weights, self._context, objective, {})
         return chunk.probe(x, active, self._call, targets)

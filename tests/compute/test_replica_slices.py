@@ -15,7 +15,7 @@ from pipeactor.optim import Replicas, SplitOptimizer
 
 @given(st.lists(st.lists(st.integers(0, 50), max_size=3), max_size=6), st.integers(1, 5))
 def test_shares_cover_each_leaf_once_and_differ_by_a_row_at_most(shapes, replicas):
-    axes = [replica_slices.slicing_axis(shape, None, replicas) for shape in shapes]
+    axes = [replica_slices.slicing_axis(shape, (), replicas) for shape in shapes]
     loads, rows = [0] * replicas, [0]
     for shape, axis, own in zip(
         shapes, axes, replica_slices.divide(shapes, axes, replicas), strict=True
@@ -35,7 +35,7 @@ def test_each_of_four_replicas_keeps_about_a_quarter_of_adamw(shapes):
     model = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     placement, count, kept = Placement(jax.devices()[:1]), len(shapes), []
     for rank in range(4):
-        layout = [placement.replicated] * count, None, Replicas(4, rank, [None] * count)
+        layout = [placement.replicated] * count, None, Replicas(4, rank, [()] * count)
         optimizer = SplitOptimizer(optax.adamw(0.1), model, [0] * count, 0, placement, *layout)
         optimizer.drop_state(lambda values: [values])
         kept.append(sum(leaf.size for leaf in optimizer.state.values()) - 1)  # all have the count
@@ -48,7 +48,7 @@ def test_a_stage_with_one_layer_of_a_stacked_leaf_divides_even_that():
         {"w": jax.ShapeDtypeStruct((2, 64, 8), np.float32)},
         Placement(jax.devices()[:1]),
     )
-    layout = [placement.replicated], {0: Slicing(0, (0, 1, 2))}, Replicas(4, 3, [None] * 2)
+    layout = [placement.replicated], {0: Slicing(0, (0, 1, 2))}, Replicas(4, 3, [()] * 2)
     optimizer = SplitOptimizer(optax.lamb(0.1), model, [0, 1], 1, placement, *layout)
     optimizer.drop_state(lambda values: [values])
     assert sorted(leaf.shape for leaf in optimizer.state.values()) == [(), *[(1, 16, 8)] * 2]

@@ -12,6 +12,7 @@ from pipeactor.compute.programs import CompileContext, DryRun
 from pipeactor.compute.segments import Call, Update
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
+from pipeactor.plan.strategy import ChunkSettings
 from pipeactor.train.programs.chunk import TrainingChunk
 from tests.frontend.composition import cut_model
 
@@ -85,12 +86,13 @@ def test_the_split_backward_pass_computes_nothing_twice_and_donates_the_accumula
     assert flops(backward.program) + flops(backward.deferred) < 1.05 * flops(unsplit.program)
 
 
-@pytest.mark.parametrize("spare_bytes, casts", [(1 << 30, 1), (0, 0)])
-def test_a_weight_is_cast_once_per_step_if_there_is_room(spare_bytes, casts):
-    context = CompileContext(Placement(jax.devices()[:1]), spare_bytes=spare_bytes)
+@pytest.mark.parametrize("casts", [1, 0])
+def test_a_weight_is_cast_once_per_step_if_there_is_room(casts):
+    context = CompileContext(Placement(jax.devices()[:1]))
     layer = pa.Layer(lambda w, x: x @ w.astype(x.dtype), np.eye(WIDTH, dtype=np.float32))
     weights = Weights({0: layer}, Keys(0), context.placement)
     chunk = TrainingChunk([weights.layers[0]], weights, context, None, {0: jnp.zeros((WIDTH,) * 2)})
+    chunk.settings = ChunkSettings(hoists=bool(casts))
     call = Call({}, None, True, Update.REPLACE, DryRun())
     x = np.ones((ROWS, WIDTH), jnp.bfloat16)
     for _ in range(3):

@@ -91,11 +91,11 @@ def test_explain_takes_a_list_of_layers():
     def init(key, shape):
         return {"w": jax.random.normal(key, shape), "b": jnp.zeros(shape[1])}
 
-    shapes = [(4, 8), (8, 8), (8, 512), (512, 512)]
+    shapes = [(4, 256), (256, 512), (512, 256), (256, 1024)]
     layers = [pa.Layer(dense, init=functools.partial(init, shape=shape)) for shape in shapes]
     first, second = pa.explain(layers, X, stages=2).stages
-    assert second.leaves == ["[3]['b']", "[3]['w']"] and second.param_bytes == 513 * 512 * 4
-    assert first.sent_bytes == 3 * 512 * 4 and first.work + second.work == pytest.approx(1)
+    assert second.leaves == ["[3]['b']", "[3]['w']"] and second.param_bytes == 257 * 1024 * 4
+    assert first.sent_bytes == 3 * 256 * 4 and first.work + second.work == pytest.approx(1)
     assert len(pa.explain(layers, X, stages=[1, 3]).stages[0].leaves) == 2
     with pytest.raises(ValueError, match=r"layer 0.* fails on the example"):
         pa.explain(layers, X.T, stages=2)

@@ -325,7 +325,7 @@ async def test_past_the_limits_a_sequence_waits_or_is_refused(monkeypatch):
             with pytest.raises(pa.PipelineClosed):
                 await waits
 
-    monkeypatch.setattr(memory, "device_bytes", lambda *_: 3 * 2 * CAPACITY * WIDTH * 4)
+    monkeypatch.setattr(memory, "usable_bytes", lambda *_: 3 * 2 * CAPACITY * WIDTH * 4)
     async with in_process(ATTENTION, stages=1) as pipe:
         async with pipe.sequence() as first, pipe.sequence() as second:
             await asyncio.gather(first(XS[0]), second(XS[0]))

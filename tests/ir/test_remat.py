@@ -63,6 +63,19 @@ def test_a_loop_that_is_split_keeps_its_order(options):
     assert_close(*run(lambda *args: [each(*args) for each in gradients], *args))
 
 
+def test_a_loop_without_iterations_is_left_as_it_is():
+    args = draw(0, 4, 4), draw(3, 4)
+    again = rematerialized(profile_of(scanned, *args), 1)
+    assert_close(run(jax.grad(lambda *args: again(*args)[0], 1), *args), np.ones((3, 4), "f"))
+
+
+def test_a_wide_first_layer_is_no_head():
+    def fn(ws, h):
+        return jnp.sin(jnp.sin(h @ ws[:4]) @ ws[:, :16]).sum()
+
+    assert profile_of(fn, draw(32, 32), draw(3, 4), has_tail=True).tail is None
+
+
 def test_a_callback_is_never_run_twice():
     def noted(h, w):
         jax.debug.callback(calls.append, h.sum())
@@ -79,24 +92,24 @@ def test_a_callback_is_never_run_twice():
 LABELS = np.random.default_rng(0).integers(0, 64, (3, 14))
 nll = optax.softmax_cross_entropy_with_integer_labels
 LOSSES = {
-    "labels": lambda z: nll(z, LABELS).mean(where=LABELS > 9),
-    "shifted": lambda z: nll(jnp.tanh(z + 1)[:, :-1].reshape(-1, 64), LABELS[:, 1:].ravel()).mean(),
-    "one-hot": lambda z: -(jax.nn.one_hot(LABELS, 64) * jax.nn.log_softmax(z)).sum(),
-    "metrics": lambda z: (nll(z, LABELS).mean() + (z**2).mean(), z.argmax(-1) == LABELS),
-    "pairs": lambda z: jax.nn.log_sigmoid(jnp.diff(nll(z, LABELS).sum(1))).sum(),
+    "labels": lambda z, labels: nll(z, labels).mean(where=labels > 9),
+    "shifted": lambda z, y: nll(jnp.tanh(z + 1)[:, :-1].reshape(-1, 64), y[:, 1:].ravel()).mean(),
+    "one-hot": lambda z, labels: -(jax.nn.one_hot(labels, 64) * jax.nn.log_softmax(z)).sum(),
+    "metrics": lambda z, labels: (nll(z, labels).mean() + (z**2).mean(), z.argmax(-1) == labels),
+    "pairs": lambda z, _: jax.nn.log_sigmoid(jnp.diff(nll(z, LABELS).sum(1))).sum(),
 }
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_sliced_loss_never_has_its_logits_whole(name):
-    def fn(table, h):
-        return jax.tree.leaves(LOSSES[name](jnp.sin(h) @ table.T))
+    def fn(table, h, labels):
+        return jax.tree.leaves(LOSSES[name](jnp.sin(h) @ table.T, labels))
 
     def both(fn, *args):
         return jax.grad(lambda *args: ((y := fn(*args))[0], y), (0, 1), has_aux=True)(*args)
 
-    args = draw(64, 4), draw(3, 14, 4)
+    args = draw(64, 4), draw(3, 14, 4), jnp.asarray(LABELS)
     sliced = rematerialized(profile_of(fn, *args, has_tail=True), 0, slices=4)
     eqns = nested(op.eqn for op in trace(lambda *a: jax.tree.leaves(both(sliced, *a)), args).ops)
     assert max(var.aval.size for eqn, _ in eqns for var in eqn.outvars) == 3 * 4 * 64

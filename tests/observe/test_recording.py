@@ -40,7 +40,7 @@ def test_nothing_is_received_before_it_is_sent_however_wrong_the_clocks(errors, 
             Event(receiver, "update", arrived, arrived + 1, {"after": serial}),
             Event(sender, "update", sent - 1, sent, {"before": serial}),
         ]
-    recording = Recording(Topology(4), range(4), None)
+    recording = Recording(Topology(4), range(4))
     recording.add(events)
     spans = {next(iter(span.detail.items())): span for span in recording.spans}
     assert len(recording.transfers) == len(messages)
@@ -49,13 +49,13 @@ def test_nothing_is_received_before_it_is_sent_however_wrong_the_clocks(errors, 
 
 def two_stage_step(schedule, rows, extra=()):
     """Each row is a stage's (kind, microbatch, start, end, fused)."""
-    step = {"request": 0, "microbatches": 2}
+    step = {"request": 0, "microbatches": 2, "schedule": schedule}
     events = [
         Event(stage, kind, start, end, step | {"piece": stage, "microbatch": index} | fused)
         for stage, row in enumerate(rows)
         for kind, index, start, end, fused in row
     ]
-    recording = Recording(Topology(2), (0, 1), (schedule, None))
+    recording = Recording(Topology(2), (0, 1))
     recording.add([*events, *extra])
     return bubbles.compare(recording)
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pipeactor.plan.profile import Block, ChunkProfile, Device, ModelProfile, Weight
+from pipeactor.plan.profile import ChunkProfile, Device, ModelProfile, RematBlock, Weight
 from pipeactor.plan.search import choose
 from pipeactor.plan.strategy import PlanRequest
 
@@ -17,7 +17,7 @@ def model(sizes, rows=32, **changes):
 
     def part(i, size):
         flops, saved = 1e12 * size * rows, GIB * size * rows
-        block = Block((i,), 0.95 * saved, saved, flops, 0, 0)
+        block = RematBlock((i,), 0.95 * saved, saved, flops, 0, 0)
         work = {"flops": flops, "backward_flops": 2 * flops, "weight_flops": flops}
         found = ChunkProfile(**work, saved_bytes=saved, deferred_bytes=saved / 2, blocks=(block,))
         return found._replace(**changes)

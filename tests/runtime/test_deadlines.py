@@ -60,15 +60,11 @@ async def test_each_call_blames_the_stage_that_it_is_stuck_at(signal_named):
     assert [error.rank for error in errors] == [1, 1, 0, 0]
 
 
-@pytest.mark.parametrize(
-    ("x", "whose", "doing"),
-    [
-        (X, "the whole batch", "tracing its layers on the whole batch"),
-        (pa.Microbatches([X, X[:1]]), "microbatch 0", "compiling the forward pass of microbatch 0"),
-    ],
-)
-@pytest.mark.sample("x1-microbatch 0-compiling the forward pass of microbatch 0")
-async def test_a_step_blames_the_rank_that_the_others_wait_for(x, whose, doing, signal_named):
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.sample("True")
+async def test_a_step_blames_the_rank_that_the_others_wait_for(given, signal_named):
+    x = pa.Microbatches([X, X[:1]]) if given else X
+    whose = "microbatch 0" if given else "the whole batch"
     release = signal_named("release")
 
     def dawdle_while_tracing(w, x):
@@ -83,8 +79,9 @@ async def test_a_step_blames_the_rank_that_the_others_wait_for(x, whose, doing, 
             await trainer.step(x, None)
         release.set()
     assert caught.value.rank == 1
-    assert f"waiting for the gradients of {whose} from rank 1" in line_about(0, caught.value)
-    assert doing in line_about(1, caught.value)
+    first = "is idle" if given else f"waiting for the gradients of {whose} from rank 1"
+    assert first in line_about(0, caught.value)
+    assert ("planning the first step" if given else "tracing") in line_about(1, caught.value)
     assert f"waiting for the activations of {whose} from rank 1" in line_about(2, caught.value)
     assert "dawdle_while_tracing" in str(caught.value)
 

@@ -138,7 +138,7 @@ async def test_running_out_of_memory_suggests_remedies_and_changes_nothing(monke
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes")
 
     layers, pull = [pa.Layer(greedy, np.float32(1))] * 2, Receiver._pull
-    options = {"stages": 2, "microbatches": 1, "launcher": HERE}
+    options = {"stages": 2, "microbatches": 1, "launcher": HERE, "memory": 1 << 60}
     async with pa.Trainer(layers, lambda y, _: y.mean(), optax.sgd(0.5), **options) as trainer:
         large, small = np.ones(3, np.float32), np.ones(2, np.float32)
         for run in (lambda x: trainer.step(x, None), trainer):

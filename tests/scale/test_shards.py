@@ -147,7 +147,7 @@ async def test_traces_begin_and_end_while_calls_pass_through_shards(tmp_path):
     ("specs", "error", "words"),
     [
         ({"w": P(None, "model")}, ValueError, r"odd.*params\['w'\].*2 devices.*do not divide 3"),
-        ({"w": P("data")}, ValueError, r"odd.*params\['w'\].*only axis is 'model'"),
+        ({"w": P("data")}, ValueError, r"odd.*params\['w'\].*names the axis 'data'"),
         ({"w": P(None, None, "model")}, ValueError, r"odd.*params\['w'\].*shape \(4, 3\)"),
         ({"v": P()}, ValueError, "odd.*not a prefix tree"),
         ({"w": "model"}, TypeError, "PartitionSpec"),

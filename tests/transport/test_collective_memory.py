@@ -158,5 +158,5 @@ async def test_replicas_sum_in_new_segments_after_a_restart_and_leave_none(tmp_p
         await trainer.step(x, None)
         second = open_segments() - before
         assert len(first) == len(second) == 2 and not first & second
-        assert_same_bits(await trainer.params(), [np.full(10_000, -4, np.float32)])
+        assert_same_bits(await trainer.params(), [np.full(10_000, -8, np.float32)])
     assert open_segments() <= before

@@ -22,7 +22,7 @@ from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.ir.builder import GraphBuilder
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import JIT
-from pipeactor.ir.profile import GraphProfile
+from pipeactor.ir.profile import GraphProfile, counts_microbatches
 from pipeactor.ir.sharding import Sharded
 from pipeactor.plan.profile import ModelProfile
 
@@ -58,11 +58,13 @@ def profile(
     runs = [flow.trunk[start:stop] for start, stop in itertools.pairwise(edges)]
     runs[-1] += of_loss
     parts = [
-        found.of(run)._replace(sent_bytes=candidates.sent[stop], tail=None)
+        found.of(run).with_tail(1)._replace(sent_bytes=candidates.sent[stop])
         if stop < edges[-1]
         else found.of(run)
         for run, stop in zip(runs, edges[1:], strict=True)
     ]
+    # A mask depends on the key alone, so its draw is in no part.
+    parts[0] = parts[0]._replace(counts_microbatches=counts_microbatches(graph.ops))
     part_of = np.searchsorted(edges[1:-1], np.arange(len(candidates.reads)), side="right").tolist()
     sizes = {
         role: weight_sizes.WeightSizes(layout, mesh, config if role is Role.PARAM else None)

@@ -81,8 +81,6 @@ def _loop(op: Op, body: GraphProfile, counts: Mapping[Number, int], operands: li
 
         options = {"reverse": params["reverse"], "unroll": min(params["unroll"], sizes[i])}
         carry, stacked[i] = jax.lax.scan(iterate, carry, [x[i] for x in xs], sizes[i], **options)
-    if not sizes:
-        return op.apply(operands)
     columns = zip(*(stacked[i] for i in sorted(stacked)), strict=True)
     return [*carry, *(jnp.concatenate(each) if len(each) > 1 else each[0] for each in columns)]
 
@@ -97,12 +95,14 @@ def _without_copies_of_weights(body: GraphProfile, ops: Sequence[Op]) -> list[Op
     }
     made = []
     for position, op in enumerate(ops):
-        chain, pending = [], [*op.ins] if traits_of(op.eqn).cost is Cost.PRODUCT else []
+        chain: dict[tuple[int, ...], Op] = {}
+        pending = [*op.ins] if traits_of(op.eqn).cost is Cost.PRODUCT else []
         while pending and op.outs[0] in body.varying:
-            if (maker := makers.get(pending.pop())) is not None:
-                chain.append(maker)
+            if (maker := makers.get(pending.pop())) is not None and maker.outs not in chain:
+                chain[maker.outs] = maker
                 pending += maker.ins
         marks = op.remats or (Remat(-1 - len(ops) - position, None, False),) * bool(chain)
-        needed = sorted({each.outs: each for each in chain}.values(), key=lambda each: each.outs)
-        made += [each._replace(remats=marks) for each in (*needed, op)]
+        made += [
+            each._replace(remats=marks) for each in (*map(chain.get, sorted(chain)), op) if each
+        ]
     return made

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from pipeactor.core.signature import is_inexact
 from pipeactor.ir import builder, cost, slicing
 from pipeactor.ir.graph import Graph, Op
-from pipeactor.ir.primitives import JIT, Category, name_of, traits_of
+from pipeactor.ir.primitives import JIT, Category, Cost, name_of, traits_of
 from pipeactor.ir.regions import AxisRange, Region
 from pipeactor.ir.remat.blocks import is_pure
 from pipeactor.ir.rows.analysis import RowAnalysis
@@ -68,6 +68,8 @@ class Tail:
             return None
         tail, logits = Tail(graph, head, varying, active), cost.size(graph.avals[head.outs[0]])
         if logits < _LEAST_WIDENING * cost.size(graph.avals[tail.hidden]) or not logits:
+            return None
+        if any(op is not head and _is_layer(op, varying) for op in tail.own):
             return None
         later = (op for op in graph.ops if not tail._later.isdisjoint((*op.ins, *op.outs)))
         ends_narrow = not any(map(tail.is_wide, tail.graph.outputs))
@@ -222,6 +224,11 @@ class Tail:
                 whole = _joined(parts, [size, rest], view).reshape(avals[value].shape)
             results.append(_narrowed(whole, avals[value]))
         return results
+
+
+def _is_layer(op: Op, varying: Collection[int]) -> bool:
+    reads_weight = traits_of(op.eqn).cost is Cost.PRODUCT and not all(v in varying for v in op.ins)
+    return reads_weight or name_of(op.eqn) == "scan"
 
 
 def _joined(parts: Sequence[Any], sizes: Sequence[int], axis: Axis) -> Any:

@@ -83,6 +83,7 @@ class Deployment:
         """Take a cut, for ranks that have loaded nothing yet."""
         self.model, self.partition = model, partition
         self.devices, self.strategy, self._weights = devices, strategy, weights
+        self.example_strategy = strategy
         self.layers, self.route = model.layers, model.route
         if model.graphs is not None and model.graphs.server is not None:
             self.driver.make_graph = model.graphs.server.answer

@@ -35,6 +35,7 @@ class StepPlanner:
         self._stacks: LruCache[Hashable, int] = LruCache()
         self._stackable: Hashable = None
         self.counts: LruCache[Hashable, int] = LruCache(1 << 14)
+        self.example_kind: Hashable = None
 
     @property
     def known(self) -> LruCache[Hashable, Strategy]:
@@ -43,6 +44,17 @@ class StepPlanner:
             self._known.clear()
             self._stacks.clear()
         return self._known
+
+    def forget(self) -> None:
+        """For when no step is left to replay."""
+        self.known.clear()
+        self.counts.clear()
+
+    def for_example(self, kind: Hashable) -> Strategy | None:
+        """The strategy that the cut was chosen with, if this kind is the example's."""
+        if kind != self.example_kind or (strategy := self._deployment.example_strategy) is None:
+            return None
+        return strategy if self.counts.get(kind) in (None, strategy.microbatches) else None
 
     def adopt(self, kind: Hashable, strategy: Strategy) -> Strategy:
         self.known[kind], self.counts[kind] = strategy, strategy.microbatches

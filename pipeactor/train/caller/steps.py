@@ -60,7 +60,8 @@ class Steps:
         if train and not self._has_prelude and batch.kind not in self.planner.known:
             return None
         if (found := self._without_analysis(batch, train)) is not None:
-            return self._with(found, self._strategy(batch, train))
+            strategy = self._deployment.example_strategy if self._has_prelude else None
+            return self._with(found, strategy or self._strategy(batch, train))
         if self._has_prelude or any(layer.state is not None for layer in self._deployment.layers):
             return None  # a state may change its type, and then the batch is analyzed again
         inputs, known = self._inputs(batch, train), self._analyses.known
@@ -74,18 +75,14 @@ class Steps:
         batch: StepArguments,
         request: StepRequest,
         rehearsal: m.WarmUp = FOR_A_STEP,
-        example: Strategy | None = None,
     ) -> tuple[StepArguments, list[RankBatch]]:
-        """`pack`, with the plain layers, the analysis and the plan. Also what those layers make.
-
-        Args:
-            example: The strategy that the cut was chosen with, if this is the example.
-        """
+        """`pack`, with the plain layers, the analysis and the plan. Also what those layers make."""
         train, inputs, layout = request.train, None, None
         if (as_it_is := self._without_analysis(batch, train)) is not None and self._has_prelude:
-            return batch, as_it_is  # to trace them, the plain layers would have to run twice
+            # To trace these microbatches, the plain layers would have to run twice.
+            return batch, self._with(as_it_is, self._deployment.example_strategy)
         if self._has_prelude:
-            batch, example = await self._run_prelude(batch, request), None
+            batch = await self._run_prelude(batch, request)
         if as_it_is is None and (inputs := self._inputs(batch, train)) is not None:
             try:
                 layout = await self._analyses.layout(inputs, rehearsal.first_step)
@@ -104,13 +101,14 @@ class Steps:
         if train and batch.kind not in self.planner.known:
             usual, splitting = split(None), self._splitting
             count = splitting.count(1) if splitting.per_microbatch else splitting.microbatches
+            example = None if self._has_prelude else self.planner.for_example(batch.kind)
             if example and usual[0].split and usual[0].split.bounds[-1] == batch.rows:
-                self.planner.adopt(batch.kind, example)
+                found: Strategy | None = self.planner.adopt(batch.kind, example)
             else:
                 found = await self.planner.plan(batch, usual, count, rehearsal)
-                # There is then no room to compile while activations are held.
-                is_tight = found is not None and any(each.frugal for each in found.settings)
-                self.compile_ahead |= is_tight and rehearsal.first_step and not self._has_prelude
+            # There is then no room to compile while activations are held.
+            is_tight = found is not None and any(each.frugal for each in found.settings)
+            self.compile_ahead |= is_tight and rehearsal.first_step and not self._has_prelude
         if train:
             self.findings = None if layout is None else layout.findings
             self.is_given = batch.given is not None

@@ -71,7 +71,7 @@ class Substitute(NamedTuple):
     per_microbatch: bool = True
 
 
-class Probe(NamedTuple):
+class ChunkProbe(NamedTuple):
     """The shapes of a chunk's y, the positions among them that want a gradient, and its cost."""
 
     y: Flat
@@ -186,7 +186,7 @@ class TrainingChunk:
         call: Call,
         targets: Targets | None = None,
         part: Substitute | None = None,
-    ) -> Probe:
+    ) -> ChunkProbe:
         """Only trace a forward pass, on one microbatch."""
         group, context = self.group, self._context
         with blame(self._where, self._layer), context.compiling(), context.placement.tracing():
@@ -198,7 +198,7 @@ class TrainingChunk:
         y, graph, count = primal.out_layouts[0], found.graph, len(group.slots)
         sources = (graph.inputs[i] for i in (*trained, *(count + i for i in active)))
         values, outputs = with_gradients(graph, sources), graph.outputs[: y.array_count]
-        return Probe(
+        return ChunkProbe(
             y.fill(map(abstract, y.shapes())),
             tuple(i for i, value in enumerate(outputs) if value in values),
             profile._replace(sent_bytes=graph.nbytes(outputs)),

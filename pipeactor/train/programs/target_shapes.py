@@ -13,7 +13,7 @@ from pipeactor.core.signature import Abstract
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import Objective, guess_targets
 from pipeactor.plan.profile import ChunkProfile
-from pipeactor.train.programs.chunk import Microbatch, Probe, TrainingChunk
+from pipeactor.train.programs.chunk import ChunkProbe, Microbatch, TrainingChunk
 
 
 class TargetGuesser:
@@ -51,9 +51,9 @@ class TargetGuesser:
             guessed = Flat(guessed.skeleton, leaves)
         return self._chunk.forward(x, active, call, (guessed, targets[1]), *more)
 
-    def probe(self, x: Flat, active: Sequence[int], call: Call, targets: Any) -> Probe:
+    def probe(self, x: Flat, active: Sequence[int], call: Call, targets: Any) -> ChunkProbe:
         if (guessed := self._targets_for(x, call)) is None:
-            return Probe(x, (), ChunkProfile(stackable=False))
+            return ChunkProbe(x, (), ChunkProfile(stackable=False))
         return self._chunk.probe(x, active, call, (guessed, targets[1]))
 
     def _targets_for(self, x: Flat, call: Call) -> Flat | None:
