@@ -70,7 +70,7 @@ class Arranger:
         mesh: The axes of a stage's mesh, if it has one.
         microbatches: If the example's number of them is no longer the planner's to choose.
         must_fit: Whether to raise ValueError if no plan fits.
-        mixes_rows: Whether the layers mix the example's rows, once that is known.
+        verdict: How the example's rows would be split, once that is known.
     """
 
     given: tuple[Layer, ...] | Model
@@ -83,7 +83,7 @@ class Arranger:
     config: TrainConfig | None
     microbatches: int | None = None
     must_fit: bool = True
-    mixes_rows: bool | None = None
+    verdict: explain_rows.Verdict | None = None
 
     def __post_init__(self) -> None:
         schedule, chunks = (
@@ -250,14 +250,16 @@ class Arranger:
             return False
         if request.microbatches is not None or request.replicas > 1:  # mixing is then an error
             return False
-        if self.mixes_rows is False or self._whole(profile, devices, strategy).fits:
-            return False
-        if self.mixes_rows is None:
+        if self.verdict is None and not self._whole(profile, devices, strategy).fits:
             assert self.config is not None
-            self.mixes_rows = explain_rows.mixes_between_layers(
+            self.verdict = explain_rows.of_example(
                 self.traced, self.config.objective, splitting, batch
             )
-        return self.mixes_rows
+        return self._mixes_rows
+
+    @property
+    def _mixes_rows(self) -> bool:
+        return self.verdict is not None and self.verdict.how == "whole batch"
 
     def _for_example(
         self, profile: ModelProfile, layers: Sequence[Layer]
@@ -285,7 +287,7 @@ class Arranger:
 
     @property
     def _advice(self) -> str:
-        if self.mixes_rows:
+        if self._mixes_rows:
             return _RUNS_WHOLE
         if self.example and self.example.splitting and self.example.splitting.microbatches:
             return ". Without microbatches=, the planner could use more of them"

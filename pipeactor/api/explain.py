@@ -89,8 +89,8 @@ def explain(
         arranged = arranger.arrange(
             stages_by_lists(stages, given("memory"), given("speeds")), budgets
         )
-        verdict = None
-        if (batch := whole.whole()) is not None:
+        verdict = arranger.verdict if optimizer is not None else None
+        if verdict is None and (batch := whole.whole()) is not None:
             source = arranger.traced if isinstance(layers, Model) else layers
             objective = config.objective
             if example_targets is None and optimizer is not None and objective.loss is not None:

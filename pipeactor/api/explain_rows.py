@@ -64,15 +64,15 @@ def verdict_of(found: Findings | None, is_given: bool = False) -> Verdict:
     return Verdict("one pass", "the layers keep the rows apart, and the loss is linear in its sums")
 
 
-def mixes_between_layers(
+def of_example(
     model: TracedModel, objective: Objective, splitting: Splitting, batch: StepArguments
-) -> bool:
-    """If tracing fails, the stages will say why."""
+) -> Verdict | None:
+    """None if tracing fails. The stages will say why."""
     if batch.targets is None and objective.loss is not None:
         objective = guessing(objective)
     with contextlib.suppress(Blame):
-        return verdict(model, model.mesh, objective, splitting, batch).how == "whole batch"
-    return False
+        return verdict(model, model.mesh, objective, splitting, batch)
+    return None
 
 
 def _findings(

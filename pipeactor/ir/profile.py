@@ -157,9 +157,17 @@ class GraphProfile:
             gradient_bytes=self._bytes(trained),
             saved_bytes=self._save(op),
             deferred_bytes=self._bytes(waiting),
-            scratch_bytes=_SCRATCH_PER_VALUE * largest,
+            scratch_bytes=_SCRATCH_PER_VALUE * largest + self._patch_bytes(op),
             weight_scratch_bytes=found.weight_scratch_bytes + self.graph.nbytes(trained),
         )
+
+    def _patch_bytes(self, op: Op) -> float:
+        """A convolution is a product with the window of its input around each position."""
+        if name_of(op.eqn) != "conv_general_dilated":
+            return 0
+        kernel = self.graph.avals[op.ins[1]]
+        features = kernel.shape[op.eqn.params["dimension_numbers"].rhs_spec[0]] or 1
+        return self._bytes(op.outs) * cost.size(kernel) / features**2
 
     def _save(self, op: Op) -> float:
         active, varying = ([v in each for v in op.ins] for each in (self.active, self.varying))

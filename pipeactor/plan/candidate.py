@@ -25,6 +25,7 @@ from pipeactor.plan.steps import plan_step
 from pipeactor.plan.strategy import ChunkSettings, StageEstimate, Strategy
 
 _MESSAGE_SECONDS, _LAUNCH_SECONDS, _OPERATION_SECONDS = 1e-4, 6e-5, 1e-6
+_FRUGAL_SLOWDOWN = 1.05  # every array is then made of fresh pages
 _USUAL_SEND_SHARE = 0.02
 """In a cut, a usual transfer counts as at most that share of a chunk's work."""
 
@@ -117,12 +118,12 @@ class Candidate:
                 strict=True,
             )
             peak = functools.partial(estimator.memory, chunks, held, in_flight, shares, device)
-            frugal = peak(AT_MOST_KEPT).total > device.memory
+            frugal = device.platform == "cpu" and peak(AT_MOST_KEPT).total > device.memory
             memory = peak(0.0 if frugal else USUALLY_KEPT)
             hoisted = sum(part.hoisted_bytes for part in parts)
             if hoists := memory.total + hoisted <= device.memory:
                 memory = memory._replace(weights=memory.weights + hoisted)
-            each = 0.0
+            each, speed = 0.0, device.speed / (_FRUGAL_SLOWDOWN if frugal else 1)
             for chunk, part, cost, share, extra in zip(
                 own, parts, chunks, shares, again, strict=True
             ):
@@ -133,7 +134,7 @@ class Candidate:
                 )
                 cost = cost._replace(input_grad=cost.input_grad + extra)
                 times = self._pass_seconds(part, cost, spans[chunk])
-                costs |= {(kind, chunk): time / device.speed for kind, time in times.items()}
+                costs |= {(kind, chunk): time / speed for kind, time in times.items()}
                 each += _seconds(cost)
             busy = sum(costs[kind, chunk] for kind in self._kinds for chunk in own)
             steady = max(steady, busy)

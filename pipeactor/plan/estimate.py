@@ -41,9 +41,10 @@ _MESSAGES_HELD = 3  # on each edge: one that is arriving, one in use, and a grad
 _TIES_FOLLOWED = 8
 
 # On a CPU the compiled programs, the compiler and the allocator share the memory with the arrays.
-_PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 60 << 20, 60 << 10
-_COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 60 << 20, 100 << 10
-USUALLY_KEPT, AT_MOST_KEPT = 0.4, 1.2
+_PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
+_COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10
+_COPIES_OF_A_LOOP = 1.8  # it is split where recomputing ends
+USUALLY_KEPT, AT_MOST_KEPT = 0.35, 1.1
 """What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
 _FRAGMENTATION = 0.02
 
@@ -255,12 +256,13 @@ class Estimator:
         runtime = _FRAGMENTATION * (held.weights + held.gradients + held.optimizer + passing)
         exchange = np.maximum(between - passing, 0)
         if on_host:
-            code, each = sum(each.code + each.loop_code for each in chunks), device.mesh_size
-            programs = (_PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * code) / each
-            # The compiler's memory is free again before the first step.
-            compiler = (_COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * code) / each
-            unused = np.maximum(compiler - passing - exchange, kept_free * passing)
-            runtime = runtime + programs + unused + compiler * (kept_free > USUALLY_KEPT)
+            code = [each.code + _COPIES_OF_A_LOOP * each.loop_code for each in chunks]
+            programs = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
+            compiler = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * _largest(code)
+            programs, compiler = programs / device.mesh_size, compiler / device.mesh_size
+            if not kept_free:  # the compiler's memory is then given back before the first step
+                compiler = np.maximum(compiler - passing - exchange, 0)
+            runtime = runtime + programs + compiler + kept_free * passing
         buffers = buffers + exchange
         return Memory(*held[:3], activations, scratch, buffers, runtime)
 

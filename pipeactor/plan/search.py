@@ -14,7 +14,7 @@ from pipeactor.plan.profile import Device, ModelProfile, joined
 from pipeactor.plan.schedules.catalog import HANDICAPS, piece_stages
 from pipeactor.plan.strategy import AUTO, USUAL_MICROBATCHES, PlanRequest, Strategy
 
-_OTHER_SIZE = 1.05
+_OTHER_SIZE = 1.03
 _WORTH_SEARCHING_SECONDS = 0.02
 """A shorter step is mostly overhead, which stacking removes."""
 _MOST_SLICES = 64

@@ -71,8 +71,10 @@ def _compute(graph: Graph, concrete: dict[int, Any], key: Any, parts: Sequence[P
     wanted = [Region(graph.outputs[part.leaf], _span(part)) for part in pending]
     steps = slicing.plan(graph, wanted)
     keys = {region: region.span.take(key) if region.span else key for region in steps.inputs}
-    # Waiting for each step keeps the temporaries of only one alive.
-    arrays = steps.evaluate(graph, keys, wanted, after=jax.block_until_ready)
+    # Waiting for each step keeps the temporaries of only one alive. To ask that of a tracer walks
+    # the whole trace.
+    after = list if isinstance(key, jax.core.Tracer) else jax.block_until_ready
+    arrays = steps.evaluate(graph, keys, wanted, after)
     made = dict(zip(pending, arrays, strict=True))
     return [made[part] if part in made else _take(concrete[part.leaf], part) for part in parts]
 
