@@ -190,7 +190,7 @@ def mixture_of_experts(shape: Shape, experts: int, rows: int, tokens: int) -> Wo
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "smollm2-short": partial(llama, SMOLLM2, 8, 128),
-    "smollm2-long": partial(llama, SMOLLM2, 2, 1024),
+    "smollm2-long": partial(llama, SMOLLM2, 2, 512),
     "encoder-decoder": partial(encoder_decoder, Shape(6, 256, 1024, 4, 4, 4096), 8, 384),
     "convolutional": partial(convolutional, (32, 64, 128), 16, 192),
     "experts": partial(mixture_of_experts, Shape(8, 256, 1024, 4, 4, 4096), 8, 8, 256),

@@ -257,8 +257,8 @@ class Estimator:
         exchange = np.maximum(between - passing, 0)
         if on_host:
             code = [each.code + _COPIES_OF_A_LOOP * each.loop_code for each in chunks]
-            programs = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
-            compiler = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * _largest(code)
+            programs: Number = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
+            compiler: Number = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * _largest(code)
             programs, compiler = programs / device.mesh_size, compiler / device.mesh_size
             if not kept_free:  # the compiler's memory is then given back before the first step
                 compiler = np.maximum(compiler - passing - exchange, 0)
