@@ -58,6 +58,7 @@ def test_no_other_module_names_a_private_part():
     assert [path for path in sources if re.search(r"\bjax(lib)?\._", path.read_text())] == []
 
 
+@pytest.mark.full
 async def test_without_a_transfer_server_only_in_process_works(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.transfer", None)
     monkeypatch.setattr(bulk, "is_available", functools.cache(bulk.is_available.__wrapped__))
@@ -104,6 +105,7 @@ def make_classes():
     return Data, Fields, Methods, Functions
 
 
+@pytest.mark.full
 async def test_registered_classes_cross_a_cut_train_and_restore(tmp_path, monkeypatch):
     def scale(params, x):
         assert {each.label for each in [*params, *x]} == {"static"}

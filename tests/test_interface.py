@@ -31,6 +31,7 @@ def test_the_exports():
     assert issubclass(pa.StageTimeout, TimeoutError)
 
 
+@pytest.mark.full
 async def test_a_caller_that_uses_only_numpy_never_starts_a_backend():
     program = """
 import asyncio, numpy as np, pipeactor as pa, pipeactor.spmd, jax

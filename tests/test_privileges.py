@@ -38,6 +38,7 @@ async def test_a_test_its_threads_and_its_children_have_no_privilege():
 
 
 @pytest.mark.privileged
+@pytest.mark.full
 def test_nor_do_they_in_namespaces():
     isolation.run(everywhere)
 

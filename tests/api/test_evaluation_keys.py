@@ -20,6 +20,7 @@ def trainer_of(stages):
     return pa.blocking.Trainer(layers, lambda y, _: y.mean(), optax.sgd(0.0), **options)
 
 
+@pytest.mark.full
 def test_each_evaluation_draws_a_new_key_unless_it_is_given_one():
     key = jax.random.key(3)
     keys = [jax.random.fold_in(jax.random.fold_in(key, i), j) for i in (0, 1) for j in (0, 1)]

@@ -93,6 +93,7 @@ async def test_what_init_takes_from_the_weights_follows_them_through_a_recovery(
         await run.step()
 
 
+@pytest.mark.full
 async def test_schedule_free_starts_from_the_restored_weights(tmp_path):
     optimizer = optax.contrib.schedule_free_adamw(0.1)
     source, run = Run("layers", optax.sgd(1.0)), Run("layers", optimizer)
@@ -109,6 +110,7 @@ async def test_schedule_free_starts_from_the_restored_weights(tmp_path):
         await run.step()
 
 
+@pytest.mark.full
 async def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     optimizer = optax.chain(
         optax.add_noise(0.1, 0.5, key=0), optax.inject_hyperparams(optax.sgd)(0.1, 0.9)

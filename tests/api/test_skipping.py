@@ -55,7 +55,7 @@ def trainer_of(optimizer, **options):
     ],
     ids=["zero_nans", "apply_if_finite", "clip"],
 )
-@pytest.mark.sample("zero_nans", "apply_if_finite")
+@pytest.mark.sample("apply_if_finite")
 async def test_an_optimizer_that_handles_them_gets_gradients_that_are_not_finite(
     optimizer, bad, options, caplog
 ):

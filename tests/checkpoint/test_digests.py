@@ -48,6 +48,7 @@ def trainer_of(stages, seed=0, layers=False, **options):
     return pa.Trainer(model, oracle.squared_error, optax.sgd(0.1), **options)
 
 
+@pytest.mark.full
 async def test_adapters_go_onto_the_same_base_under_any_cut_and_onto_no_other(tmp_path):
     async with trainer_of(2, replicas=2) as model, trainer_of(1, layers=True) as layer:
         for name, trainer in [("model", model), ("layer", layer)]:

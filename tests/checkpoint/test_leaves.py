@@ -164,6 +164,7 @@ def layers(draw):
     ]
 
 
+@pytest.mark.full
 async def test_a_trainer_with_unusual_leaves_goes_on_bit_for_bit(tmp_path):
     def trainer(draw):
         noisy = optax.chain(optax.add_noise(0.1, 0.5, key=draw), optax.adam(0.1))

@@ -27,6 +27,7 @@ def pipeline(model, stages):
 
 
 @pytest.mark.parametrize("stages", [1, pytest.param(3, marks=pytest.mark.full)])
+@pytest.mark.full
 async def test_training_goes_on_under_another_cut_and_as_a_single_layer(tmp_path, stages):
     first, second, third = (tmp_path / name for name in "abc")
     async with toy_model.trainer(stages=stages, seed=5) as trainer:

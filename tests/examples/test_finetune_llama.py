@@ -55,6 +55,7 @@ def plain_loss(weights, pieces):
     return total / sum(len(piece) - 1 for piece in pieces)
 
 
+@pytest.mark.full
 def test_stopped_and_resumed_it_trains_as_one_process_does(
     example, tiny, text, tmp_path, monkeypatch, capsys
 ):

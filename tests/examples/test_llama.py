@@ -137,7 +137,7 @@ async def test_a_sequence_gets_the_same_tokens_alone_and_among_31_others(llama, 
 
 
 @pytest.mark.parametrize("page_size", [64, 2**40])
-@pytest.mark.sample("64")
+@pytest.mark.full
 async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monkeypatch, page_size):
     """The checkpoint is as large ones are stored: bfloat16, in several files, and tied."""
     weights = {k: v.astype(jnp.bfloat16) for k, v in tiny_llama.random_weights().items()}

@@ -106,6 +106,7 @@ def test_a_stage_is_sent_neither_the_function_nor_what_it_only_refers_to():
     assert len(pickling.dumps((prepared.layers, prepared.graphs))) < 1 << 14
 
 
+@pytest.mark.full
 async def test_a_trace_that_does_not_end_leaves_the_callers_loop_free():
     release = threading.Event()
 

@@ -194,7 +194,7 @@ class Distilling(nnx.Module):
 
 
 @pytest.mark.parametrize("make", [frozen_norm, Distilling])
-@pytest.mark.sample("frozen_norm")
+@pytest.mark.full
 async def test_a_step_keeps_the_modes_and_a_second_trainer_goes_on_from_the_first(make):
     module, expected = make(nnx.Rngs(0)), make(nnx.Rngs(0))
     model = pa.Model(module)
@@ -211,6 +211,7 @@ async def test_a_step_keeps_the_modes_and_a_second_trainer_goes_on_from_the_firs
         assert_close(await second(X), expected(X), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.full
 async def test_eager_decoding_with_the_cache_that_params_gave():
     def make():
         options = {"dropout_rate": 0.1, "decode": False, "rngs": nnx.Rngs(0)}

@@ -65,7 +65,7 @@ async def assert_trains(trainer, params=PARAMS):
         pytest.param("zb-v", 3, 1, marks=FULL),
     ],
 )
-@pytest.mark.sample("1f1b-3-1")
+@pytest.mark.full
 async def test_schedules_and_replicas(schedule, stages, replicas):
     options = {"schedule": schedule, "stages": stages, "replicas": replicas}
     async with trainer_of(pa.Model(network, PARAMS), **options) as trainer:
@@ -77,6 +77,7 @@ async def test_schedules_and_replicas(schedule, stages, replicas):
     [{"devices": 2}, pytest.param({"shards": 2, "launcher": pa.Local()}, marks=FULL)],
     ids=["devices", "shards"],
 )
+@pytest.mark.full
 async def test_sharded_weights_from_init(options):
     def init(key):
         return jax.tree.map(lambda a: a + jnp.zeros_like(a), PARAMS)

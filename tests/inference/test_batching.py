@@ -240,6 +240,7 @@ async def test_max_batch_of_one_runs_every_call_alone():
             pa.Pipeline(ATTENTION, **{name: 0})
 
 
+@pytest.mark.full
 async def test_a_batch_that_fails_after_taking_its_state_gives_the_real_cause(monkeypatch):
     def fail_once(results):
         monkeypatch.undo()
@@ -293,6 +294,7 @@ async def test_calls_go_on_while_a_size_compiles_and_after_it_has_failed(monkeyp
 
 
 @pytest.mark.parametrize("lengths", [5, pytest.param(50, marks=pytest.mark.full)])
+@pytest.mark.full
 async def test_many_lengths_keep_a_bounded_number_of_programs(monkeypatch, lengths):
     def programs():
         gc.collect()

@@ -56,6 +56,7 @@ def test_a_share_is_recomputed_whatever_the_user_has_marked(fn, share):
 
 
 @pytest.mark.parametrize("options", [{"reverse": True}, {"unroll": 2}])
+@pytest.mark.sample("options0")
 def test_a_loop_that_is_split_keeps_its_order(options):
     fn, args = functools.partial(scanned, **options), (draw(5, 4, 4), draw(3, 4))
     again = rematerialized(profile_of(fn, *args), 0.5)
@@ -102,6 +103,7 @@ LOSSES = {
 
 @pytest.mark.quick
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sample("shifted", "one-hot")
 def test_a_sliced_loss_never_has_its_logits_whole(name):
     def fn(table, h, labels):
         return jax.tree.leaves(LOSSES[name](jnp.sin(h) @ table.T, labels))

@@ -35,6 +35,7 @@ print(jax.config.jax_platforms)
 """
 
 
+@pytest.mark.full
 async def test_keys_and_arrays_in_the_caller_take_no_accelerator():
     with python("-c", ON_A_TPU_HOST, env={"JAX_PLATFORMS": "abacus,cpu"}) as process:
         assert await finished(process) == (0, "0 True cpu\nabacus,cpu\n", "")

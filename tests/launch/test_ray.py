@@ -244,6 +244,7 @@ def test_without_a_cluster_it_starts_one_replaces_a_lost_actor_and_ends_it(ray_f
     assert "[rank 0] given COLOUR" in isolation.run(on_a_cluster_of_its_own, ray_folder)
 
 
+@pytest.mark.full
 async def test_ray_is_imported_only_at_start_and_its_absence_names_the_extra():
     program = (
         "import asyncio, sys, pipeactor as pa\n"

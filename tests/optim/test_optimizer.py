@@ -51,7 +51,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sample("clip twice", "partition", "adafactor", "muon", "multi steps", "schedule free")
+@pytest.mark.sample("clip twice", "adafactor")
 def test_equals_one_process(name):
     optimizer, rounds = CASES[name]
     stages = assert_equals_one_process(optimizer, small_model(), [WOVEN])
@@ -59,6 +59,7 @@ def test_equals_one_process(name):
 
 
 @pytest.mark.quick
+@pytest.mark.full
 def test_clipped_adamw_on_every_kind_of_cut():
     optimizer = optax.chain(CLIP, optax.adamw(SCHEDULE, weight_decay=0.1, mask=matrices))
     stages = assert_equals_one_process(optimizer, small_model(), [[0] * 4, TWO, GAPPED])

@@ -36,6 +36,7 @@ def halved(tree):
     ],
     ids=str,
 )
+@pytest.mark.full
 async def test_training_goes_on_from_the_new_weights_with_the_old_optimizer_state(options):
     reference, batch = network.OneProcess(), network.batch(8)
     async with network.trainer(**options) as trainer:
@@ -174,6 +175,7 @@ def scanned_params(tied=lambda array: array):
     ],
     ids=str,
 )
+@pytest.mark.full
 async def test_a_models_sliced_leaves_are_set_and_kept_by_a_recovery(options):
     keeps_a_key = optax.GradientTransformation(lambda _: jax.random.key(3), lambda g, k, _: (g, k))
     optimizer = optax.chain(keeps_a_key, optax.sgd(0.1, momentum=0.9))

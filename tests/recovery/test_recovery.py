@@ -61,6 +61,7 @@ async def test_a_replay_gives_the_plain_layers_the_rows_as_they_first_got_them(c
     assert len(restarts_logged(caplog)) == 1
 
 
+@pytest.mark.full
 async def test_kills_at_any_moment_leave_the_bits_of_an_undisturbed_run(tmp_path, caplog):
     options = {"restarts": 5, "snapshot_every": 4, "launcher": pa.Local(), "seed": 1}
     async with toy.trainer(seed=7) as calm:
@@ -106,6 +107,7 @@ async def test_kills_at_any_moment_leave_the_bits_of_an_undisturbed_run(tmp_path
     assert [line[-8:] for line in restarts_logged(caplog)] == [f"({n} of 5)" for n in (1, 2, 3, 4)]
 
 
+@pytest.mark.full
 async def test_calls_are_retried_on_the_restored_weights_until_no_restart_is_left(tmp_path):
     def add(p, x, *, state):
         return x + p + state, state + 1

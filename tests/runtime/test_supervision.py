@@ -194,7 +194,7 @@ async def test_a_suspended_caller_goes_on_and_one_that_forgets_to_close_leaves_n
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT])
-@pytest.mark.sample("9")
+@pytest.mark.full
 async def test_no_stage_outlives_its_caller_even_while_it_holds_the_gil(blow, tmp_path):
     with caller(tmp_path, "tidy") as process:
         stage = int(process.stdout.readline())

@@ -57,6 +57,7 @@ def uploads(capfd):
         ),
     ],
 )
+@pytest.mark.full
 async def test_no_activation_gradient_or_weight_passes_through_the_host(options, capfd):
     reference, batch = network.OneProcess(), network.batch(12)
     async with network.trainer(**{"replicas": 2, "launcher": HERE} | options) as trainer:

@@ -27,7 +27,7 @@ def scale(w, x):
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", DUALPIPE])
-@pytest.mark.sample("1f1b", "zb-v")
+@pytest.mark.sample("zb-v")
 async def test_every_schedule_with_replicas_of_two_devices(schedule):
     options = {"replicas": 2, "devices": 2, "schedule": schedule, "launcher": HERE}
     reference = network.OneProcess()

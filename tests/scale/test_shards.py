@@ -57,6 +57,7 @@ def loss(y, targets):
 
 
 @pytest.mark.quick
+@pytest.mark.full
 async def test_a_stage_of_two_processes_with_two_devices_each():
     layers = [pa.Layer(gate, jit=False), pa.Layer(carried(by_hand), init=init, specs=SPECS)]
     optimizer = optax.adam(0.01, eps=1e-3)
@@ -184,6 +185,7 @@ async def test_spawn_gives_each_stage_a_world_of_its_own_on_its_own_address(monk
     assert results == [([4, 8], {"model": 4}, 4, rank % 2, {"127.0.0.1"}) for rank in range(4)]
 
 
+@pytest.mark.full
 async def test_a_rank_program_that_fails_on_one_shard_ends_its_waiting_sibling():
     async def main(group):
         if group.shard == 1:

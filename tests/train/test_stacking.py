@@ -181,7 +181,7 @@ async def test_a_recovery_replays_stacked_steps_bit_for_bit():
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
-@pytest.mark.sample("zb-v")
+@pytest.mark.full
 async def test_hoisted_casts_follow_the_weights_from_step_to_step(schedule):
     def mixed(p, x):
         product = jnp.dot(x, p["w"].astype(jnp.bfloat16), preferred_element_type=jnp.float32)

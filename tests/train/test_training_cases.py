@@ -292,6 +292,7 @@ async def test_what_cannot_be_trained_is_refused_at_start():
             await trainer(LAYERS, optimizer=optimizer).start()
 
 
+@pytest.mark.full
 async def test_weak_complex_empty_and_key_leaves_among_the_parameters():
     def fn(p, x):
         noise = jax.random.normal(p["key"], (4,))

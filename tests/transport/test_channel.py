@@ -106,6 +106,7 @@ async def test_a_pull_that_stalls_while_the_peer_lives_is_reported(ends, listeni
     assert not b.messages
 
 
+@pytest.mark.full
 async def test_a_peer_that_closes_or_cannot_be_reached_is_reported(ends):
     a, b = ends
     a.send(1, "hello")

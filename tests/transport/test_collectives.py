@@ -25,7 +25,7 @@ def bytes_received():
 
 
 @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.quick), 3, 5])
-@pytest.mark.sample("2", "3")
+@pytest.mark.sample("2")
 async def test_results_equal_numpys_on_real_processes(size):
     def tree_of(rank):
         random = np.random.default_rng(rank)

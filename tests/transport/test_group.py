@@ -18,6 +18,7 @@ def spawn(main, *shape):
 
 
 @pytest.mark.quick
+@pytest.mark.full
 async def test_real_processes_exchange_bulk_without_waiting_for_each_other():
     async def main(group):
         peer = 1 - group.rank

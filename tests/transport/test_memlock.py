@@ -58,6 +58,7 @@ if __name__ == "__main__":
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("stages", "calls"), [(2, 6), pytest.param(4, 16, marks=pytest.mark.full)])
+@pytest.mark.full
 async def test_two_jobs_at_once_move_large_arrays_at_8_mib_and_at_64_kib(tmp_path, stages, calls):
     path, (_, hard) = script(tmp_path, JOB), resource.getrlimit(resource.RLIMIT_MEMLOCK)
 

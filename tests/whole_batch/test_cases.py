@@ -14,21 +14,7 @@ def trainer_of(fn, batch, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sample(
-    "masked_mean",
-    "total",
-    "root_mean_square",
-    "contrastive",
-    "preference_pairs",
-    "whitened_rewards",
-    "batch_size_written_in",
-    "noise_from_a_key",
-    "attached_balance_loss",
-    "clipped_gradient_of_a_weight",
-    "10 photos",
-    "shared_mask",
-    "normalized",
-)
+@pytest.mark.sample("masked_mean", "contrastive", "shared_mask", "preference_pairs", "total")
 async def test_a_model_gets_the_whole_batchs_gradient(name):
     fn, batch, _ = CASES[name]
     async with trainer_of(fn, batch) as trainer:

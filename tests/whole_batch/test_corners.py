@@ -130,17 +130,7 @@ CORNERS = {
 
 
 @pytest.mark.parametrize("name", CORNERS)
-@pytest.mark.sample(
-    "a teacher with a rule",
-    "a term attached to a sum",
-    "an unsigned count",
-    "a product of booleans",
-    "a sum over a named axis",
-    "a nuclear norm",
-    "an empty array",
-    "one array twice",
-    "one row",
-)
+@pytest.mark.sample("a teacher with a rule", "a term attached to a sum", "one row")
 async def test_a_corner_with_replicas_and_remat(name):
     fn, batch = CORNERS[name]
     model = pa.Model(fn, PARAMS, remat="reference" not in name)
@@ -150,11 +140,7 @@ async def test_a_corner_with_replicas_and_remat(name):
 
 @pytest.mark.parametrize("setting", ["jax_remat3", "jax_custom_vjp3", "jax_enable_x64"])
 @pytest.mark.parametrize("name", ["balance_loss", "attached_balance_loss", "noise_from_a_key"])
-@pytest.mark.sample(
-    "attached_balance_loss-jax_custom_vjp3",
-    "noise_from_a_key-jax_remat3",
-    "attached_balance_loss-jax_enable_x64",
-)
+@pytest.mark.sample("attached_balance_loss-jax_custom_vjp3")
 async def test_under_other_settings(setting, name):
     if setting not in jax.config.values:
         pytest.skip(f"this JAX has no {setting}")

@@ -91,6 +91,7 @@ def test_the_gpt2_examples_take_one_pass(examples_folder, tiny):
         assert_one_pass(explained(layers, IDS, example.token_loss, np.where(MASK, IDS, -1)))
 
 
+@pytest.mark.full
 def test_the_encoder_example_takes_two_phases_only_for_its_contrastive_loss(examples_folder):
     zoo = pytest.importorskip("eqx_zoo")
     example = importlib.import_module("finetune_embeddings")
@@ -171,6 +172,7 @@ def test_a_linen_batch_norm_in_a_scan_mixes_unless_it_is_frozen(frozen):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.full
 def test_a_keras_batch_norm_mixes_unless_it_is_frozen(frozen, monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))

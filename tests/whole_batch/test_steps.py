@@ -81,11 +81,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
-@pytest.mark.sample(
-    "{'schedule': 'dualpipe-v', 'stack': 1}",
-    "{'schedule': 'zb-v', 'stack': 2}",
-    "{'microbatches': 3, 'replicas': 2, 'shard_optimizer': True}",
-)
+@pytest.mark.sample("{'schedule': 'zb-v', 'stack': 2}", "{'schedule': 'dualpipe-v', 'stack': 1}")
 async def test_every_layout_takes_the_step_of_one_process(options):
     def loss(y, t):
         return contrastive(y, t) if "pairs" in t else masked(y, t)
@@ -248,7 +244,7 @@ async def test_mixing_between_layers_refuses_to_be_split(options):
 
 @pytest.mark.parametrize("loss", [masked, contrastive])
 @pytest.mark.parametrize("form", ["layers", "model", "model with its loss"])
-@pytest.mark.sample("layers-contrastive", "model-masked")
+@pytest.mark.sample("model-masked")
 async def test_per_microbatch_keeps_the_layers_apart_and_the_loss_whole(form, loss):
     def counting(w, x, *, state):
         return normalized(w, x) + state, state + 0.1
