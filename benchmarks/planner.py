@@ -96,7 +96,8 @@ def run(work: Workload, steps: int, stages: int = 2, **options: Any) -> Run:
     predicted = [stage.peak_bytes / MIB for stage in plan.stages]
     found = Run(name, min(seconds), measured, predicted, busy, losses[-1])
     sizes = (" ".join(f"{size:.0f}" for size in each) for each in (measured, predicted))
-    print(f"  {name}: {found.seconds:.2f} s; measured {next(sizes)}, predicted {next(sizes)} MiB")
+    peak = f"measured {next(sizes)}, predicted {next(sizes)} MiB"
+    print(f"  {name}: {found.seconds:.2f} s; {peak}", flush=True)
     return found
 
 

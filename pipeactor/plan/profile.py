@@ -120,7 +120,10 @@ class ChunkProfile(NamedTuple):
                 operations=tail.operations * slices,
                 read_bytes=1.5 * slices * tail.read_bytes,
                 gradient_bytes=(slices + 1) * tail.gradient_bytes,
-                weight_scratch_bytes=tail.weight_scratch_bytes + tail.gradient_bytes,
+                # The loop carries the head's gradient, and XLA transposes a copy of the head for it.
+                weight_scratch_bytes=tail.weight_scratch_bytes
+                + tail.gradient_bytes
+                + tail.read_bytes,
                 loops=tail.gradient_bytes > 0,
             )
         return joined([tail, self])._replace(tail=None)
