@@ -33,7 +33,8 @@ class WeightSizes:
         summed = max(leaf.dtype.itemsize, 4) * (leaf.trainable and self._trains)
         sizes = leaf.dtype.itemsize, summed, self._state.get(part.leaf, 0.0)
         nbytes, gradient, state = (entries * size for size in sizes)
-        return Weight(nbytes, gradient, state, tuple(sorted(set(readers))))
+        stack = None if part.axis is None else part.leaf
+        return Weight(nbytes, gradient, state, tuple(sorted(set(readers))), stack)
 
 
 def of_state(nbytes: float, reader: int, train: bool) -> Weight:

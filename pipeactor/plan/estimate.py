@@ -44,7 +44,7 @@ _TIES_FOLLOWED = 8
 _PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
 _COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10
 _COPIES_OF_A_LOOP = 1.8  # it is split where recomputing ends
-USUALLY_KEPT, AT_MOST_KEPT = 0.35, 1.1
+USUALLY_KEPT, AT_MOST_KEPT = 0.2, 1.1
 """What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
 _FRAGMENTATION = 0.02
 
@@ -75,7 +75,10 @@ class ChunkCost(NamedTuple):
 
 
 class Held(NamedTuple):
-    """The bytes that a stage holds for its weights, and needs for a moment to `exchange` them."""
+    """The bytes that a stage holds for its weights, and needs for a moment to `exchange` them.
+
+    `largest` is what it needs to make or to update its largest array.
+    """
 
     weights: Number
     gradients: Number
@@ -131,12 +134,20 @@ class Estimator:
         self.sent = scale * np.array([0, *(part.sent_bytes for part in self.parts[:-1]), 0], float)
         own, largest = np.zeros((3, len(self.parts))), np.zeros(len(self.parts))
         tied: dict[tuple[int, ...], np.ndarray] = defaultdict(lambda: np.zeros(3))
-        for *sizes, readers in profile.weights:
+        stacks: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(self.parts)))
+        for *sizes, readers, stack in profile.weights:
             own[:, readers[0]] += sizes
-            largest[list(readers)] = np.maximum(largest[list(readers)], sizes[0])
+            # Making a leaf takes two more like it, and its update a copy of its optimizer state.
+            working = max(2 * sizes[0], *sizes)
+            largest[list(readers)] = np.maximum(largest[list(readers)], working)
+            if stack is not None:
+                stacks[stack][readers[0]] += working
             if len(readers) > 1:
                 tied[readers] += sizes
         self._owned, self._largest_weight = _prefix_sums(own), _range_maxima(largest)
+        for rows in {tuple(each) for each in stacks.values()}:
+            sums = np.cumsum([0, *rows])
+            np.maximum(self._largest_weight, sums - sums[:, None], out=self._largest_weight)
         self.ties = sorted(tied.items(), key=lambda tie: -tie[1][0] * (tie[0][-1] - tie[0][0]))
 
     def seconds(self, work: RematBlock | ChunkProfile) -> float:
@@ -250,7 +261,7 @@ class Estimator:
             + held.largest * (held.gradients > 0)
             + held.gradients * (self.replicas > 1)
         )
-        loading = held.weights if self.profile.given and on_host else 2 * held.largest
+        loading = held.weights if self.profile.given and on_host else held.largest
         between = np.maximum(update, loading - held.gradients - held.optimizer)
         passing = activations + scratch + buffers
         runtime = _FRAGMENTATION * (held.weights + held.gradients + held.optimizer + passing)
@@ -260,9 +271,9 @@ class Estimator:
             programs: Number = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
             compiler: Number = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * _largest(code)
             programs, compiler = programs / device.mesh_size, compiler / device.mesh_size
-            if not kept_free:  # the compiler's memory is then given back before the first step
-                compiler = np.maximum(compiler - passing - exchange, 0)
-            runtime = runtime + programs + compiler + kept_free * passing
+            # The compiler's memory is given back before the first step, if that compiled ahead.
+            unused = np.maximum(compiler - passing - exchange, kept_free * passing)
+            runtime = runtime + programs + unused + compiler * (kept_free > USUALLY_KEPT)
         buffers = buffers + exchange
         return Memory(*held[:3], activations, scratch, buffers, runtime)
 

@@ -120,7 +120,7 @@ class ChunkProfile(NamedTuple):
                 operations=tail.operations * slices,
                 read_bytes=1.5 * slices * tail.read_bytes,
                 gradient_bytes=(slices + 1) * tail.gradient_bytes,
-                # The loop carries the head's gradient, and XLA transposes a copy of the head for it.
+                # The loop carries the head's gradient, and XLA makes it a transposed head.
                 weight_scratch_bytes=tail.weight_scratch_bytes
                 + tail.gradient_bytes
                 + tail.read_bytes,
@@ -183,6 +183,8 @@ class Weight(NamedTuple):
     gradient_bytes: float
     optimizer_bytes: float
     readers: tuple[int, ...]
+    stack: int | None = None
+    """The leaf, if this is some of its rows. A chunk holds all of its own as one array."""
 
 
 class ModelProfile(NamedTuple):

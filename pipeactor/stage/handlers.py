@@ -179,7 +179,8 @@ class Handlers:
     def _warm_up(self, session: Session, request: m.WarmUp, payload: Payload) -> Outgoing:
         self._follow(request.settings, session)
         answer = warmup.warm_up(self._model, self._training, session, request, payload)
-        self._spare_memory(False)
+        if self._world.own_process:
+            memory.trim()
         return answer
 
     def _follow(self, settings: Sequence[Any], session: Session) -> None:
