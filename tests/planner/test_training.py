@@ -150,7 +150,7 @@ async def test_a_budget_that_is_too_small_is_refused_before_any_weight_is_made()
         return jax.random.normal(key, (1 << 16, 1 << 16))  # 16 GiB
 
     made, layers = [], [pa.Layer(lambda w, x: x @ w, init=init)] * 2
-    message = r"needs 4\d\.\d GiB \((optimizer|weights|gradients) 16.0 GiB.*memory='\d+MiB'"
+    message = r"needs 8\d\.\d GiB \(buffers 32.0 GiB, weights 16.0 GiB.*memory='\d+MiB'"
     with pytest.raises(ValueError, match=message):
         await pa.Trainer(
             layers,
