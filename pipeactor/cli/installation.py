@@ -39,6 +39,7 @@ PACKAGES = {
     "packaging": Package("packaging.requirements"),
     "psutil": Package("psutil"),
     "pyzmq": Package("zmq"),
+    "safetensors": Package("safetensors"),
     "tensorstore": Package("tensorstore", ("numpy",)),
 }
 _TRANSFER = "jaxlib's transfer server"
