@@ -11,6 +11,7 @@ The exit status is 1 if a contender fails, or computes another result than the r
 import argparse
 import json
 import math
+import os
 import signal
 import sys
 import tempfile
@@ -19,10 +20,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks import baseline, report, runner
+from benchmarks.launch import over_link
 from benchmarks.machine import find_gpus
 from benchmarks.plan import Comparison, Contender
 from benchmarks.sections import CHAT_MODEL, CLIENTS, TURNS, comparisons
 from scripts import privileges
+
+_LINK = "BENCHMARK_LINK"
+"""Set once the program has started itself again behind the link."""
 
 
 def counts(text: str) -> list[int]:
@@ -71,6 +76,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--clients", type=counts, default=CLIENTS, help="for `serve` (default: 1,8,32)")
     add("--model", type=name_or_folder, default=CHAT_MODEL, help="for `serve`: another Llama")
+    add("--link", type=int, metavar="MBIT", help="limit loopback to that many Mbit/s in all")
     add("--cpu", action="store_true", help="leave the GPUs unused")
     add("--tiny", action="store_true", help="tiny workloads, to check that everything runs")
     add("--timeout", type=float, default=600.0, help="seconds for one turn (default: 600)")
@@ -114,8 +120,14 @@ def main(exported: Path) -> int:
     for name in ("rounds", "turns", "length", "timeout"):
         if not 0 < getattr(args, name) < math.inf:
             parser.error(f"--{name} must be a positive number")
+    if args.link is not None and os.environ.get(_LINK) != str(args.link):
+        command = [*over_link(args.link), *sys.orig_argv]
+        exported.rmdir()
+        privileges.privileged(os.execvpe, command[0], command, os.environ | {_LINK: str(args.link)})
     gpus = [] if args.cpu else find_gpus()
     machine = report.describe_machine(gpus)
+    if args.link is not None:
+        machine["Mbit/s"] = args.link
     if args.baseline is not None:
         machine["baseline"] = args.baseline
     summaries: dict[str, report.Json] = {}

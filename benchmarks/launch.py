@@ -22,14 +22,23 @@ from benchmarks.plan import Contender
 from scripts.privileges import WITHOUT, privileged
 
 ROOT = Path(__file__).resolve().parent.parent
+_NEW_NETWORK = ["unshare", *(["--user", "--map-root-user"] if os.geteuid() else []), "--net"]
 # A network with loopback alone, and a PID namespace that takes every descendant down with it.
 ISOLATE = [
-    "unshare",
-    *(["--user", "--map-root-user"] if os.geteuid() else []),
-    *("--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
+    *_NEW_NETWORK,
+    *("--pid", "--fork", "--kill-child", "--mount-proc"),
     *("sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"),
     *WITHOUT,
 ]
+
+
+def over_link(megabits: int) -> list[str]:
+    """Runs a command in a network of its own, whose loopback carries that much a second in all."""
+    script = (
+        "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && "
+        f'tc qdisc add dev lo root tbf rate {megabits:d}mbit burst 1mb latency 100ms && exec "$@"'
+    )
+    return [*_NEW_NETWORK, "sh", "-c", script, "sh"]
 
 
 class ContenderFailed(Exception):
@@ -78,6 +87,8 @@ def launch(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench")))
         log = stack.enter_context(open(scratch / "log", "ab"))
         settings = workload | contender.options
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            settings["port"] = probe.getsockname()[1]
         settings |= {"scratch": str(scratch), "launched": time.monotonic()}
         start = subprocess.Popen
         if contender.isolated or contender.exempt:

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 # The section's workload and the contender's options, and from the runner: `rank`, `scratch`
-# (a folder for this run), `runner` (a socket's descriptor) and `launched`. `main` adds `imported`.
-# Both times are on the monotonic clock, which all processes share.
+# (a folder for this run), `port` (a free one), `runner` (a socket's descriptor) and `launched`.
+# `main` adds `imported`. Both times are on the monotonic clock, which processes share.
 Settings = SimpleNamespace
 
 
@@ -78,13 +78,15 @@ class TrainingLog(Laps):
             self.first_loss_at = time.monotonic()
         self.losses.append(loss)
 
-    def result(self) -> Result:
+    def result(self, peak_mib: float | None = None) -> Result:
         metrics = {
             "step": self.mean_ms,  # not the median, which would hide periodic work
             "fastest step": 1000 * min(self.seconds),
             "from launch": self.first_loss_at - self.settings.launched,
             "after imports": self.first_loss_at - self.settings.imported,
         }
+        if peak_mib is not None:
+            metrics["largest process"] = peak_mib
         return Result(metrics, self.losses[: self.COMPARED_LOSSES])
 
 

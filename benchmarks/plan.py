@@ -50,3 +50,4 @@ class Comparison:
     ratio: Literal["lead", "share"] = "lead"
     once: bool = False  # one round is enough
     cpu_only: bool = False
+    tolerance: float = 1e-5  # how far the answers may differ

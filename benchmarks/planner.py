@@ -135,7 +135,7 @@ def one_process(name: str, steps: int) -> tuple[float, float]:
         updates, state = OPTIMIZER.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
 
-    params = jax.jit(work.init)(jax.random.key(0))
+    params = work.init(jax.random.key(0))  # as the stages call it; `jit` would round otherwise
     state = OPTIMIZER.init(params)
     for _ in range(steps):
         params, state, loss = jax.block_until_ready(step(params, state, work.x, work.targets))

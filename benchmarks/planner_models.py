@@ -48,14 +48,15 @@ def drawn(shapes: Any, key: Any = None, stack: tuple[int, ...] = ()) -> Any:
 
 
 def norm(x: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5)
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-5)).astype(x.dtype)
 
 
 def rotated(x: jax.Array) -> jax.Array:
     half = x.shape[-1] // 2
     angles = (jnp.arange(x.shape[1])[:, None] * 1e5 ** (-jnp.arange(half) / half))[:, None]
     cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
 def attention_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -56,7 +56,8 @@ def _run_together(
         for comparison in group:
             own = {c.name: records[c.name] for c in comparison.contenders}
             # GPUs multiply float32 matrices at lower precision.
-            yield Outcome(comparison, own, disagreements(own, 5e-3 if gpus else 1e-5), finished)
+            tolerance = max(comparison.tolerance, 5e-3 if gpus else 0)
+            yield Outcome(comparison, own, disagreements(own, tolerance), finished)
 
     for number in range(1 if first.once else rounds):
         # Back and forth, so that a drift in the machine's speed favours nobody.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benchmarks import serving
+from benchmarks import real_step, serving
 from benchmarks.plan import Comparison, Contender, Metric
 from benchmarks.workloads import IN_FLIGHT, STAGES, size_label
 from pipeactor.launch.environment import CPU_DEFAULTS
@@ -219,6 +219,7 @@ def comparisons(
     replies = {"count": max(2, count(64)), "turns": turns}
     steps = [Metric("step", "ms", ideal=True), Metric("fastest step", "ms", best=True, ideal=True)]
     return [
+        *real_step.comparisons(count, tiny, turns),
         Comparison(
             "chain",
             f"Two stages of x + 1: latency of one call, throughput with {IN_FLIGHT} in flight",

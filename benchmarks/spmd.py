@@ -32,6 +32,6 @@ def pipeline(forward: Callable[[jax.Array], jax.Array], xs: jax.Array, unroll: b
         y = forward(jnp.where(stage == 0, x, received))
         return jax.lax.ppermute(y, "stages", [(i, i + 1) for i in range(STAGES - 1)]), y
 
-    drain = jnp.zeros((STAGES - 1, *xs.shape[1:]))
+    drain = jnp.zeros((STAGES - 1, *xs.shape[1:]), xs.dtype)
     _, ys = jax.lax.scan(tick, drain[0], jnp.concatenate([xs, drain]), unroll=unroll)
     return ys[STAGES - 1 :]

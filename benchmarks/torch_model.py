@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from benchmarks import workloads
 from benchmarks.machine import visible_gpus
 from benchmarks.measure import Settings
+from benchmarks.torch_llama import Llama
 from benchmarks.torch_transformer import Transformer
 from benchmarks.workloads import STAGES, block_weights
 
@@ -30,7 +31,7 @@ class Residual:
     """What a contender needs to train the residual blocks. `Transformer` has the same parts."""
 
     loss = staticmethod(F.mse_loss)
-    tied = None
+    tied = clip_norm = None
 
     def __init__(self, settings: Settings) -> None:
         self.width = settings.width
@@ -43,7 +44,9 @@ class Residual:
         return torch.optim.SGD(weights, workloads.LEARNING_RATE, foreach=True)
 
 
-def task_for(settings: Settings) -> Residual | Transformer:
+def task_for(settings: Settings) -> Residual | Transformer | Llama:
+    if workloads.is_llama(settings):
+        return Llama(settings)
     return Transformer(settings) if workloads.is_transformer(settings) else Residual(settings)
 
 

@@ -62,6 +62,8 @@ class Head(nn.Module):
 class Transformer:
     """What a contender needs to train it. All chunks in one process share the table `tied`."""
 
+    clip_norm = None
+
     def __init__(self, settings: Settings) -> None:
         self.width = settings.width
         self.tied, self.positions = map(_parameter, workloads.embedding_weights(settings))

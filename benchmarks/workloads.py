@@ -13,6 +13,8 @@ LEARNING_RATE = 0.05
 ADAMW_LEARNING_RATE = 1e-5
 TRANSFORMER_LEARNING_RATE = 1e-3
 ENCODER_LEARNING_RATE = 1e-4
+LLAMA_LEARNING_RATE = 1e-4
+CLIP_NORM = 1.0
 WEIGHT_DECAY = 0.1
 NORM_EPSILON = 1e-5
 HEADS = 4
@@ -54,6 +56,10 @@ def is_transformer(settings: Settings) -> bool:
     return hasattr(settings, "vocabulary")
 
 
+def is_llama(settings: Settings) -> bool:
+    return hasattr(settings, "kv_heads")
+
+
 def embedding_weights(settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """The transformer's tied table of tokens, and its table of positions."""
     return (
@@ -85,15 +91,21 @@ def token_batch(settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     return ids[:, :-1].copy(), ids[:, 1:].copy()
 
 
+def masked_batch(settings: Settings) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    """`token_batch`, with a mask beside the targets that hides a tenth of them."""
+    ids, targets = token_batch(settings)
+    return ids, (targets, np.random.default_rng(10).random(ids.shape) < 0.9)
+
+
 def chunk_blocks(settings: Settings) -> list[range]:
     """The blocks of each chunk, for the peers that are cut by hand."""
     chunks = len(CHUNK_STAGES[settings.schedule])
     # The transformer's head has the arithmetic of 2.5 blocks, and the loss besides. Whether four
     # chunks lie in a loop or in a V, the stage with the head gets 3 blocks and the other 5.
-    eighths = (
-        {2: [5, 3], 4: [3, 3, 2, 0]}[chunks] if is_transformer(settings) else [8 // chunks] * chunks
-    )
-    ends = [end * settings.blocks // 8 for end in accumulate(eighths, initial=0)]
+    shares = {2: [5, 3], 4: [3, 3, 2, 0]}[chunks] if is_transformer(settings) else [1] * chunks
+    if is_llama(settings):  # its head has the arithmetic of 8 blocks
+        shares = {2: [19, 11], 4: [10, 10, 9, 1]}[chunks]
+    ends = [end * settings.blocks // sum(shares) for end in accumulate(shares, initial=0)]
     return [range(*pair) for pair in pairwise(ends)]
 
 

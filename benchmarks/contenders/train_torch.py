@@ -1,7 +1,10 @@
 """The training step in one torch process: beside one JAX process, it compares the kernels alone."""
 
+import os
+
 import torch
 
+from benchmarks.machine import peak_mib
 from benchmarks.measure import Result, Settings, TrainingLog, main
 from benchmarks.torch_model import claim_device, task_for
 
@@ -19,9 +22,11 @@ def run(settings: Settings) -> Result:
             loss = task.loss(model(x), target) / len(xs)
             loss.backward()
             total += loss.detach()
+        if task.clip_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), task.clip_norm, foreach=True)
         optimizer.step()
         log.record(total.item())
-    return log.result()
+    return log.result(peak_mib(os.getpid()))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """The training step on `torch.distributed.pipelining`. The runner starts one process per rank."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch.distributed import pipelining
 
+from benchmarks.machine import peak_mib
 from benchmarks.measure import Result, Settings, TrainingLog, main
 from benchmarks.torch_model import process_group, task_for
 from benchmarks.workloads import CHUNK_STAGES, chunk_blocks
@@ -36,7 +39,8 @@ def train(settings: Settings, device: torch.device) -> Result:
         loss_fn=lambda y, target: task.loss(y, target) / settings.microbatches,
         scale_grads=False,  # it would scale a tied weight once for each of its chunks
     )
-    optimizer = task.optimizer(torch.nn.ModuleList(stage.submod for stage in stages).parameters())
+    weights = list(torch.nn.ModuleList(stage.submod for stage in stages).parameters())
+    optimizer = task.optimizer(weights)
     x, targets = (a.to(device) for a in task.batch)
     inputs = [x] if settings.rank == owners[0] else []
     target = targets if settings.rank == owners[-1] else None
@@ -47,6 +51,10 @@ def train(settings: Settings, device: torch.device) -> Result:
         schedule.step(*inputs, target=target, losses=losses, return_outputs=False)
         if task.tied is not None and owners[0] != owners[-1]:
             dist.all_reduce(task.tied.grad)
+        if task.clip_norm:
+            counted = [w.grad for w in weights if w is not task.tied or settings.rank == owners[0]]
+            dist.all_reduce(square := torch.nn.utils.get_total_norm(counted, foreach=True) ** 2)
+            torch.nn.utils.clip_grads_with_norm_(weights, task.clip_norm, square.sqrt(), True)
         optimizer.step()
         if device.type == "cuda":
             torch.cuda.synchronize()
@@ -56,7 +64,8 @@ def train(settings: Settings, device: torch.device) -> Result:
     shared = [log.losses]
     dist.broadcast_object_list(shared, src=owners[-1])
     [log.losses] = shared
-    return log.result()
+    dist.all_reduce(peak := torch.tensor(peak_mib(os.getpid()), device=device), dist.ReduceOp.MAX)
+    return log.result(peak.item())
 
 
 def run(settings: Settings) -> Result:

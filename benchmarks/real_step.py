@@ -1,0 +1,50 @@
+"""The headline comparison: a training step of SmolLM2-135M's shape, as people really run it."""
+
+from collections.abc import Callable
+from itertools import product
+
+from benchmarks.plan import Comparison, Contender, Metric
+from benchmarks.workloads import STAGES
+from pipeactor.launch.environment import CPU_DEFAULTS
+
+SMOLLM2 = dict(blocks=30, width=576, hidden=1536, heads=9, kv_heads=3, vocabulary=49152)  # noqa: C408
+TINY = dict(blocks=30, width=16, hidden=32, heads=2, kv_heads=1, vocabulary=64)  # noqa: C408
+BATCHES = {"short": (8, 128), "long": (16, 512)}
+VARIANTS = {
+    "float32": {"dtype": "float32", "remat": False},
+    "remat": {"dtype": "float32", "remat": True},
+    "bfloat16": {"dtype": "bfloat16", "remat": False},
+}
+METRICS = [Metric("step", "ms"), Metric("largest process", "MiB"), Metric("from launch", "s")]
+
+
+def contenders(rows: int, accumulate: int) -> list[Contender]:
+    """The peers have the same tuning of glibc's allocator as pipeactor's stages."""
+    ranks = {"ranks": STAGES, "devices": STAGES, "env": CPU_DEFAULTS}
+    parts = {"microbatches": accumulate, "rows": rows // accumulate}
+    return [
+        Contender("pipeactor", "llama_pipeactor", {"trainer": {}}),
+        Contender("jax", "llama_jax", env=CPU_DEFAULTS),
+        Contender("jax-fsdp", "llama_sharded", {"form": "fsdp"}, **ranks),
+        Contender("jax-spmd", "llama_sharded", {"form": "pipeline"}, **ranks),
+        Contender("torch", "train_torch", parts, "torch", env=CPU_DEFAULTS),
+        Contender("torch-1f1b", "train_torch_pipeline", {"schedule": "1f1b"}, "torch", **ranks),
+        Contender(
+            "torch-zb-v", "train_torch_pipeline", {"schedule": "zb-v"}, "torch", extra=True, **ranks
+        ),
+    ]
+
+
+def comparisons(count: Callable[[int], int], tiny: bool, turns: int) -> list[Comparison]:
+    found = []
+    for (batch, (rows, tokens)), (name, variant) in product(BATCHES.items(), VARIANTS.items()):
+        # Without remat, the long batch's activations would take 20 GiB in one piece.
+        accumulate = 4 if batch == "long" and not variant["remat"] else 1
+        workload = (TINY if tiny else SMOLLM2) | variant | {"accumulate": accumulate}
+        workload |= {"microbatches": rows, "rows": 1, "tokens": 8 if tiny else tokens}
+        workload |= {"count": count(2), "warmup": 1, "turns": turns}
+        title = f"The real step on {rows} x {tokens} tokens: {name}"
+        tolerance = 1e-4 if variant["dtype"] == "float32" else 5e-3
+        parts = workload, contenders(rows, accumulate), METRICS
+        found.append(Comparison(f"real-{batch}-{name}", title, *parts, tolerance=tolerance))
+    return found
