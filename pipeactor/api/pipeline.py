@@ -172,8 +172,9 @@ class Pipeline:
                 await self._load()
             driver.handle(Ready(self._restarts, self._min_stages))
             await driver.ready()
-        except BaseException:
+        except BaseException as error:
             await self.aclose()
+            self._launcher._explain_failed_start(error)
             raise
         self._started = True
         return self

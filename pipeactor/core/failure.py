@@ -19,7 +19,8 @@ _REMEDIES = (
     "The rank ran out of memory. To need less for activations, use a smaller batch, more "
     "microbatches with stack=1, the '1f1b' schedule, or jax.checkpoint. To need less for weights "
     "and the optimizer, use more stages or devices, or replicas with shard_optimizer=True. Ranks "
-    "that share a GPU also share its memory."
+    "that share a GPU also share its memory, and so does a caller that has made arrays on it: "
+    "give the model init= instead of weights."
 )
 _CLASSES: dict[str, type[errors.StageError]] = {
     "": errors.StageError,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.core.topology import CALLER, Topology
+from pipeactor.errors import PipelineError
 from pipeactor.launch import caller
 from pipeactor.protocol.messages import RECORDS
 from pipeactor.transport.channel import Channel, OnLost, OnMessage
@@ -94,3 +95,9 @@ class Launcher(abc.ABC):
     def _sparing_accelerators(self) -> contextlib.AbstractContextManager[None]:
         """A block in which the caller's JAX leaves alone what the ranks will need."""
         return caller.on_cpu() if self._uses_accelerators() else contextlib.nullcontext()
+
+    def _explain_failed_start(self, error: BaseException) -> None:
+        """A rank that got no device, or too little memory, cannot tell that the caller has it."""
+        message = caller.held_accelerator() if isinstance(error, PipelineError) else None
+        if message and message not in str(error) and self._uses_accelerators():
+            error.add_note(f"It may be because {message}")

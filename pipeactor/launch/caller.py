@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import jax
 
 from pipeactor.core import compat
+from pipeactor.errors import PipelineError
 
 logger = logging.getLogger("pipeactor")
 
@@ -48,11 +49,25 @@ def on_cpu() -> Iterator[None]:
                     jax.config.update(name, value)
 
 
+def held_accelerator() -> str | None:
+    """If this process has taken accelerators: a message that says so, and how to avoid it."""
+    if not compat.has_started_backends() or (platform := jax.default_backend()) == "cpu":
+        return None
+    held = "the host's chips" if platform == "tpu" else "memory on the devices"
+    return (
+        f"this process has already started JAX on {platform}, so it holds {held}, which stages "
+        "on this host then cannot have. Let the stages build the model, as in "
+        "pa.Model(fn, init=lambda key: Net(nnx.Rngs(key))), or call "
+        'jax.config.update("jax_platforms", "cpu") before the first array or key'
+    )
+
+
 def warn_if_on_accelerator() -> None:
-    if compat.has_started_backends() and (platform := jax.default_backend()) != "cpu":
-        held = "the host's chips" if platform == "tpu" else "memory on the devices"
-        logger.warning(
-            f"this process has already started JAX on {platform}, so it holds {held}, which "
-            "stages on this host then cannot have. To prevent that, call "
-            'jax.config.update("jax_platforms", "cpu") before its first array or key'
-        )
+    if message := held_accelerator():
+        logger.warning(message)
+
+
+def require_no_chips() -> None:
+    """A TPU chip serves one process, so a stage could only fail or wait for it."""
+    if (message := held_accelerator()) and jax.default_backend() == "tpu":
+        raise PipelineError(message)

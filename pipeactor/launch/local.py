@@ -97,6 +97,8 @@ class _LocalFleet(Fleet):
     def __init__(
         self, launcher: Local, topology: Topology, devices: int, hardware: resources.Hardware
     ) -> None:
+        if hardware.platform == "tpu":
+            caller.require_no_chips()
         self._launcher, self._hardware, self._devices = launcher, hardware, devices
         self._all_hardware = hardware
         self._assignments = assignment.assign(hardware, topology, devices)

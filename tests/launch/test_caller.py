@@ -6,12 +6,13 @@ import os
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from jax._src import config as private
 
 import pipeactor as pa
 from pipeactor.core import settings
-from pipeactor.launch import caller
+from pipeactor.launch import caller, local, resources
 from tests.support import assert_close, finished, python
 
 # The caller has a backend that stands for a TPU, and says when it starts. The stages have the CPU.
@@ -57,6 +58,39 @@ def test_a_caller_that_already_holds_an_accelerator_is_warned(monkeypatch, caplo
     caller.warn_if_on_accelerator()
     ((_, level, text),) = caplog.record_tuples
     assert level == logging.WARNING and "already started JAX on gpu" in text
+
+
+def on_accelerator(monkeypatch, platform):
+    """A module whose arrays have made the caller take the host's accelerators."""
+    from flax import nnx
+
+    net = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    gpus, chips = (["0"], []) if platform == "gpu" else ([], ["0"])
+    hardware = resources.Hardware(platform, [0], 1, gpus, chips)
+    monkeypatch.setattr(resources, "detect", lambda *_: hardware)
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    return pa.Model(net)
+
+
+async def test_a_module_built_on_the_tpu_is_refused_before_any_stage_starts(monkeypatch):
+    pipe = pa.Pipeline(on_accelerator(monkeypatch, "tpu"), stages=1, example=np.ones(2))
+    monkeypatch.setattr(local, "StageProcess", None)
+    with pytest.raises(pa.PipelineError, match=r"holds the host's chips.* init=") as raised:
+        await pipe.start()
+    assert not hasattr(raised.value, "__notes__")
+
+
+@pytest.mark.full
+async def test_a_module_built_on_the_gpu_leaves_it_to_the_stages_or_is_blamed(monkeypatch, caplog):
+    model, x = on_accelerator(monkeypatch, "gpu"), np.ones(2, np.float32)
+    launcher = pa.Local(env={"JAX_PLATFORMS": "cpu"})
+    async with pa.Pipeline(model, stages=1, example=x, launcher=launcher) as pipe:
+        assert psutil.Process(pipe.workers[0].pid).environ()["CUDA_VISIBLE_DEVICES"] == "0"
+    assert "init=" in caplog.text
+
+    launcher = pa.Local(env={"JAX_PLATFORMS": "abacus"})  # as if the device were busy
+    with pytest.raises(pa.PipelineError, match=r"(?s)abacus.*holds memory on the devices.* init="):
+        await pa.Pipeline(model, stages=1, example=x, launcher=launcher).start()
 
 
 @pytest.mark.parametrize("launcher", [pa.InProcess(), pa.Local()], ids=["threads", "processes"])
