@@ -22,11 +22,15 @@ from typing import Any
 
 import cloudpickle
 import jax
+import numpy as np
 
 from pipeactor.core import registration, sharding
 
 _LIBRARIES = {"jax", "equinox", "flax"}
 _SELF_REGISTERING = {*_LIBRARIES, "builtins", "collections", "functools"}
+
+LIGHT_BYTES = 1 << 18
+"""Code stays far below this. A function that pickles to more is carrying data."""
 
 _ids: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -42,6 +46,74 @@ def dumps(value: Any) -> bytes:
 
 def loads(data: Any) -> Any:
     return pickle.loads(data)
+
+
+def dumps_apart(value: Any) -> tuple[bytes, list[np.ndarray]]:
+    """A pickle without the large arrays, and those as NumPy's, so that none is copied here."""
+    found: dict[int, tuple[int, Any]] = {}
+
+    class WithoutArrays(Pickler):
+        def persistent_id(self, obj: Any) -> tuple[int, bool] | None:
+            if not _is_large_array(obj):
+                return None
+            return found.setdefault(id(obj), (len(found), obj))[0], isinstance(obj, jax.Array)
+
+    with io.BytesIO() as file:
+        WithoutArrays(file, pickle.HIGHEST_PROTOCOL).dump(value)
+        return file.getvalue(), [np.asarray(array) for _, array in found.values()]
+
+
+def loads_apart(data: bytes, arrays: list[Any]) -> Any:
+    """It empties `arrays`, and lets go of each one as soon as JAX has made its copy."""
+
+    class WithArrays(pickle.Unpickler):
+        def persistent_load(self, id: tuple[int, bool]) -> Any:
+            number, is_jax = id
+            if is_jax and isinstance(arrays[number], np.ndarray):
+                arrays[number] = jax.device_put(arrays[number]).block_until_ready()
+            return arrays[number]
+
+    value = WithArrays(io.BytesIO(data)).load()
+    arrays.clear()
+    return value
+
+
+def _is_large_array(obj: Any) -> bool:
+    if type(obj) in (np.ndarray, np.memmap):
+        return obj.nbytes > LIGHT_BYTES and not obj.dtype.hasobject
+    if not isinstance(obj, jax.Array) or isinstance(obj, jax.core.Tracer):
+        return False
+    is_plain = isinstance(obj.dtype, np.dtype) and not obj.weak_type
+    return is_plain and obj.nbytes > LIGHT_BYTES
+
+
+def is_light(value: Any, most: float = LIGHT_BYTES, pickler: type[Pickler] | None = None) -> bool:
+    """Whether it pickles, and to `most` bytes or fewer. It stops there, and keeps none of them."""
+
+    class Counter:
+        size = 0
+
+        def write(self, data: Any) -> None:
+            self.size += memoryview(data).nbytes
+            if self.size > most:
+                raise OverflowError
+
+    class Weighing(pickler or Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            if is_keras_layer(obj):
+                raise OverflowError
+            return super().reducer_override(obj)
+
+    try:
+        Weighing(Counter(), pickle.HIGHEST_PROTOCOL).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def is_keras_layer(obj: Any) -> bool:
+    """Keras pickles one by saving all its weights, and then builds another from its config."""
+    return issubclass(type(obj), getattr(sys.modules.get("keras"), "Layer", ()))
 
 
 class Pickler(cloudpickle.Pickler):

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import optax
+
+from pipeactor.compute.keys import Keys
+from pipeactor.core import pickling, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.new_values import GivenTree
 from pipeactor.frontend.cut import cutting
 from pipeactor.frontend.nnx import VARIABLES_PATH, Adapted
 from pipeactor.frontend.partitioned_model import PartitionedModel, TracedLayouts
-from pipeactor.frontend.traced import chunks
+from pipeactor.frontend.traced import chunks, closure
 from pipeactor.frontend.traced.graph_server import ChunkGraphs, GraphServer
 from pipeactor.frontend.traced.routing import Router
+from pipeactor.frontend.traced.served import TracedStandIn
 from pipeactor.frontend.traced_model import Parts, TracedModel
+from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.plan.partition import Partition
+
+_CLOSED_OVER_SHARE = 0.1
 
 
 class CutModel(PartitionedModel):
@@ -39,11 +48,45 @@ class CutModel(PartitionedModel):
         self.edges, self.layouts = self.cut.edges, TracedLayouts(self.cut.params, self.cut.state)
         self.closed_layouts = [self.cut.closed]
         self.variables = None if self.model.adapted is None else self.cut.state
+        self._portable: tuple[TrainConfig, TrainConfig] | None = None
 
     @functools.cached_property
     def layers(self) -> tuple[Layer, ...]:  # type: ignore[override]
         traced = self._traced
         return tuple(chunks.chunks(self.model, self.cut, self.graphs, traced.closed, traced.seed))
+
+    def portable_layer(self, index: int) -> Layer:
+        """An `init` that cannot go to the stages runs here, for one chunk at a time."""
+        layer, traced, changes = self.layers[index], self._traced, dict[str, Any]()
+        with traced.as_traced():
+            if isinstance(init := layer.init, chunks.ChunkInit) and not self._can_send(init.init):
+                changes |= {"init": None, "params": init.unsharded(Keys(traced.seed).for_init(0))}
+            if callable(layer.state) and not self._can_send(self.model.layer.state):
+                changes["state"] = layer.state()
+        return dataclasses.replace(layer, **changes)
+
+    def _can_send(self, make: Any) -> bool:
+        """It may close over a little, so that a table does not bring all its work to the caller."""
+        share = sum(map(trees.nbytes, self.cut.params.leaves.values())) / self.cut.chunks
+        return pickling.is_light(make, max(pickling.LIGHT_BYTES, _CLOSED_OVER_SHARE * share))
+
+    def portable_config(self, config: TrainConfig) -> TrainConfig:
+        if self._portable is None or self._portable[0] is not config:
+            loss, optimizer = config.objective.loss, config.optimizer
+            if not pickling.is_light(loss):
+                loss = self._stand_in(loss)
+            if not pickling.is_light(optimizer):
+                parts = map(self._stand_in, (optimizer.init, optimizer.update))
+                optimizer = optax.GradientTransformationExtraArgs(*parts)
+            objective = config.objective._replace(loss=loss)
+            self._portable = config, config._replace(objective=objective, optimizer=optimizer)
+        return self._portable[1]
+
+    def _stand_in(self, fn: Any) -> TracedStandIn:
+        """For `fn` as it is now, which is what a stage would have unpickled."""
+        assert self.graphs.server is not None
+        fixed = closure.snapshot(fn, closure.captured_by(fn), []).fill([])
+        return TracedStandIn(self.graphs.ask, self.graphs.server.functions.add(fixed))
 
     def sent_bytes(self, partition: Partition, stage: int) -> int:
         return sum(

@@ -11,6 +11,7 @@ from pipeactor.core.new_values import GivenTree
 from pipeactor.frontend.layer_summary import LayerSummary, layout_of_layers
 from pipeactor.frontend.layout import ParamLayout
 from pipeactor.frontend.traced.graph_server import ChunkGraphs
+from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.plan.partition import Partition
 
 Route = Callable[[Any, bool], Mapping[int, Any]]
@@ -57,6 +58,14 @@ class PartitionedModel(abc.ABC):
     def sent_bytes(self, partition: Partition, stage: int) -> int | None:
         """What a stage sends on for the example, if the front end has traced that."""
         return None
+
+    def portable_layer(self, index: int) -> Layer:
+        """A layer as it is to be pickled for a stage in another process."""
+        return self.layers[index]
+
+    def portable_config(self, config: TrainConfig) -> TrainConfig:
+        """The loss and the optimizer as they are to be pickled for such a stage."""
+        return config
 
     @abc.abstractmethod
     def join_params(self, params: list[Any], states: list[Any]) -> Any:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from pipeactor.compute.placement import on_abstract_mesh
-from pipeactor.core import settings, trees
+from pipeactor.core import pickling, settings, trees
 from pipeactor.core.layer import declares
 from pipeactor.core.signature import Signature
 from pipeactor.frontend.cut import cutting, diagnostics, profile
@@ -136,7 +136,7 @@ class TracedModel:
                 ModelTrace(self._function(Closure(None, [fn.fill(arrays)]), []), x, train)
 
             trace = ModelTrace(self._function(fn, weights), x, train)
-            if staying := precision_checks.needing_numpy(trace, weights, run):
+            if staying := _unread(trace) or precision_checks.needing_numpy(trace, weights, run):
                 return staying
             if train and weights:
                 derivatives.require_no_leak(trace)
@@ -159,3 +159,16 @@ class TracedModel:
         layouts = self._layouts | {Role.CLOSED: leaf_shapes.of_arrays(*jax.tree.flatten(weights))}
         wants_key, wants_train = (declares(self.model.layer, name) for name in ("key", "train"))
         return Function(fn, layouts, wants_key, wants_train, precision_checks.rounded(weights))
+
+
+def _unread(trace: ModelTrace) -> set[int]:
+    """The closed-over arrays that no stage should hold, unless they are too few for another trace.
+
+    They stay in the function, and are constants of any later trace that reads them.
+    """
+    graph = trace.graph
+    ops = graph.ops_for(graph.outputs, effects=True)
+    read = {*graph.outputs, *(value for op in ops for value in op.ins)}
+    sources = trace.sources.items()
+    found = {v: part.leaf for v, (role, part) in sources if role is Role.CLOSED and v not in read}
+    return set(found.values()) if graph.nbytes(found) > pickling.LIGHT_BYTES else set()

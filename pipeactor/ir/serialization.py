@@ -2,6 +2,7 @@
 
 JAX cannot pickle a jaxpr, and what `jax.export` makes can be neither sliced nor analysed. Only the
 functions that a trace still holds are pickled as code: callbacks, custom derivatives and policies.
+If one does not pickle or carries data, a derivative goes as graphs, and a callback stays behind.
 """
 
 from __future__ import annotations
@@ -13,25 +14,58 @@ import pickle
 import sys
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive
 
 from pipeactor.core import compat, pickling, user_code
-from pipeactor.ir.primitives import name_of
+from pipeactor.ir import builder
+from pipeactor.ir.graph import Graph
+from pipeactor.ir.primitives import body_of, name_of
+from pipeactor.ir.traced_rule import TracedRule, has_own_rule
 
 _CONTAINERS = (tuple, list, dict, set, frozenset, types.CellType)
 _OURS = ("jax", "jaxlib", "pipeactor")
+_PLACE = ("invars", "outvars", "source_info", "ctx")
+_CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 
 
-def dumps(value: Any, shared: list[Any] | None = None) -> bytes:
+class Kept(dict[int, Any]):
+    """Objects that stay in this process, by the numbers that a reader is told in their place."""
+
+    def add(self, obj: Any) -> int:
+        self[id(obj)] = obj
+        return id(obj)
+
+
+def dumps(value: Any, kept: Kept, *, same_process: bool = False) -> bytes:
     """`value` may hold graphs. Raises TypeError, with the user's line, if one cannot be sent.
 
-    For a reader in this process, the user's own objects are not copied, but put in `shared`.
+    For a reader in the `same_process`, `kept` gets all the user's own objects, so that none is
+    copied. Otherwise it gets only the callbacks that cannot go.
     """
+    return _dump(_SharingPickler if same_process else _SendingPickler, value, kept)
+
+
+def loads(data: bytes, look_up: Callable[[int], Any]) -> Any:
+    """`look_up` gives what stands for a kept object. It may be called inside a trace.
+
+    Meshes and devices become those of this thread.
+    """
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, id: int | bytes) -> Any:
+            return loads(id, look_up) if isinstance(id, bytes) else look_up(id)
+
+    with jax.ensure_compile_time_eval():
+        return Unpickler(io.BytesIO(data)).load()
+
+
+def _dump(cls: type[_KeepingPickler], value: Any, kept: Kept) -> bytes:
     with io.BytesIO() as file:
-        pickler = _Pickler(file) if shared is None else _SharingPickler(file, shared)
+        pickler = cls(file, kept)
         try:
             pickler.dump(value)
         except Exception as error:
@@ -44,23 +78,10 @@ def dumps(value: Any, shared: list[Any] | None = None) -> bytes:
         return file.getvalue()
 
 
-def loads(data: bytes, shared: list[Any] | None = None) -> Any:
-    """Meshes and devices become those of this thread. It may be called inside a trace."""
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Any:
-            return (shared or [])[number]
-
-    with jax.ensure_compile_time_eval():
-        return Unpickler(io.BytesIO(data)).load()
-
-
 class _Pickler(pickling.Pickler):
     """`latest` is the operation that it has begun last."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.latest: JaxprEqn | None = None
+    latest: JaxprEqn | None = None
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, JaxprEqn):
@@ -85,12 +106,76 @@ class _Pickler(pickling.Pickler):
         return compat.reduce_jaxpr_part(obj) or super().reducer_override(obj)
 
 
-class _SharingPickler(_Pickler):
-    """Copies only JAX's objects, whose custom derivatives no two threads may trace at once."""
+class _KeepingPickler(_Pickler):
+    def __init__(self, file: io.BytesIO, kept: Kept) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._kept = kept
 
-    def __init__(self, file: io.BytesIO, shared: list[Any]) -> None:
-        super().__init__(file)
-        self._shared = shared
+
+class _Reference(NamedTuple):
+    """Unpickles as the object that has been kept under that number, or is in that pickle."""
+
+    id: int | bytes
+
+
+class _SendingPickler(_KeepingPickler):
+    """Leaves out the user's code where it does not pickle, or would bring weights along."""
+
+    def persistent_id(self, obj: Any) -> int | bytes | None:
+        return obj.id if type(obj) is _Reference else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, JaxprEqn):
+            if name_of(obj) in _CALLBACKS and not _is_light(callback := obj.params["callback"]):
+                params = {**obj.params, "callback": _Reference(self._kept.add(callback))}
+                return obj.replace(params=params).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            if has_own_rule(obj) and not _is_light(obj.params):
+                passes = builder.from_jaxpr(body_of(obj)), self._rule_of(obj)
+                inner = _Reference(_dump(_RulePickler, passes, self._kept))
+                place = {name: getattr(obj, name) for name in _PLACE}
+                return _call_with_rule, (place, inner)
+        return super().reducer_override(obj)
+
+    def _rule_of(self, eqn: JaxprEqn) -> TracedRule | str:
+        """Or why it has none, which matters only if a stage differentiates the call."""
+        try:
+            rule = TracedRule(eqn)
+            return "it closes over a traced value" if rule.finish() else rule
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+
+
+class _RulePickler(_SendingPickler):
+    """For the graphs of a rule. They may call its function again, so this is where tracing ends."""
+
+    def _rule_of(self, eqn: JaxprEqn) -> str:
+        return "it is called by another rule"
+
+
+def _is_light(code: Any) -> bool:
+    return pickling.is_light(code, pickler=_Pickler)
+
+
+def _call_with_rule(place: dict[str, Any], passes: tuple[Graph, TracedRule | str]) -> JaxprEqn:
+    """The call inside a `jit`, which keeps the graphs' constants from becoming operands."""
+    primal, rule = passes
+
+    def refuse(*_: Any) -> Any:
+        raise ValueError(f"a custom derivative cannot be traced: {rule}")
+
+    def call(*operands: Any) -> list[Any]:
+        if isinstance(rule, TracedRule):
+            return rule.call(list(operands), [], primal)
+        function = jax.custom_vjp(lambda *args: primal(*args))
+        function.defvjp(refuse, refuse)
+        return function(*operands)
+
+    (made,) = jax.make_jaxpr(jax.jit(call))(*(var.aval for var in place["invars"])).eqns
+    return made.replace(**place)
+
+
+class _SharingPickler(_KeepingPickler):
+    """Copies only JAX's objects, whose custom derivatives no two threads may trace at once."""
 
     def persistent_id(self, obj: Any) -> int | None:
         own = obj.func if type(obj) is functools.partial else obj
@@ -98,8 +183,7 @@ class _SharingPickler(_Pickler):
         is_copied = type(obj) in _CONTAINERS or module.partition(".")[0] in _OURS
         if type(obj) is int or (is_copied and not isinstance(obj, Primitive)):
             return None
-        self._shared.append(obj)
-        return len(self._shared) - 1
+        return self._kept.add(obj)
 
 
 class _LeftBehind:

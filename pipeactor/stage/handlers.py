@@ -109,7 +109,8 @@ class Handlers:
         shipped, *rest = payloads.unpack_tree(payload, self._placement.device)
         payload.frames.clear()
         with blame(f"unpickling {what}"):
-            code = self._shelf[shipped] if isinstance(shipped, int) else pickling.loads(shipped)
+            is_here = isinstance(shipped, int)
+            code = self._shelf[shipped] if is_here else pickling.loads_apart(*shipped)
         return code, *rest
 
     def _unwrap_layers(self, session: Session, payload: Payload) -> tuple[Any, ...]:

@@ -68,6 +68,18 @@ def test_a_later_input_that_needs_numpy_on_a_weight_is_refused():
         composed(PARAMS, X)
 
 
+def test_a_weight_that_the_example_does_not_read_goes_to_no_stage_until_an_input_does():
+    table = np.linspace(0, 1, 1 << 17, dtype=np.float32)
+
+    def fn(params, x):
+        x = x + jnp.asarray(table)[jnp.argmax(x, 1), None] if len(x) == 16 else x
+        return dense(params[1], dense(params[0], x))
+
+    composed = check(fn, PARAMS, X[:2], 2)
+    assert len(pickling.dumps(composed.prepared.layers)) < table.nbytes / 10
+    assert_same(composed, fn, PARAMS, X)
+
+
 def scaled_tangent(scale):
     f = jax.custom_jvp(lambda h: h)
     f.defjvp(lambda primals, tangents: (primals[0], tangents[0] * scale()))

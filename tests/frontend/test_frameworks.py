@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import pipeactor as pa
+from tests.oracle import batch
 from tests.support import assert_close
 
 IDS = np.random.default_rng(0).integers(0, 11, (4, 6))
@@ -140,3 +141,32 @@ async def test_keras_through_stateless_call(launcher, monkeypatch, tmp_path):
     state = [variable.value for variable in net.non_trainable_variables]
     workers = await check(fn, params, state, stages=2, launcher=launcher())
     assert all(worker.leaves for worker in workers)
+
+
+@pytest.mark.full
+async def test_a_stage_gets_only_its_part_of_a_keras_model_that_the_loss_refers_to(
+    monkeypatch, tmp_path, sent
+):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    keras = pytest.importorskip("keras")
+    layers = [keras.layers.Dense(272, activation="tanh") for _ in range(4)]
+    net = keras.Sequential([keras.Input([272]), *layers])
+    net.compile(loss="huber")
+    layers[0].activation = jnp.sin  # which no copy that Keras makes would have
+    params = [variable.value for variable in net.trainable_variables]
+
+    def fn(params, x):
+        return net.stateless_call(params, [], x)[0]
+
+    def own_loss(y, targets):
+        return net.compute_loss(y=targets, y_pred=y)
+
+    x, targets = batch(8, 272)
+    async with pa.Trainer(pa.Model(fn, params), own_loss, OPTIMIZER, stages=4, example=x) as run:
+        assert max(sent) < 0.3 * sum(param.nbytes for param in params)
+        for rows in (8, 4):
+            expected = jax.value_and_grad(lambda p, x, y: own_loss(fn(p, x), y))
+            found = await run.value_and_grad(x[:rows], targets[:rows])
+            assert_close(found, expected(params, x[:rows], targets[:rows]), atol=1e-6)
+        assert sum(sent) < 1.2 * sum(param.nbytes for param in params)

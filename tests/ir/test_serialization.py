@@ -94,6 +94,13 @@ def graph_of(fn):
     return builder.trace(lambda x: [fn(x)], [X], JIT, mark_remats=True)
 
 
+def copied(graph, same_process=False):
+    kept = serialization.Kept()
+    return serialization.loads(
+        serialization.dumps(graph, kept, same_process=same_process), kept.get
+    )
+
+
 def both_passes(fn):
     return jax.jit(jax.value_and_grad(lambda x: fn(x).sum()))(X)
 
@@ -102,36 +109,52 @@ def both_passes(fn):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_copy_gives_the_value_and_the_gradient(name):
     graph, expected = graph_of(FUNCTIONS[name]), both_passes(FUNCTIONS[name])
-    for shared in (None, []):
-        data = serialization.dumps(graph, shared)
-        found = both_passes(lambda x: serialization.loads(data, shared)(x)[0])  # noqa: B023
+    for same_process in (False, True):
+        found = both_passes(lambda x: copied(graph, same_process)(x)[0])  # noqa: B023
         np.testing.assert_allclose(np.hstack(found), np.hstack(expected), rtol=1e-6)
 
 
 @pytest.mark.quick
 def test_an_operation_keeps_the_users_line():
-    (op,) = serialization.loads(serialization.dumps(graph_of(lambda x: jax.lax.sin(x)))).ops
+    (op,) = copied(graph_of(lambda x: jax.lax.sin(x))).ops
     assert "graph_of(lambda x: jax.lax.sin(x))" in user_code.line_of([op.eqn])
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "custom" in name or "rule" in name])
+def test_a_rule_that_goes_as_graphs_gives_the_value_and_the_gradient(name, monkeypatch):
+    monkeypatch.setattr(serialization, "_is_light", lambda _: False)
+    found = both_passes(lambda x: copied(graph_of(FUNCTIONS[name]))(x)[0])
+    np.testing.assert_allclose(np.hstack(found), np.hstack(both_passes(FUNCTIONS[name])), rtol=1e-6)
+
+
+def test_such_a_rule_that_fails_is_blamed_only_when_it_is_needed():
+    lock = threading.Lock()
+    f = jax.custom_vjp(lambda x: x * 2)
+    f.defvjp(lambda x: (x * 3, None), lambda _, g: (g * len(lock),))
+    graph = copied(graph_of(f))
+    np.testing.assert_allclose(graph(X)[0], 2 * X)
+    with pytest.raises(ValueError, match=r"cannot be traced: TypeError.*has no len"):
+        both_passes(lambda x: graph(x)[0])
+
+
 def test_what_cannot_be_sent_is_named_with_its_line_and_still_works_in_this_process():
-    seen, lock = [], threading.Lock()
+    lock = threading.Lock()
 
     def fn(x):
-        jax.debug.callback(lambda x: seen.append((x, lock)), x)
-        return x
+        return jax.lax.scan(jax.checkpoint(lambda h, w: (h * w, None), policy=policy), x, X)[0]
 
-    with pytest.raises(TypeError, match=r"(?s)debug_callback cannot be pickled.*lock.*seen.append"):
-        serialization.dumps(graph_of(fn))
-    shared = []
-    jax.jit(serialization.loads(serialization.dumps(graph_of(fn), shared), shared))(X)
-    jax.effects_barrier()
-    assert [each for _, each in seen] == [lock]
+    def policy(*_, **__):
+        return lock.locked()
+
+    with pytest.raises(TypeError, match=r"(?s)mul cannot be pickled.*lock.*jax.checkpoint"):
+        copied(graph_of(fn))
+    np.testing.assert_allclose(copied(graph_of(fn), True)(X)[0], fn(X))
 
     local = Primitive("local")
     local.def_abstract_eval(lambda x: x)
     with pytest.raises(TypeError, match=r"operation local .* not a global of a module"):
-        serialization.dumps(graph_of(local.bind))
+        copied(graph_of(local.bind))
 
 
 def test_the_module_that_calls_a_kernel_is_imported_so_that_it_can_register_it(tmp_path):
@@ -142,9 +165,9 @@ def test_the_module_that_calls_a_kernel_is_imported_so_that_it_can_register_it(t
 import sys
 from pipeactor.ir import builder, serialization
 import kernels
-data = serialization.dumps(builder.trace(lambda x: [kernels.call(x)], [1.0]))
+data = serialization.dumps(builder.trace(lambda x: [kernels.call(x)], [1.0]), None)
 del sys.modules["kernels"]
-print(serialization.loads(data).ops[0].eqn.params["target_name"], "kernels" in sys.modules)
+print(serialization.loads(data, None).ops[0].eqn.params["target_name"], "kernels" in sys.modules)
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=60

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -21,7 +22,10 @@ from pipeactor.frontend.traced import chunk_state, leaf_shapes
 from pipeactor.frontend.traced.graph_server import CallType, ChunkGraphs
 from pipeactor.frontend.traced.initialization import make_parts
 from pipeactor.frontend.traced.routing import message, read_message
+from pipeactor.ir import builder
+from pipeactor.ir.graph import Op
 from pipeactor.ir.interpreter import typed
+from pipeactor.ir.primitives import JIT, Axes, traits_of
 
 
 def chunks(
@@ -45,7 +49,7 @@ def chunks(
         if layer.init is None:
             options["params"] = _tied(_take(given, parts), ties) + frozen
         else:
-            options["init"] = functools.partial(_init, layer.init, parts, ties, frozen)
+            options["init"] = ChunkInit(layer.init, parts, ties, frozen)
         if layer.specs is not None or any(leaf.spec for leaf in cut.params.leaves.values()):
             options["specs"] = [leaf.spec for leaf in leaves] + [None] * len(frozen)
         if cut.state is not None:
@@ -121,14 +125,33 @@ def _tied(arrays: Sequence[Any], ties: Sequence[str | None]) -> list[Any]:
     return [a if tie is None else Shared(tie, a) for a, tie in zip(arrays, ties, strict=True)]
 
 
-def _init(
-    init: Callable[[Any], Any],
-    parts: Sequence[Part],
-    ties: Sequence[str | None],
-    frozen: list[Any],
-    key: Any,
-) -> list[Any]:
-    return _tied(make_parts(init, key, parts), ties) + frozen
+@dataclass(frozen=True, eq=False)
+class ChunkInit:
+    """Makes a chunk's params: its `parts` of what the model's `init` gives, and then `frozen`."""
+
+    init: Callable[[Any], Any]
+    parts: Sequence[Part]
+    ties: Sequence[str | None]
+    frozen: list[Any]
+
+    def __call__(self, key: Any) -> list[Any]:
+        return _tied(make_parts(self.init, key, self.parts), self.ties) + self.frozen
+
+    def unsharded(self, key: Any) -> list[Any]:
+        """For the caller, in which the stages' mesh has axes but no devices."""
+        if jax.sharding.get_abstract_mesh().empty:
+            return self(key)
+        make = functools.partial(make_parts, self.init, parts=self.parts)
+        try:
+            graph = builder.trace(make, [key], JIT)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it looks at the key's value
+            return self(key)
+
+        def apply(op: Op, operands: list[Any]) -> list[Any]:
+            return operands if traits_of(op.eqn).axes is Axes.CONSTRAINT else op.apply(operands)
+
+        arrays = map(typed, graph(key, apply=apply), (graph.avals[v] for v in graph.outputs))
+        return _tied(list(arrays), self.ties) + self.frozen
 
 
 def _make_state(make: Any, seed: int, layout: ParamLayout, chunk: int) -> dict[str, Any]:

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor.core import pickling, trees
+from pipeactor.core.pickling import is_keras_layer
 
 _FEWEST_FLOATS, _FEWEST_INTEGERS = 16, 4096
 _MOST_TRIALS = 16
+_NEVER_PICKLED = (np.ndarray, jax.Array, jax.sharding.Mesh)
 
 
 class Closure(NamedTuple):
@@ -117,7 +119,7 @@ def _objects_in(value: Any) -> dict[int, Any]:
     def note(obj: Any) -> int | None:
         if isinstance(obj, (type, np.ndarray, jax.Array)) or _may_be_a_log(obj):
             found[id(obj)] = obj
-        return 0 if isinstance(obj, (np.ndarray, jax.Array)) else None
+        return 0 if isinstance(obj, (np.ndarray, jax.Array)) or is_keras_layer(obj) else None
 
     _dump(value, note)
     return found
@@ -140,7 +142,7 @@ def _without(fn: Callable[..., Any], weights: Collection[Any], shared: Sequence[
     gaps = {id(each): number for number, each in enumerate([*weights, *kept])}
 
     def gap(obj: Any) -> int | None:
-        if id(obj) not in gaps and isinstance(obj, (np.ndarray, jax.Array, jax.sharding.Mesh)):
+        if id(obj) not in gaps and (isinstance(obj, _NEVER_PICKLED) or is_keras_layer(obj)):
             gaps[id(obj)] = len(gaps)
             kept.append(obj)
         return gaps.get(id(obj))

@@ -21,7 +21,8 @@ from pipeactor.core import compat, settings, trees
 from pipeactor.core.signature import is_inexact
 from pipeactor.frontend.traced.tracing import ModelTrace, Role
 from pipeactor.ir.interpreter import bind
-from pipeactor.ir.primitives import CUSTOM_DERIVATIVES, name_of, nested
+from pipeactor.ir.primitives import nested
+from pipeactor.ir.traced_rule import has_own_rule
 
 logger = logging.getLogger("pipeactor")
 
@@ -124,11 +125,6 @@ def _leaks(eqn: JaxprEqn) -> bool:
 
 def _with_rules(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
     return (eqn for eqn, _ in nested(eqns) if has_own_rule(eqn))
-
-
-def has_own_rule(eqn: JaxprEqn) -> bool:
-    """Whether it has a custom derivative that is not one of JAX's."""
-    return name_of(eqn) in CUSTOM_DERIVATIVES and not compat.is_jaxs_rule(eqn)
 
 
 def _derivative(eqn: JaxprEqn) -> tuple[str, list[bytes]] | None:

@@ -17,7 +17,7 @@ import jax
 from pipeactor.core import pickling, settings
 from pipeactor.frontend.cut.assignment import ChunkAssignment
 from pipeactor.frontend.cut.cut import Cut
-from pipeactor.frontend.traced import chunk_state, derivatives, precision_checks
+from pipeactor.frontend.traced import chunk_state, derivatives, precision_checks, served
 from pipeactor.frontend.traced.chunk_graph import ChunkGraph, chunk_graph
 from pipeactor.frontend.traced.routing import Header
 from pipeactor.frontend.traced.tracing import Function, ModelTrace
@@ -41,12 +41,21 @@ class CallType(NamedTuple):
     state: str | None
 
 
+class _ChunkRequest(NamedTuple):
+    chunk: int
+    call: CallType
+    settings: dict[str, Any]
+
+
 class GraphServer:
     """The caller's traces of a model, under its `cut`. Any thread may ask for them.
 
     Args:
         example: The trace that the cut was made from, under the present settings.
         mesh: Gives the context in which the model may name the stages' mesh.
+
+    Attributes:
+        functions: The user's other functions for which the stages have only stand-ins.
     """
 
     def __init__(
@@ -59,7 +68,7 @@ class GraphServer:
         self._cut, self._example, self._mesh = cut, example, mesh
         self._settings, self._locks = settings.current(), (threading.Lock(), threading.Lock())
         self._assignment = functools.lru_cache(_TRACES_KEPT)(self._assign)
-        self._function, state = function, cut.state
+        self._function, state, self.functions = function, cut.state, served.ServedFunctions()
         key = jax.eval_shape(jax.random.key, 0) if function.wants_key else None
         self._example_type = CallType(
             None,
@@ -68,15 +77,23 @@ class GraphServer:
             chunk_state.write_types(x.abstract for x in state.leaves.values()) if state else None,
         )
 
-    def answer(self, request: bytes, shared: list[Any] | None = None) -> bytes:
-        """The serialized `ChunkGraph` that `ChunkGraphs` has asked for."""
-        index, call, theirs = pickling.loads(request)
+    def answer(self, request: bytes, shared: serialization.Kept | None = None) -> bytes:
+        """What `ChunkGraphs` has asked for, serialized. A stage in this process gives `shared`."""
+        asked = pickling.loads(request)
+        if isinstance(asked, served.CallRequest):
+            return pickling.dumps(self.functions.call(asked))
+        theirs, is_chunk = asked.settings, isinstance(asked, _ChunkRequest)
         changed = frozenset((k, v) for k, v in theirs.items() if self._settings.get(k, v) != v)
         # A trace that does not end must not keep a replacement stage from the example's graph.
-        with self._locks[call == self._example_type and not changed]:
-            with settings.applied_to_thread(theirs), self._mesh():
-                assignment = self._assignment(call, changed)
-            return serialization.dumps(chunk_graph(self._cut, assignment, index), shared)
+        lock = self._locks[is_chunk and asked.call == self._example_type and not changed]
+        with lock, settings.applied_to_thread(theirs), self._mesh():
+            found = (
+                chunk_graph(self._cut, self._assignment(asked.call, changed), asked.chunk)
+                if is_chunk
+                else self.functions.trace(asked)
+            )
+            kept = self.functions if shared is None else shared
+            return serialization.dumps(found, kept, same_process=shared is not None)
 
     def _assign(self, call: CallType, changed_settings: frozenset[Any]) -> ChunkAssignment:
         cut, trace = self._cut, self._example
@@ -112,9 +129,13 @@ class ChunkGraphs:
         # Stages that are threads share this object, but each has its own devices.
         return self._fetched(index, call, threading.get_ident())
 
-    def _fetch(self, index: int, call: CallType, _: int) -> ChunkGraph:
-        request = pickling.dumps((index, call, settings.current()))
+    def ask(self, request: Any) -> Any:
+        pickled = pickling.dumps(request)
         if self.server is None:
-            return serialization.loads(self.ask_caller(request))
-        shared: list[Any] = []
-        return serialization.loads(self.server.answer(request, shared), shared)
+            stand_in = functools.partial(served.callback_stand_in, self.ask)
+            return serialization.loads(self.ask_caller(pickled), stand_in)
+        shared = serialization.Kept()
+        return serialization.loads(self.server.answer(pickled, shared), shared.__getitem__)
+
+    def _fetch(self, index: int, call: CallType, _: int) -> ChunkGraph:
+        return self.ask(_ChunkRequest(index, call, settings.current()))

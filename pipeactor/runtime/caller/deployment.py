@@ -114,10 +114,13 @@ class Deployment:
         topology = self.driver.topology
         return topology.peers(topology.rank(self.partition.chunk_stages[chunk], replica), "shards")
 
-    def ship(self, stage: int) -> bytes | int:
+    def ship(self, stage: int) -> tuple[bytes, list[Any]] | int:
         """All the code that a stage needs, pickled as one so that its objects stay shared."""
         fleet, config = self.driver.fleet, self.train_config
         layers = {index: self.layers[index] for index in self.partition.layers_on(stage)}
+        if fleet.shelf is None:
+            layers = {index: self.model.portable_layer(index) for index in layers}
+            config = config and self.model.portable_config(config)
         try:
             code = self.partition, layers, self.model.layouts, config, self.model.graphs
             return startup.ship(fleet, code, "the layers")

@@ -63,13 +63,13 @@ async def open_driver(
         raise
 
 
-def ship(fleet: Fleet, value: Any, what: str) -> bytes | int:
+def ship(fleet: Fleet, value: Any, what: str) -> tuple[bytes, list[Any]] | int:
     """Code and its data for a rank: pickled, or on the shelf if the rank lives in this process."""
     if (shelf := fleet.shelf) is not None:
         shelf[len(shelf)] = value
         return len(shelf) - 1
     try:
-        return pickling.dumps(value)
+        return pickling.dumps_apart(value)
     except Exception as error:
         raise TypeError(f"{what} cannot be pickled for the stages: {error}") from error
 

@@ -18,6 +18,7 @@ from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import JIT, nested
 from pipeactor.ir.profile import GraphProfile
 from pipeactor.ir.sharding import Sharded
+from pipeactor.ir.traced_rule import has_own_rule
 
 
 class ChunkFunction:
@@ -98,7 +99,7 @@ class ChunkFunction:
         eqns = nested(op.eqn for op in graph.ops)
         if all(layer.rules_checked for layer in self.group.layers):
             return True
-        if not any(derivatives.has_own_rule(eqn) for eqn, _ in eqns):
+        if not any(has_own_rule(eqn) for eqn, _ in eqns):
             return True
         shapes = [graph.avals[value] for value in graph.inputs]
         jaxpr = jax.make_jaxpr(lambda *args: self.single(*args))(*shapes)
