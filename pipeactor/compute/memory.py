@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _USABLE = 0.9
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 
 
 def usable_bytes(device: Any, devices_on_host: int) -> int:
@@ -36,6 +36,7 @@ def free_eagerly() -> None:
     with contextlib.suppress(AttributeError):  # another C library
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+        libc.mallopt(_M_MMAP_MAX, 1 << 16)
         libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
         libc.mallopt(_M_TOP_PAD, 1 << 20)
 

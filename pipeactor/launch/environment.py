@@ -16,6 +16,14 @@ CPU_DEFAULTS = {
     # Aligning a buffer splits off slivers. Cached, they would keep it from being reused when freed.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
+ONE_HEAP = {
+    # Only the main heap can hold a buffer of more than 64 MiB, such as a stage's logits.
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
+    "MALLOC_TOP_PAD_": str(1 << 20),
+}
+_MOST_THREADS_ON_ONE_HEAP = 4  # more would wait for its lock
 
 # The CPU backend stays available, for callbacks. JAX's alias "gpu" would demand ROCm as well.
 _JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
@@ -86,13 +94,21 @@ def worker_environment(
         env["JAX_PLATFORMS"] = _JAX_PLATFORMS[platform]
     folders = [given.get("PYTHONPATH"), *import_path, inherited.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, folders)))
-    return {**_defaults(assignment), **env, **_assigned(assignment), tokens.VARIABLE: token}
+    is_tuned = any(name.startswith("MALLOC_") for name in env)  # one heap would undo that
+    return {
+        **_defaults(assignment, is_tuned),
+        **env,
+        **_assigned(assignment),
+        tokens.VARIABLE: token,
+    }
 
 
-def _defaults(assignment: Assignment) -> dict[str, str]:
+def _defaults(assignment: Assignment, is_tuned: bool) -> dict[str, str]:
     env = {"PYTHONHASHSEED": "0"}  # each rank traces init, so all must order a set alike
     if assignment.threads is not None:
         env |= CPU_DEFAULTS | dict.fromkeys(_THREAD_COUNTS, str(assignment.threads))
+        if assignment.threads <= _MOST_THREADS_ON_ONE_HEAP and not is_tuned:
+            env |= ONE_HEAP
     if assignment.gpu_share < 1:
         env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if assignment.slice is not None:

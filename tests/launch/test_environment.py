@@ -4,7 +4,13 @@ import jax
 import pytest
 
 import pipeactor as pa
-from pipeactor.launch.environment import CPU_DEFAULTS, Assignment, Slice, worker_environment
+from pipeactor.launch.environment import (
+    CPU_DEFAULTS,
+    ONE_HEAP,
+    Assignment,
+    Slice,
+    worker_environment,
+)
 
 STALE = {
     "MEGASCALE_COORDINATOR_ADDRESS": "old-host",
@@ -51,11 +57,18 @@ def test_a_single_slice_inherits_no_other_jobs_slices():
 @pytest.mark.parametrize("source", ["inherited", "given"])
 def test_every_default_yields_to_the_user(source):
     assignment = {"threads": 3, "gpu_share": 1 / 3, "slice": Slice("h", 2, 0)}
-    defaults = CPU_DEFAULTS | {"NPROC": "3", "OMP_NUM_THREADS": "3", PREALLOCATE: "false"}
+    defaults = (
+        CPU_DEFAULTS | ONE_HEAP | {"NPROC": "3", "OMP_NUM_THREADS": "3", PREALLOCATE: "false"}
+    )
     defaults |= {"MEGASCALE_PORT": "8081", FRACTION: "0.3"}
     assert defaults.items() <= environment(**assignment).items()
     mine = dict.fromkeys(defaults, "mine")
     assert mine.items() <= environment(**{source: mine}, **assignment).items()
+
+
+def test_one_heap_is_only_for_a_few_threads_whose_allocator_the_user_has_left_alone():
+    assert "MALLOC_MMAP_MAX_" not in environment(threads=16)
+    assert "MALLOC_MMAP_MAX_" not in environment({"MALLOC_MMAP_THRESHOLD_": "65536"}, threads=1)
 
 
 def test_a_rank_with_its_own_gpu_preallocates_and_has_no_cpu_settings():
