@@ -130,15 +130,15 @@ class ParamLayout:
         return (0, *(part.stop for part in self.parts_of(leaf)))
 
     def locations(self, part: Part) -> list[Location]:
-        """Everywhere that a part is held. The first one owns it: it updates and saves it."""
+        """Everywhere that a part is held. The first one saves it, and the last one updates it."""
         return self._locations[part.leaf][part]
 
     def holders(self, part: Part) -> list[int]:
-        """The layers that hold a part, the owner first."""
+        """The layers that hold a part, in order."""
         return list(dict.fromkeys(location.layer for location in self.locations(part)))
 
     def on_stages(self, layer_stages: Sequence[int]) -> dict[Part, dict[int, Location]]:
-        """For each part, its first location on every stage that holds it, the owner's first."""
+        """For each part, its first location on every stage that holds it."""
         found: dict[Part, dict[int, Location]] = {}
         for stage, (layer, parts) in zip(layer_stages, enumerate(self.parts), strict=True):
             for index, part in enumerate(parts):

@@ -1,6 +1,7 @@
 """Keeping weights equal that several stages hold, such as a tied embedding table.
 
-The earliest holder owns the weight: it sums the gradients, updates it and sends it to the others.
+The earliest holder gives the weight its initial value. The last one sums the gradients, updates it
+and sends it to the others, since a head's gradient is dense and an embedding's has few rows.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 
 from pipeactor.compute.weights import Weights
 from pipeactor.frontend.layout import ParamLayout
+from pipeactor.runtime.stage import sparse_rows
 from pipeactor.runtime.stage.session import Session
 from pipeactor.transport.collectives.team import complete
 
@@ -32,12 +34,13 @@ class Tie(NamedTuple):
 
 
 def find(
-    layout: ParamLayout, layer_stages: Sequence[int], stage: int, weights: Weights
+    layout: ParamLayout, layer_stages: Sequence[int], stage: int, weights: Weights, place: int = 0
 ) -> list[Tie]:
-    """The ties between `stage` and other stages."""
+    """The ties between `stage` and other stages. Each is owned by that one of its places."""
     ties = []
-    for number, locations in enumerate(layout.on_stages(layer_stages).values()):
-        owner, *others = locations
+    for number, (part, locations) in enumerate(layout.on_stages(layer_stages).items()):
+        owner = layer_stages[layout.locations(part)[place].layer]
+        others = [other for other in locations if other != owner]
         if others and stage in locations:
             ties.append(Tie(number, weights.slot_at(*locations[stage]), owner, others))
     return ties
@@ -78,11 +81,16 @@ def collect_gradients(
     for tie in ties:
         if tie.owner != session.stage:
             ours = accumulators[tie.slot]
+            if not weights.infos[tie.slot].takes_maximum:
+                ours = sparse_rows.compressed(ours)
             complete(team.send(ours, tie.owner, ("gradient", tie.number), borrow=True, whole=False))
     for tie in ties:
         for stage in tie.others if tie.owner == session.stage else ():
             theirs = complete(team.recv(stage, ("gradient", tie.number)))
             combine = _MAXIMUM if weights.infos[tie.slot].takes_maximum else _ADD
             ours = accumulators[tie.slot]
-            accumulators[tie.slot] = combine(ours, placement.move(theirs, ours.sharding))
+            if isinstance(theirs, sparse_rows.SparseRows):
+                accumulators[tie.slot] = sparse_rows.add(ours, *map(placement.move, theirs))
+            else:
+                accumulators[tie.slot] = combine(ours, placement.move(theirs, ours.sharding))
             del theirs

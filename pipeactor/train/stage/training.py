@@ -80,7 +80,6 @@ class Training:
         self._grad_accumulators: dict[int, Any] = {}
         """By slot. Empty while they would have to be zeroed."""
         self._trainable = [slot for slot, info in enumerate(weights.infos) if info.trainable]
-        self._ties = [tie for tie in model.ties if weights.infos[tie.slot].trainable]
         replicas = session.topology.replicas
         self._on_device = replicas > 1 and stays_on_device(weights.placement.device)
         self._prelude = Prelude(model)
@@ -106,10 +105,12 @@ class Training:
         self._zeros: dict[tuple[int, ...], Program] = {}
         self._warned_of: set[str] = set()
         shapes, slicings, parts = trained_leaves(layout)
-        locations = [layout.locations(part)[0] for part in parts]
+        locations = [layout.locations(part)[-1] for part in parts]
         layer_stages = model.partition.layer_stages
         owners = [layer_stages[location.layer] for location in locations]
         self._owned = [weights.slot_at(*each) for each in locations if each.layer in weights.layers]
+        tied = ties.find(layout, layer_stages, session.stage, weights, place=-1)
+        self._ties = [tie for tie in tied if weights.infos[tie.slot].trainable]
         shardings: list[Any] = [weights.shardings[slot] for slot in self._owned]
         sharing = None
         if config.shard_optimizer and replicas > 1:
