@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -40,10 +41,9 @@ BY_HAND = [
 
 
 class Run(NamedTuple):
-    """`seconds` are those of the fastest step, and the lists are by stage, in MiB."""
+    """`time` is relative to another plan's, `loss` is the second, and the lists are by stage."""
 
-    name: str
-    seconds: float
+    time: float
     measured: list[float]
     predicted: list[float]
     busy: list[float]
@@ -85,43 +85,46 @@ def timed_step(trainer: Any, work: Workload) -> tuple[float, float]:
     return time.perf_counter() - started, loss
 
 
-def run(work: Workload, steps: int, stages: int = 2, **options: Any) -> Run:
-    with trainer_of(work, stages, **options) as trainer:
-        seconds, losses = zip(*(timed_step(trainer, work) for _ in range(steps)), strict=True)
-        plan, peaks = trainer.plan, [peak_mib(worker.pid) for worker in trainer.workers]
-        busy = [rank.busy_s for rank in trainer.stats()]
+def run(trainer: Any, work: Workload, steps: int, reference: Any = None) -> Run:
+    """Its steps alternate with those of `reference`, since a machine's speed drifts."""
+    timed_step(trainer, work)
+    turns = [[timed_step(t, work) for t in (trainer, reference) if t] for _ in range(steps)]
+    (seconds, loss), relative = turns[0][0], statistics.median(t[0][0] / t[-1][0] for t in turns)
+    plan, busy = trainer.plan, [rank.busy_s for rank in trainer.stats()]
+    measured = [peak_mib(worker.pid) - idle_mib() for worker in trainer.workers]
+    predicted = [stage.peak_bytes / MIB for stage in plan.stages]
     shares = "/".join(f"{stage.recomputed:.0%}" for stage in plan.stages)
     name = f"{plan.schedule} x{plan.microbatches}, {shares} again, {plan.loss_slices} slices"
-    measured = [peak - idle_mib() for peak in peaks]
-    predicted = [stage.peak_bytes / MIB for stage in plan.stages]
-    found = Run(name, min(seconds), measured, predicted, busy, losses[-1])
     sizes = (" ".join(f"{size:.0f}" for size in each) for each in (measured, predicted))
     peak = f"measured {next(sizes)}, predicted {next(sizes)} MiB"
-    print(f"  {name}: {found.seconds:.2f} s; {peak}", flush=True)
-    return found
+    print(f"  {name}: {seconds:.2f} s, {relative:.2f} of the first; {peak}", flush=True)
+    return Run(relative, measured, predicted, busy, loss)
 
 
 def budgets(name: str, work: Workload, steps: int) -> bool:
     """The planner at three budgets, beside plans that are set by hand."""
     rows = len(jax.tree.leaves(work.x)[0])
     least, roomy = least_mib(work, 2), max(s.peak_bytes for s in explain(work, 2).stages) / MIB
-    limits = [least, round(math.sqrt(least * roomy)), round(1.75 * roomy)]
+    limits = [round(1.75 * roomy), round(math.sqrt(least * roomy)), least]
     grid = (each | {"microbatches": min(each["microbatches"], rows)} for each in BY_HAND)
+    others = [{"memory": limit * MIB} for limit in limits[1:]]
+    others += {str(each): each | {"memory": "1TiB", "stack": 1} for each in grid}.values()
     print(f"{name}, at {limits} MiB and by hand", flush=True)
-    chosen = [run(work, steps, memory=limit * MIB) for limit in limits]
-    distinct = {str(each): each for each in grid}.values()
-    by_hand = [run(work, steps, memory="1TiB", stack=1, **each) for each in distinct]
-    for limit, ours in zip(limits, chosen, strict=True):
+    with trainer_of(work, memory=limits[0] * MIB) as first:
+        runs = [run(first, work, steps)]
+        for options in others:
+            with trainer_of(work, **options) as trainer:
+                runs.append(run(trainer, work, steps, first))
+    for limit, ours in zip(limits, runs, strict=False):
         ratios = [p / m for p, m in zip(ours.predicted, ours.measured, strict=True)]
-        fitting = [each.seconds for each in by_hand if max(each.measured) <= limit]
-        against = f"{ours.seconds / min(fitting):.2f}" if fitting else "none fits"
+        fitting = [each.time for each in runs[len(limits) :] if max(each.measured) <= limit]
+        against = f"{ours.time / min(fitting):.2f}" if fitting else "none fits"
         print(
             f"| {name} | {limit} | {max(ours.measured):.0f} | {min(ratios):.2f} to "
-            f"{max(ratios):.2f} | {ours.seconds:.2f} | {against} | "
-            f"{max(ours.busy) / min(ours.busy):.2f} |",
+            f"{max(ratios):.2f} | {against} | {max(ours.busy) / min(ours.busy):.2f} |",
             flush=True,
         )
-    return all(math.isclose(each.loss, chosen[0].loss, rel_tol=1e-4) for each in chosen + by_hand)
+    return all(math.isclose(each.loss, runs[0].loss, rel_tol=1e-4) for each in runs)
 
 
 def one_process(name: str, steps: int) -> tuple[float, float]:
@@ -150,10 +153,9 @@ def in_a_new_process(fn: Callable[..., Any], *args: Any) -> Any:
 def least(name: str, steps: int) -> bool:
     work = WORKLOADS[name]()
     print(f"{name} on 4 stages at the least budget, {(limit := least_mib(work, 4))} MiB")
-    ours, (theirs, loss) = (
-        run(work, steps, 4, memory=limit * MIB),
-        in_a_new_process(one_process, name, steps),
-    )
+    with trainer_of(work, 4, memory=limit * MIB) as trainer:
+        ours = run(trainer, work, steps)
+    theirs, loss = in_a_new_process(one_process, name, 2)
     print(f"  one process with remat: {theirs:.0f} MiB; share {max(ours.measured) / theirs:.1%}")
     return math.isclose(ours.loss, loss, rel_tol=1e-4)
 
@@ -207,7 +209,7 @@ def main() -> None:
     sections["least"] = lambda: least(pick("smollm2-short"), args.rounds)
     sections["speeds"] = lambda: speeds(pick("experts"), args.rounds)
     sections["70b"] = large
-    print("| model | budget | peak | predicted / peak | s | / best by hand | busiest / idlest |")
+    print("| model | budget | peak | predicted / peak | time / best by hand | busiest / idlest |")
     if wrong := [name for name in args.sections or names if not sections[name]()]:
         sys.exit(f"the plans computed different losses in {', '.join(wrong)}")
 

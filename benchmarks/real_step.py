@@ -5,7 +5,7 @@ from itertools import product
 
 from benchmarks.plan import Comparison, Contender, Metric
 from benchmarks.workloads import STAGES
-from pipeactor.launch.environment import CPU_DEFAULTS
+from pipeactor.launch.environment import CPU_DEFAULTS, ONE_HEAP
 
 SMOLLM2 = dict(blocks=30, width=576, hidden=1536, heads=9, kv_heads=3, vocabulary=49152)  # noqa: C408
 TINY = dict(blocks=30, width=16, hidden=32, heads=2, kv_heads=1, vocabulary=64)  # noqa: C408
@@ -15,19 +15,21 @@ VARIANTS = {
     "remat": {"dtype": "float32", "remat": True},
     "bfloat16": {"dtype": "bfloat16", "remat": False},
 }
+TUNED = CPU_DEFAULTS | ONE_HEAP
 METRICS = [Metric("step", "ms"), Metric("largest process", "MiB"), Metric("from launch", "s")]
 
 
 def contenders(rows: int, accumulate: int) -> list[Contender]:
     """The peers have the same tuning of glibc's allocator as pipeactor's stages."""
-    ranks = {"ranks": STAGES, "devices": STAGES, "env": CPU_DEFAULTS}
+    ranks = {"ranks": STAGES, "devices": STAGES, "env": TUNED}
     parts = {"microbatches": accumulate, "rows": rows // accumulate}
     return [
         Contender("pipeactor", "llama_pipeactor", {"trainer": {}}),
-        Contender("jax", "llama_jax", env=CPU_DEFAULTS),
+        Contender("jax", "llama_jax", env=TUNED),
+        Contender("jax-untuned", "llama_jax", extra=True),
         Contender("jax-fsdp", "llama_sharded", {"form": "fsdp"}, **ranks),
         Contender("jax-spmd", "llama_sharded", {"form": "pipeline"}, **ranks),
-        Contender("torch", "train_torch", parts, "torch", env=CPU_DEFAULTS),
+        Contender("torch", "train_torch", parts, "torch", env=TUNED),
         Contender("torch-1f1b", "train_torch_pipeline", {"schedule": "1f1b"}, "torch", **ranks),
         Contender(
             "torch-zb-v", "train_torch_pipeline", {"schedule": "zb-v"}, "torch", extra=True, **ranks

@@ -231,7 +231,7 @@ class Arranger:
         assert self.config is not None and self.example is not None
         batch = self.example.whole()
         rows = batch.rows if batch else 1
-        request = self.config.request(rows, self.stage, (), self.mesh)._replace(microbatches=1)
+        request = self.config.request(rows, self.stage, ())._replace(microbatches=1)
         if cut is not None:
             request = request._replace(counts=cut.counts, chunk_stages=cut.chunk_stages)
         return search.choose(profile, devices, request)
@@ -281,7 +281,7 @@ class Arranger:
             count = example.splitting.count(1) if example.splitting.per_microbatch else count
         else:
             traced = rows = batch.rows
-        request = config.request(rows, self.stage, layers, self.mesh)._replace(microbatches=count)
+        request = config.request(rows, self.stage, layers)._replace(microbatches=count)
         profile = with_batch(profile, example.x, example.targets, example.replicas)
         return profile._replace(rows=traced), request
 

@@ -54,7 +54,7 @@ class Trainer(Pipeline):
             With None, the model itself returns that, and `step` and its kin take no targets.
         optimizer: Any Optax transformation. It sees the tree that `params()` gives, with None at
             frozen leaves and at all but the earliest place of a tied leaf.
-        schedule: "gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v" or "v-half". By
+        schedule: One of `pipeactor.schedules.NAMES`, such as "1f1b" or "zb-v". By
             default the planner picks one.
         microbatches: How many microbatches each replica cuts its part of the batch into. By
             default the planner picks the number.

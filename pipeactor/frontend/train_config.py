@@ -21,14 +21,11 @@ class TrainConfig(NamedTuple):
     stack: int | None = None
     shard_optimizer: bool = False
 
-    def may_stack(self, topology: Topology, layers: Sequence[Layer], mesh: Any) -> bool:
+    def may_stack(self, topology: Topology, layers: Sequence[Layer]) -> bool:
         """Whether the stages could run several microbatches in one program."""
-        is_plain = any(not layer.jit or layer.state is not None for layer in layers)
-        return self.stack != 1 and topology.shards == 1 and mesh is None and not is_plain
+        return self.stack != 1 and topology.shards == 1 and all(layer.jit for layer in layers)
 
-    def request(
-        self, rows: int, topology: Topology, layers: Sequence[Layer], mesh: Any
-    ) -> PlanRequest:
+    def request(self, rows: int, topology: Topology, layers: Sequence[Layer]) -> PlanRequest:
         """For a batch of that many rows.
 
         With shards, several chunks on a stage would keep calls from overlapping.
@@ -39,6 +36,6 @@ class TrainConfig(NamedTuple):
             self.schedule,
             self.chunks or (1 if self.schedule == AUTO and topology.shards > 1 else None),
             stack=self.stack,
-            may_stack=self.may_stack(topology, layers, mesh),
+            may_stack=self.may_stack(topology, layers),
             shard_optimizer=self.shard_optimizer,
         )

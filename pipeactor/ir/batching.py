@@ -15,15 +15,16 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
 
 from pipeactor.core import trees
-from pipeactor.ir.builder import bodies
+from pipeactor.ir.builder import bodies, trace
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.interpreter import bind
-from pipeactor.ir.primitives import Cost, Vmap, nested, scan_counts, traits_of
+from pipeactor.ir.primitives import Cost, Vmap, name_of, nested, scan_counts, traits_of
 
 LARGE_STATE_BYTES = 16 << 10
 """A smaller leaf, such as a position, is cheaper to stack than to handle call by call."""
 
 _REDUCTIONS = ("reduce", "argmax", "argmin")
+_BY_OPERANDS = frozenset({"cond", "custom_vjp_call"})
 
 
 def can_batch(graph: Graph) -> bool:
@@ -35,20 +36,39 @@ def can_batch(graph: Graph) -> bool:
 
 
 def can_stack(eqns: Iterable[JaxprEqn]) -> bool:
-    """Whether `vmap` over microbatches changes nothing but the rounding, in the gradient too."""
+    """Whether `vmap` over microbatches changes only the rounding, if `keeps_gradient` holds too."""
     for eqn, _ in nested(eqns):
-        if eqn.effects or traits_of(eqn).vmap < Vmap.SAME_GRADIENT:
-            return False
-        if not all(_can_be_stacked(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+        is_safe = traits_of(eqn).vmap is Vmap.SAME_GRADIENT or name_of(eqn) in _BY_OPERANDS
+        avals = (var.aval for var in (*eqn.invars, *eqn.outvars))
+        if eqn.effects or not is_safe or any(map(trees.draws_otherwise_under_vmap, avals)):
             return False
     return True
 
 
-def _can_be_stacked(aval: Any) -> bool:
-    if not hasattr(aval, "dtype") or trees.is_key(aval):
-        return not trees.draws_otherwise_under_vmap(aval)
-    # A stack's gradient is summed in its own dtype, where microbatches' are summed in float32.
-    return not jnp.issubdtype(aval.dtype, jnp.floating) or aval.dtype.itemsize >= 4
+def keeps_gradient(graph: Graph, axes: Sequence[int | None]) -> bool:
+    """Whether, under `vmap`, a `cond` still takes one branch and a `custom_vjp` rule sees no sum.
+
+    So the predicate must be the same for all microbatches, and the rule's operands must not.
+    """
+
+    def found(traced: Graph) -> list[JaxprEqn]:
+        inside = nested(op.eqn for op in traced.ops_for(traced.outputs))
+        return [eqn for eqn, _ in inside if name_of(eqn) in _BY_OPERANDS]
+
+    def rank(eqn: JaxprEqn) -> int:
+        return sum(getattr(var.aval, "ndim", 0) for var in eqn.invars)
+
+    if not (alone := found(graph)):
+        return True
+    shapes = [
+        jax.ShapeDtypeStruct((2,) * (axis == 0) + a.shape, a.dtype, weak_type=a.weak_type)
+        for axis, a in zip(axes, (graph.avals[value] for value in graph.inputs), strict=True)
+    ]
+    stacked = found(trace(jax.vmap(graph, tuple(axes), axis_size=2), shapes)) if 0 in axes else []
+    return [*map(name_of, stacked)] == [*map(name_of, alone)] and all(
+        name_of(one) == "cond" or rank(many) > rank(one)
+        for one, many in zip(alone, stacked, strict=True)
+    )
 
 
 class Occupancy(NamedTuple):

@@ -23,6 +23,7 @@ from pipeactor.ir.primitives import (
 from pipeactor.ir.remat import blocks
 from pipeactor.ir.remat.residuals import ResidualFinder
 from pipeactor.ir.remat.tail import Tail
+from pipeactor.ir.scan_fission import holds_up_weight_gradient
 from pipeactor.ir.sharding import Sharded
 from pipeactor.plan.profile import ChunkProfile, RematBlock, joined
 
@@ -206,14 +207,14 @@ class GraphProfile:
             self.loops[id(op)] = body
         return own._replace(
             saved_bytes=own.saved_bytes + is_active * self._keep(op, [*constants, *scanned]),
-            deferred_bytes=0,
+            deferred_bytes=own.deferred_bytes * bool(trained),
             code=0,
             loop_code=one.code + one.loop_code,
             scratch_bytes=one.scratch_bytes + 2 * (self._bytes(op.outs[:carried]) + made),
             loop_bytes=one.loop_bytes + self._bytes(v for v in copied if v in scanned),
             weight_scratch_bytes=max(one.weight_scratch_bytes, self._bytes(rows) / length)
             + self._bytes({*copied} - {*scanned}),
-            loops=bool(trained),
+            loops=holds_up_weight_gradient(op, trained),
             rewritten=rewritten or found.rewritten,
             stackable=found.stackable,
             blocks=tuple(numbered),

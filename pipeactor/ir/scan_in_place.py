@@ -39,13 +39,14 @@ class _Rows(NamedTuple):
     sum: Sum
 
 
-def in_place(graph: Graph, sums: Sequence[Sum] = ()) -> Graph:
-    """The same function. Its values are numbered anew."""
+def in_place(graph: Graph, sums: Sequence[Sum] = (), before: Sequence[Op] = ()) -> Graph:
+    """The same function, numbered anew. The operations `before` are given no accumulator."""
     makers = {value: op for op in graph.ops for value in op.outs}
     scans = [op for op in graph.ops if name_of(op.eqn) == "scan" and not op.eqn.effects]
     scans = [op for op in scans if op.eqn.params["length"]]
     reads = {id(op): _read_from_wholes(op, makers) for op in scans}
-    adds = _added_in_place(graph, sums, makers, scans)
+    early = set(map(id, before))
+    adds = _added_in_place(graph, sums, makers, [op for op in scans if id(op) not in early])
     if not adds and not any(reads.values()):
         return graph
     avals, outputs, ops, plans = list(graph.avals), list(graph.outputs), [], {}
@@ -124,9 +125,11 @@ def _scan(op: Op, starts: dict[int, int], rows: Sequence[_Rows], operands: list[
         results = jaxpr_as_fun(params["jaxpr"])(*operands[:first], *carry, *xs)
         new = []
         for each, total, (_, more) in zip(rows, totals, given, strict=True):
+            # With the axis kept, XLA adds in place. Without it, it would copy the row first.
             at = index + each.start
-            added = each.sum.add(row(total, at), results[each.position], *more)
-            update = jax.lax.dynamic_update_index_in_dim
+            old = jax.lax.dynamic_slice_in_dim(total, at, 1, allow_negative_indices=False)
+            added = each.sum.add(old, results[each.position][None], *more)
+            update = jax.lax.dynamic_update_slice_in_dim
             new.append(update(total, added, at, 0, allow_negative_indices=False))
         ys = {i: results[i] for i in range(carried, len(results)) if i not in places}
         return (results[:carried], new), ys

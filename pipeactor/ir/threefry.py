@@ -17,6 +17,8 @@ from pipeactor.core import trees
 from pipeactor.ir.regions import AxisRange
 
 _THREEFRY = "key<fry>"
+_NEWEST_TESTED = 0, 12, 2
+"""Later versions of JAX are checked when they run, which takes a second."""
 
 
 def mixes_keys(name: str, avals: Sequence[Any]) -> bool:
@@ -30,7 +32,9 @@ def is_counted(eqn: JaxprEqn) -> bool:
     result: Any = eqn.outvars[0].aval
     plain = len(eqn.outvars) == 1 and eqn.params.get("order") is None
     partitionable = jax.config.values.get("jax_threefry_partitionable", True)
-    return plain and key.dtype.name == _THREEFRY and partitionable and _agrees(result.dtype)
+    if not (plain and key.dtype.name == _THREEFRY and partitionable):
+        return False
+    return jax.version.__version_info__ <= _NEWEST_TESTED or _agrees(result.dtype)
 
 
 @functools.cache

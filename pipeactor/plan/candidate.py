@@ -9,7 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeactor.plan import cut
-from pipeactor.plan.estimate import AT_MOST_KEPT, USUALLY_KEPT, ChunkCost, Estimator, Memory, Span
+from pipeactor.plan.estimate import (
+    AT_MOST_KEPT,
+    USUALLY_KEPT,
+    ChunkCost,
+    Estimator,
+    Held,
+    Memory,
+    Number,
+    Span,
+)
 from pipeactor.plan.partition import Partition
 from pipeactor.plan.profile import (
     SHARE_TOLERANCE,
@@ -25,7 +34,8 @@ from pipeactor.plan.steps import plan_step
 from pipeactor.plan.strategy import ChunkSettings, StageEstimate, Strategy
 
 _MESSAGE_SECONDS, _LAUNCH_SECONDS, _OPERATION_SECONDS = 1e-4, 6e-5, 1e-6
-_FRUGAL_SLOWDOWN = 1.05  # every array is then made of fresh pages
+_FRUGAL_SLOWDOWN = 1.35
+"""Every array is then made of fresh pages, which takes 5% to 50% longer, by the machine."""
 _USUAL_SEND_SHARE = 0.02
 """In a cut, a usual transfer counts as at most that share of a chunk's work."""
 
@@ -96,11 +106,29 @@ class Candidate:
         estimator, device = self._estimator, self._devices[stage]
         own = [spans[chunk] for chunk in self._chunks[stage]]
         chunks, held = list(map(estimator.passes, own)), estimator.held(own)
-        share, peak = estimator.least_share(chunks, held, self._in_flight[stage], device)
+        share, peak, frugal = self._fitting(stage, chunks, held)
         sends = sum(estimator.sent[start] + estimator.sent[stop] for start, stop in own)
         each = sum(_seconds(chunk) + share * chunk.recompute for chunk in chunks) + per_byte * sends
         seconds = (self._count * each + estimator.update_seconds(held)) / device.speed
+        seconds = seconds * np.where(frugal, _FRUGAL_SLOWDOWN, 1)
         return np.where(peak <= device.memory, seconds, cut.TOO_LARGE * (peak / device.memory))
+
+    def _fitting(
+        self, stage: int, chunks: Sequence[ChunkCost], held: Held
+    ) -> tuple[Number, Number, Number]:
+        """The share to recompute, the peak, and whether the allocator must keep nothing.
+
+        It is usually faster to recompute more, so that the allocator has room.
+        """
+        device = self._devices[stage]
+        least = functools.partial(
+            self._estimator.least_share, chunks, held, self._in_flight[stage], device
+        )
+        share, peak = least(AT_MOST_KEPT * (device.platform == "cpu"))
+        if device.platform != "cpu" or not np.any(frugal := peak > device.memory):
+            return share, peak, False
+        lean_share, lean_peak = least()
+        return np.where(frugal, lean_share, share), np.where(frugal, lean_peak, peak), frugal
 
     def strategy(self, bounds: Sequence[int], slices: int) -> Strategy:
         """Each stage recomputes as little as lets it fit. Its counts are those of the programs."""
@@ -112,16 +140,15 @@ class Candidate:
             parts = [joined(estimator.parts[slice(*spans[chunk])]) for chunk in own]
             chunks = [estimator.passes(spans[chunk]) for chunk in own]
             held, in_flight = estimator.held([spans[c] for c in own]), self._in_flight[stage]
-            needed = float(estimator.least_share(chunks, held, in_flight, device)[0])
+            needed, _, frugal = map(float, self._fitting(stage, chunks, held))
             shares, again, freed, freeable = zip(
                 *(self._recomputing(part, min(needed / SHARE_TOLERANCE, 1)) for part in parts),
                 strict=True,
             )
             peak = functools.partial(estimator.memory, chunks, held, in_flight, shares, device)
-            frugal = device.platform == "cpu" and peak(AT_MOST_KEPT).total > device.memory
             memory = peak(0.0 if frugal else USUALLY_KEPT)
             hoisted = sum(part.hoisted_bytes for part in parts)
-            if hoists := memory.total + hoisted <= device.memory:
+            if hoists := peak(0.0 if frugal else AT_MOST_KEPT).total + hoisted <= device.memory:
                 memory = memory._replace(weights=memory.weights + hoisted)
             each, speed = 0.0, device.speed / (_FRUGAL_SLOWDOWN if frugal else 1)
             for chunk, part, cost, share, extra in zip(
@@ -199,11 +226,12 @@ class Candidate:
         estimator = self._estimator
         launch = _LAUNCH_SECONDS + _OPERATION_SECONDS * part.operations
         moving = launch + estimator.sent[list(span)].sum() / estimator.rates.link_bytes / 2
+        storing = cost.deferred / estimator.rates.bytes
         return {
             Kind.FORWARD: moving + cost.forward,
             Kind.BACKWARD: moving + launch + cost.input_grad + cost.weight_grad,
-            Kind.INPUT_GRAD: moving + cost.input_grad + launch * (cost.loops > 0),
-            Kind.WEIGHT_GRAD: cost.weight_grad + launch * (cost.loops == 0),
+            Kind.INPUT_GRAD: moving + storing + cost.input_grad + launch * (cost.loops > 0),
+            Kind.WEIGHT_GRAD: storing + cost.weight_grad + launch * (cost.loops == 0),
         }
 
     def _makespan(self, costs: dict[tuple[Kind, int], float], spans: Sequence[Span]) -> float:

@@ -44,7 +44,7 @@ _TIES_FOLLOWED = 8
 _PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
 _COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10
 _COPIES_OF_A_LOOP = 1.8  # it is split where recomputing ends
-USUALLY_KEPT, AT_MOST_KEPT = 0.2, 1.1
+USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.9
 """What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
 _FRAGMENTATION = 0.02
 
@@ -136,7 +136,7 @@ class Estimator:
         tied: dict[tuple[int, ...], np.ndarray] = defaultdict(lambda: np.zeros(3))
         stacks: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(self.parts)))
         for *sizes, readers, stack in profile.weights:
-            own[:, readers[0]] += sizes
+            own[:, readers[-1]] += sizes
             # Making a leaf takes two more like it, and its update a copy of its optimizer state.
             working = max(2 * sizes[0], *sizes)
             largest[list(readers)] = np.maximum(largest[list(readers)], working)
@@ -215,7 +215,7 @@ class Estimator:
         is_one = all(np.ndim(end) == 0 for span in spans for end in span)
         for readers, (nbytes, gradient_bytes, _) in self.ties[: None if is_one else _TIES_FOLLOWED]:
             count = sum(np.searchsorted(readers, b) - np.searchsorted(readers, a) for a, b in spans)
-            owns = sum((a <= readers[0]) & (readers[0] < b) for a, b in spans)
+            owns = sum((a <= readers[-1]) & (readers[-1] < b) for a, b in spans)
             copies = (count > 0) & (owns == 0)
             weights, gradients = weights + nbytes * copies, gradients + gradient_bytes * copies
             exchange = exchange + gradient_bytes * ((count > 0) & (count < len(readers)))
@@ -271,9 +271,9 @@ class Estimator:
             programs: Number = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
             compiler: Number = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * _largest(code)
             programs, compiler = programs / device.mesh_size, compiler / device.mesh_size
-            # The compiler's memory is given back before the first step, if that compiled ahead.
-            unused = np.maximum(compiler - passing - exchange, kept_free * passing)
-            runtime = runtime + programs + unused + compiler * (kept_free > USUALLY_KEPT)
+            # The compiler's memory is given back before the first step.
+            unused = np.maximum(compiler - passing - exchange, kept_free * (passing + exchange))
+            runtime = runtime + programs + unused
         buffers = buffers + exchange
         return Memory(*held[:3], activations, scratch, buffers, runtime)
 
@@ -283,11 +283,13 @@ class Estimator:
         held: Held,
         in_flight: Sequence[Sequence[int]],
         device: Device,
+        kept_free: float = 0.0,
     ) -> tuple[Number, Number]:
         """The share to recompute so as to fit, or to come nearest; and the peak with that share."""
 
         def peak(share: float) -> Number:
-            return self.memory(chunks, held, in_flight, [share] * len(chunks), device).total
+            shares = [share] * len(chunks)
+            return self.memory(chunks, held, in_flight, shares, device, kept_free).total
 
         if np.all((kept := peak(0.0)) <= device.memory):
             return np.zeros_like(kept), kept

@@ -63,7 +63,7 @@ class ChunkProfile(NamedTuple):
         loop_bytes: Such copies that last for as long as a loop does.
         hoisted_bytes: What could be made from the weights once in a step.
         batch_bytes: The arrays of the batch that it reads.
-        loops: How many loops read trained weights. Their weight gradient cannot be put off.
+        loops: How many of its loops have a weight gradient that cannot be put off.
         tail: The head and the loss, which the other fields leave out.
         lengths: In a `tail`, the axes that it can be sliced along: the rows, and the longest other.
         rewritten: Whether a stage should rewrite its checkpoints and loops even if it has room.
@@ -176,7 +176,7 @@ def blocks_to_recompute(blocks: Iterable[RematBlock], share: float) -> dict[tupl
 class Weight(NamedTuple):
     """An array that every stage holds which has one of the parts `readers`. Sizes are by device.
 
-    The first of those stages also holds the optimizer's state for it.
+    The last of those stages also holds the optimizer's state for it.
     """
 
     nbytes: float

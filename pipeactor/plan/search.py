@@ -89,7 +89,7 @@ class _Search:
         if self._request.microbatches is None and not keeps_count:
             divisions = self._divisions(self._counts())
         self._try(_Option(first, division) for division in divisions if division not in stacks)
-        if self._best is None or self._is_pressed(self._best[1]):
+        if self._best is None or self._best[1].is_tight:  # smaller logits may then be faster
             self._try(o for d in divisions for o in self._sliced(_Option(first, d)))
         divisions.sort(key=self._programs)
         found = self._best[2] if self._best else self.leanest_options()[0]
@@ -125,10 +125,6 @@ class _Search:
         counts = counts or self._request.counts
         bounds = [0, *itertools.accumulate(counts)] if counts else candidate.best_bounds()
         return candidate.strategy(bounds, slices)._replace(**division._asdict())
-
-    def _is_pressed(self, strategy: Strategy) -> bool:
-        """Whether memory has shaped it, so that smaller logits might make it faster."""
-        return any(stage.memory.total > 0.8 * stage.device.memory for stage in strategy.stages)
 
     def _counts(self) -> list[int]:
         """Numbers of microbatches, of which each is well above the one before it."""
@@ -198,7 +194,7 @@ class _Search:
         return Estimator(self._profile, rates, *scales, slices, *sharing)
 
     def _handicap(self, option: _Option) -> float:
-        size = -(-self._rows // self._programs(option.division))
+        size = -(-self._rows // min(option.division.microbatches, self._rows))
         idle_devices = self._whole.row_multiple / math.gcd(size, self._whole.row_multiple)
         other = _OTHER_SIZE if option.division != (self._usual, 1) else 1
         return HANDICAPS.get(option.schedule, 1) * other * idle_devices

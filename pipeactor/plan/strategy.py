@@ -97,6 +97,11 @@ class Strategy(NamedTuple):
         return all(stage.fits for stage in self.stages)
 
     @property
+    def is_tight(self) -> bool:
+        """Whether memory may have shaped it."""
+        return any(2 * stage.memory.total > stage.device.memory for stage in self.stages)
+
+    @property
     def peak(self) -> float:
         return max(stage.memory.total for stage in self.stages)
 

@@ -41,7 +41,7 @@ def test_compares_them_all_with_chunks_for_interleaved_alone(capsys):
     assert main(["schedule", "--chunks", "3", "--costs", "0.1", "0.1", "0.1"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[0] for row in rows] == list(NAMES)
-    assert [row[2] for row in rows] == ["0.9", "0.9", "0.3", "0.3", "0", "0.15", "0.6"]
+    assert [row[2] for row in rows] == ["0.9", "0.9", "0.3", "0.3", "0", "0", "0.15", "0.6"]
 
 
 def test_svg_holds_every_action(tmp_path):

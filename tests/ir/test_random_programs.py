@@ -21,6 +21,7 @@ from pipeactor.ir.profile import GraphProfile
 from pipeactor.ir.regions import AxisRange, Region, Slicing
 from pipeactor.ir.remat import blocks
 from pipeactor.ir.remat.rewrite import rematerialized
+from pipeactor.ir.scan_fission import fission
 from pipeactor.ir.scan_in_place import Sum, in_place
 from tests.frontend.composition import assert_close, probe, run
 from tests.ir.programs import PARAMS, apply, for_some, pair, programs
@@ -99,7 +100,13 @@ def recomputed(program, leaves):
     return found(*leaves, *leaves), list(map(jnp.add, leaves, backward(program, *leaves)))
 
 
+def in_two_loops(program, leaves):
+    graph = trace(functools.partial(backward, program), leaves, CALLS | REMAT)
+    return fission(graph, graph.outputs[WEIGHTS:])(*leaves), backward(program, *leaves)
+
+
 PASSES = {
+    "fission": in_two_loops,
     "recomputing": recomputed,
     "checkpoints": with_marked_checkpoints,
     "selects": functools.partial(rewritten, cond_to_select, forward),

@@ -76,7 +76,7 @@ def test_the_last_piece_runs_each_backward_right_after_its_forward(name, chunks)
 def test_which_schedules_split_the_backward_pass(name):
     kinds = {action.kind for row in build(name, 3, 5).actions for action in row}
     split = {"zb-h1": {F, IN, W}, "zb-v": {F, IN, W}, "dualpipe-v": {F, B, IN, W}}
-    split["v-half"] = split["zb-v"]
+    split["v-half"] = split["zb-h2"] = split["zb-v"]
     assert kinds == split.get(name, {F, B})
 
 
@@ -92,6 +92,11 @@ def test_dualpipe_v_splits_no_more_passes_as_the_microbatches_grow(stages):
 def test_v_half_holds_half_of_what_1f1b_does_and_has_a_smaller_bubble(stages):
     half, usual = (simulate(build(name, stages, 3 * stages)) for name in ("v-half", "1f1b"))
     assert max(half.peak_activations) == stages // 2 + 1 and half.bubble < usual.bubble
+
+
+@pytest.mark.parametrize("stages", [2, 3, 8])
+def test_zb_h2_leaves_no_stage_idle_between_its_passes(stages):
+    assert simulate(build("zb-h2", stages, 2 * stages)).bubble == 0
 
 
 def test_placement():

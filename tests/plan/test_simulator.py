@@ -39,6 +39,7 @@ def test_peak_activations(microbatches):
         "1f1b": (4, 3, 2, 1),
         "interleaved": (5.5, 4.5, 3.5, 2.5),
         "zb-h1": (4, 4, 4, 4),
+        "zb-h2": (7, 7, 7, 7),
         "zb-v": (4, 4, 4, 4),
         "dualpipe-v": (4.5, 4.5, 4.5, 4.5),
         "v-half": (3, 3, 3, 3),

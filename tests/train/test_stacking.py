@@ -151,6 +151,50 @@ async def test_what_vmap_would_change_is_never_stacked(fn, tmp_path):
     assert_close(whole, expected, atol=1e-4)
 
 
+def clipping_activations(p, x, *, state):
+    return clip_gradient(dense(p, x)) * state, state + x.mean()
+
+
+def branching_on_weights(p, x, *, state):
+    safe = jax.lax.cond(p["b"][0] ** 2 < 0, lambda: jnp.sqrt(-x * x), lambda: x)
+    return dense(p, safe) * state, state + x.mean()
+
+
+def in_bfloat16(p, x, *, state):
+    y = dense(*jax.tree.map(lambda a: a.astype(jnp.bfloat16), (p, x)))
+    return y.astype(jnp.float32) * state, state + x.mean()
+
+
+@pytest.mark.parametrize("fn", [clipping_activations, branching_on_weights, in_bfloat16])
+async def test_rules_branches_narrow_floats_and_state_are_stacked(fn, tmp_path):
+    state = np.linspace(1, 2, BATCH[0].shape[1], dtype=np.float32)
+    functions = [dense, lambda p, x: fn(p, x, state=state)[0]]
+    expected = oracle.value_and_grad(functions, PARAMS[:2], squared_error, *BATCH)
+    layers = [LAYERS[0], pa.Layer(fn, PARAMS[1], state=state)]
+    async with trainer_of(layers, stack=4) as trainer:
+        found, sizes = await traced(trainer, tmp_path, trainer.value_and_grad, *BATCH)
+        _, apart = await traced(trainer, tmp_path, trainer.value_and_grad, *in_pieces(*BATCH))
+        await trainer.step(*BATCH)
+        params, later = await trainer.params(), await trainer.evaluate(*BATCH)
+    assert (sizes, apart) == ({4}, {1})
+    state = state + dense(PARAMS[0], BATCH[0]).mean()
+    after = oracle.value_and_grad(functions, params, squared_error, *BATCH)[0]
+    assert_close([found, later], [expected, after], atol=2e-3 if fn is in_bfloat16 else 1e-5)
+
+
+async def test_microbatches_are_stacked_on_a_mesh(tmp_path):
+    def sharded(p, x):
+        return jax.lax.with_sharding_constraint(jax.checkpoint(dense)(p, x), jax.P("data", "model"))
+
+    specs = {"w": jax.P(None, "model"), "b": jax.P()}
+    layers = [pa.Layer(sharded, p, specs=specs) for p in PARAMS]
+    options = {"mesh": {"data": 2, "model": 2}, "launcher": pa.Local(), "schedule": "zb-h2"}
+    async with trainer_of(layers, stack=4, **options) as trainer:
+        found, sizes = await traced(trainer, tmp_path, trainer.value_and_grad, *BATCH)
+    assert sizes == {4}
+    assert_close(found, oracle.value_and_grad([dense] * 4, PARAMS, squared_error, *BATCH))
+
+
 def with_closures(p, x):
     h, mask = dense(p, x), x > 0
     for scale in (1.0, 2.0, 3.0):

@@ -14,7 +14,7 @@ from tests import oracle
 from tests.oracle import dense, squared_error
 from tests.support import assert_close
 
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v", "v-half")
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zb-v", "dualpipe-v", "v-half")
 OPTIMIZERS = {
     "sgd": optax.sgd(0.1),
     "adamw": optax.chain(optax.clip_by_global_norm(0.05), optax.adamw(0.01)),

@@ -12,6 +12,7 @@ _ORDERS = {
     "1f1b": orders.one_forward_one_backward,
     "interleaved": orders.interleaved,
     "zb-h1": orders.zero_bubble_h1,
+    "zb-h2": orders.zero_bubble_h2,
     "zb-v": orders.zero_bubble_v,
     "dualpipe-v": orders.dualpipe_v,
     "v-half": orders.v_half,
@@ -21,7 +22,8 @@ NAMES = tuple(_ORDERS)
 HANDICAPS = {
     "1f1b": 1.0,
     "zb-h1": 1.03,
-    **dict.fromkeys(("zb-v", "dualpipe-v", "v-half", "interleaved"), 1.08),
+    "zb-h2": 1.04,
+    **dict.fromkeys(("zb-v", "dualpipe-v", "v-half", "interleaved"), 1.1),
 }
 """The planner's choices, and how much faster each must promise to be, as it compiles more."""
 

@@ -42,15 +42,25 @@ def interleaved(stage: int, stages: int, microbatches: int, chunks: int) -> list
 
 def zero_bubble_h1(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
     """1F1B, where stage s keeps s weight gradients back to fill its wait at the end."""
-    actions = []
-    for action in one_forward_one_backward(stage, stages, microbatches, chunks):
+    return _zero_bubble(stage, stages, microbatches, 1)
+
+
+def zero_bubble_h2(stage: int, stages: int, microbatches: int, chunks: int) -> list[Action]:
+    """`zero_bubble_h1`, running twice as far ahead, which fills the wait at the start too."""
+    return _zero_bubble(stage, stages, microbatches, 2)
+
+
+def _zero_bubble(stage: int, stages: int, microbatches: int, depth: int) -> list[Action]:
+    passes, actions, lag = gpipe(stage, stages, microbatches, 1), [], depth * stage
+    leads = [depth * (stages - 1 - stage)] * microbatches
+    for action in _alternate(passes[:microbatches], passes[microbatches:], leads):
         if action.kind is Kind.FORWARD:
             actions.append(action)
             continue
         actions.append(action._replace(kind=Kind.INPUT_GRAD))
-        if action.microbatch >= stage:
-            actions.append(Action(Kind.WEIGHT_GRAD, stage, action.microbatch - stage))
-    kept_back = range(max(microbatches - stage, 0), microbatches)
+        if action.microbatch >= lag:
+            actions.append(Action(Kind.WEIGHT_GRAD, stage, action.microbatch - lag))
+    kept_back = range(max(microbatches - lag, 0), microbatches)
     return actions + [Action(Kind.WEIGHT_GRAD, stage, index) for index in kept_back]
 
 

@@ -91,7 +91,7 @@ class Deployment:
         self._inits = InitComparison()
         self.ranks_with = functools.cache(self._ranks_with)
         config, topology = self.train_config, self.driver.topology
-        self.may_stack = config is not None and config.may_stack(topology, self.layers, self.mesh)
+        self.may_stack = config is not None and config.may_stack(topology, self.layers)
 
     def weights(self) -> tuple[Weight, ...]:
         """Once the ranks have been loaded. Their readers are the chunks."""

@@ -85,7 +85,7 @@ class StepPlanner:
         else:
             traced, rows = 1, len(batch.given.fractions) if batch.given else 1
             count = len(by_rank[0].fractions)
-        wanted = deployment.train_config.request(rows, topology, deployment.layers, deployment.mesh)
+        wanted = deployment.train_config.request(rows, topology, deployment.layers)
         wanted = wanted._replace(
             microbatches=count,
             may_stack=all(each.signature is not None for each in by_rank),

@@ -107,7 +107,7 @@ class Steps:
             else:
                 found = await self.planner.plan(batch, usual, count, rehearsal)
             # There is then no room to compile while activations are held.
-            is_tight = found is not None and any(each.frugal for each in found.settings)
+            is_tight = found is not None and found.is_tight
             self.compile_ahead |= is_tight and rehearsal.first_step and not self._has_prelude
         if train:
             self.findings = None if layout is None else layout.findings

@@ -16,6 +16,7 @@ from pipeactor.core.signature import shape_of
 from pipeactor.ir import builder, cpu_matmul
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import CALLS, REMAT
+from pipeactor.ir.scan_fission import fission
 from pipeactor.ir.scan_in_place import Sum, in_place
 from pipeactor.train.programs.forward import Forward
 
@@ -51,6 +52,8 @@ class Backward:
         shapes += [_FLAG if i == WEIGHT else shape_of(avals[forward.results[i]]) for i in given]
         args = [placement.abstract(array) for array in (*shapes, *accumulators)]
         graph = builder.trace(self._trace, args, CALLS | REMAT if split else CALLS)
+        if split:
+            graph = fission(graph, graph.outputs[: len(self.reached)])
         graph = self._adding_in_place(graph, len(shapes))
         if placement.device.platform == "cpu" and not placement.uses_mesh:
             graph = cpu_matmul.flatten_products(graph)
@@ -117,7 +120,8 @@ class Backward:
                 zip(self._infos, graph.inputs[first_accumulator:], strict=True)
             )
         ]
-        return in_place(dataclasses.replace(graph, outputs=outputs), () if self._split else sums)
+        before = graph.ops_for(outputs[:first], effects=True) if self._split else ()
+        return in_place(dataclasses.replace(graph, outputs=outputs), sums, before)
 
     def _kept_for_later(
         self, data: Sequence[int], of_inputs: Sequence[int], new_accumulators: Sequence[int]

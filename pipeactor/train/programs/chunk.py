@@ -195,6 +195,8 @@ class TrainingChunk:
             trained = self._trained if call.train else ()
             found = primal.profile(group.shapes(layouts), trained, active)
             profile = found.of()
+            if profile.with_tail(1).stackable and not primal.can_be_stacked(found.graph):
+                profile = profile._replace(stackable=False)
         y, graph, count = primal.out_layouts[0], found.graph, len(group.slots)
         sources = (graph.inputs[i] for i in (*trained, *(count + i for i in active)))
         values, outputs = with_gradients(graph, sources), graph.outputs[: y.array_count]

@@ -14,6 +14,7 @@ from pipeactor.core.signature import Signature
 from pipeactor.frontend.objective import Objective
 from pipeactor.frontend.traced import derivatives
 from pipeactor.ir import builder
+from pipeactor.ir.batching import keeps_gradient
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import JIT, nested
 from pipeactor.ir.profile import GraphProfile
@@ -31,6 +32,7 @@ class ChunkFunction:
         out_layouts: After a trace, those of y and the new states. With an `objective`, y is
             `(total, weight, metrics)`.
         has_loss: Whether the first array of y is the loss, which a backward pass begins with.
+        changes_state: Whether each microbatch gives the next one a new state.
         shared: How many of the last arguments all microbatches of a stack have in common.
     """
 
@@ -44,6 +46,7 @@ class ChunkFunction:
         self.group, self.objective, self.layouts, self._train = group, objective, layouts, train
         self.out_layouts: list[Signature] = []
         self.has_loss, self.shared = objective is not None, 0
+        self.changes_state = bool(group.stateful)
 
     def single(self, *args: Any) -> list[Any]:
         y, states, more = self.group.trace(self.layouts, args, self._train)
@@ -59,7 +62,7 @@ class ChunkFunction:
     def stacked(
         self, single: Callable[..., list[Any]], size: int, args: Sequence[Any]
     ) -> list[Any]:
-        """On `size` microbatches. If they are several, all data but scalars has an axis more."""
+        """On `size` microbatches. If they are several, their own arrays have an axis more."""
         if size == 1:
             return single(*args)
         if 0 not in (axes := self._axes(args)):  # `vmap` needs something to map
@@ -68,13 +71,23 @@ class ChunkFunction:
 
     def unstacked(self, size: int, shapes: Sequence[Any]) -> list[Any]:
         """The shapes of one microbatch's arguments."""
+
+        def first(shape: Any) -> Any:
+            sharding = self.group.context.placement.laid_out(spec_of(shape.sharding)[1:])
+            return shape.update(shape=shape.shape[1:], sharding=sharding)
+
         pairs = zip(shapes, self._axes(shapes), strict=True)
-        return [
-            a if size == 1 or axis is None else a.update(shape=a.shape[1:]) for a, axis in pairs
-        ]
+        return [a if size == 1 or axis is None else first(a) for a, axis in pairs]
+
+    def can_be_stacked(self, graph: Graph) -> bool:
+        """For the graph of `single`, of which `can_stack` holds."""
+        axes = self._axes([graph.avals[value] for value in graph.inputs])
+        return not self.changes_state and keeps_gradient(graph, axes)
 
     def _axes(self, args: Sequence[Any]) -> tuple[int | None, ...]:
-        data = range(len(self.group.slots), len(args) - self.shared)
+        start, counts = len(self.group.slots), [each.array_count for each in self.layouts]
+        after_states = start + sum(counts[: 1 + len(self.group.stateful)])
+        data = {*range(start, start + counts[0]), *range(after_states, len(args) - self.shared)}
         return tuple(0 if i in data and arg.shape else None for i, arg in enumerate(args))
 
     def profile(

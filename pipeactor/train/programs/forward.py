@@ -12,8 +12,9 @@ from pipeactor.compute.programs import Program
 from pipeactor.core import signature
 from pipeactor.core.sharding import Spec
 from pipeactor.ir import builder, hoisting
-from pipeactor.ir.primitives import CALLS, name_of
+from pipeactor.ir.primitives import CALLS
 from pipeactor.ir.remat.rewrite import rematerialized
+from pipeactor.ir.scan_fission import holds_up_weight_gradient
 from pipeactor.ir.scan_in_place import in_place
 from pipeactor.plan.strategy import ChunkSettings
 from pipeactor.train.programs.chunk_function import ChunkFunction
@@ -33,7 +34,7 @@ class Forward:
         active_out: The positions among y's arrays that will want a gradient.
         saved: The values that the backward pass is given. Whatever else it needs depends on the
             parameters alone, and is computed again there rather than kept for each microbatch.
-        loops: Whether a loop reads trained weights, whose gradient then cannot be put off.
+        loops: Whether it has a loop whose weight gradient cannot be put off.
         masks: Whether the last of `saved` is the loss's weight, which may be zero.
     """
 
@@ -65,7 +66,7 @@ class Forward:
         self.saved = list(dict.fromkeys(value for value in self._residuals if value in varying))
         self._derived = [value for value in self._residuals if value not in varying]
         of_weights = graph.dependents(parameters[i] for i in trained) - varying
-        self.loops = any(name_of(op.eqn) == "scan" and of_weights & {*op.ins} for op in graph.ops)
+        self.loops = any(holds_up_weight_gradient(op, of_weights) for op in graph.ops)
         self.masks = bool(self.active_out) and stack == 1 and self._may_weigh_nothing()
         if self.masks:
             self.saved.append(self.results[1])

@@ -43,6 +43,7 @@ class MicrobatchFunction(ChunkFunction):
     ) -> None:
         super().__init__(group, None, layouts, train)
         self.has_loss, self.shared = seeded, layouts[-1].array_count
+        self.changes_state &= after is not None  # otherwise the late phase makes the new state
         self._phases, self._size, self._effects, self._after = phases, size, effects, after
 
     def single(self, *args: Any) -> list[Any]:
