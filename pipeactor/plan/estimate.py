@@ -44,6 +44,7 @@ _TIES_FOLLOWED = 8
 _PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
 _COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10
 _COPIES_OF_A_LOOP = 1.8  # it is split where recomputing ends
+_CODE_TO_RECOMPUTE = 0.3
 USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.9
 """What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
 _FRAGMENTATION = 0.02
@@ -268,6 +269,13 @@ class Estimator:
         exchange = np.maximum(between - passing, 0)
         if on_host:
             code = [each.code + _COPIES_OF_A_LOOP * each.loop_code for each in chunks]
+            if kept_free == USUALLY_KEPT:  # the likely size, and not a bound
+                again = (
+                    np.maximum(s, c.forced_block > 0) for c, s in zip(chunks, shares, strict=True)
+                )
+                code = [
+                    n * (1 - _CODE_TO_RECOMPUTE * (1 - s)) for n, s in zip(code, again, strict=True)
+                ]
             programs: Number = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
             compiler: Number = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * _largest(code)
             programs, compiler = programs / device.mesh_size, compiler / device.mesh_size
