@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pipeactor as pa
+from pipeactor.compute.programs import Program
 from pipeactor.ir.builder import trace
 from pipeactor.ir.primitives import CALLS, REMAT, name_of, nested
 from pipeactor.ir.scan_fission import fission
@@ -76,6 +77,32 @@ async def test_an_embedding_sends_only_the_rows_that_its_batch_has():
         assert_close([(await trainer.step(ids, ids)).loss for _ in range(2)], losses)
         assert 0 < await received(trainer) - before < params["table"].nbytes / 20
         assert_close(await trainer.params(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h2"])
+async def test_a_lookup_in_a_cast_table_makes_no_table_of_zeros(schedule, monkeypatch):
+    def embed(table, ids):
+        return jnp.take(table.astype(jnp.bfloat16), ids, 0, fill_value=1).astype(jnp.float32)
+
+    def compile(program, args, usual=Program.compile):
+        if program.donate:
+            made.extend(
+                v.aval.shape for e in jax.make_jaxpr(program.fn)(*args).eqns for v in e.outvars
+            )
+        return usual(program, args)
+
+    made, table, ids = [], models.weights()["table"], text(4, 16)
+    ids[:, 0], ids[0, 1] = 7, len(table)  # one that repeats, and one past the end
+    functions, params = [embed, oracle.dense], [table, *oracle.dense_params(1, models.WIDTH)]
+    layers, options = list(map(pa.Layer, functions, params)), {"launcher": pa.InProcess()}
+    batch, loss = (ids, np.ones((4, 16, models.WIDTH), np.float32)), oracle.squared_error
+    monkeypatch.setattr(Program, "compile", compile)
+    async with pa.Trainer(
+        layers, loss, OPTIMIZER, stages=2, schedule=schedule, **options
+    ) as trainer:
+        found = await trainer.value_and_grad(*batch)
+    assert_close(found, oracle.value_and_grad(functions, params, loss, *batch), atol=1e-4)
+    assert made.count(table.shape) == 1  # the new accumulator
 
 
 @pytest.mark.parametrize("count", [0, 1, 64, 500, 512, 2048])

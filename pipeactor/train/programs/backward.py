@@ -18,6 +18,7 @@ from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import CALLS, REMAT
 from pipeactor.ir.scan_fission import fission
 from pipeactor.ir.scan_in_place import Sum, in_place
+from pipeactor.ir.scatter_in_place import scatter_in_place
 from pipeactor.train.programs.forward import Forward
 
 WEIGHT = -1
@@ -121,7 +122,9 @@ class Backward:
             )
         ]
         before = graph.ops_for(outputs[:first], effects=True) if self._split else ()
-        return in_place(dataclasses.replace(graph, outputs=outputs), sums, before)
+        added = [each for each in sums if not self._infos[each.output - first].takes_maximum]
+        graph = scatter_in_place(dataclasses.replace(graph, outputs=outputs), added)
+        return in_place(graph, sums, before)
 
     def _kept_for_later(
         self, data: Sequence[int], of_inputs: Sequence[int], new_accumulators: Sequence[int]
