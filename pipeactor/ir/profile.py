@@ -9,6 +9,7 @@ from pipeactor.core import trees
 from pipeactor.core.signature import is_inexact
 from pipeactor.ir import builder, cost, hoisting, sharding
 from pipeactor.ir.batching import can_stack
+from pipeactor.ir.gradients.scan_fission import holds_up_weight_gradient
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.primitives import (
     JIT,
@@ -23,7 +24,6 @@ from pipeactor.ir.primitives import (
 from pipeactor.ir.remat import blocks
 from pipeactor.ir.remat.residuals import ResidualFinder
 from pipeactor.ir.remat.tail import Tail
-from pipeactor.ir.scan_fission import holds_up_weight_gradient
 from pipeactor.ir.sharding import Sharded
 from pipeactor.plan.profile import ChunkProfile, RematBlock, joined
 

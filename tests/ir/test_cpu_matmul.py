@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pipeactor.ir import cpu_matmul
 from pipeactor.ir.builder import trace
+from pipeactor.ir.gradients import cpu_matmul
 from pipeactor.ir.primitives import CALLS, nested
 
 pytestmark = pytest.mark.quick

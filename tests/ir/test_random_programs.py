@@ -15,14 +15,14 @@ import pipeactor as pa
 from pipeactor.ir import batching, hoisting, slicing
 from pipeactor.ir.builder import trace
 from pipeactor.ir.cond_to_select import cond_to_select
-from pipeactor.ir.cpu_matmul import flatten_products
+from pipeactor.ir.gradients.cpu_matmul import flatten_products
+from pipeactor.ir.gradients.scan_fission import fission
+from pipeactor.ir.gradients.scan_in_place import Sum, in_place
 from pipeactor.ir.primitives import CALLS, JIT, REMAT
 from pipeactor.ir.profile import GraphProfile
 from pipeactor.ir.regions import AxisRange, Region, Slicing
 from pipeactor.ir.remat import blocks
 from pipeactor.ir.remat.rewrite import rematerialized
-from pipeactor.ir.scan_fission import fission
-from pipeactor.ir.scan_in_place import Sum, in_place
 from tests.frontend.composition import assert_close, probe, run
 from tests.ir.programs import PARAMS, apply, for_some, pair, programs
 

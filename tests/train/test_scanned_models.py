@@ -10,8 +10,8 @@ import pytest
 import pipeactor as pa
 from pipeactor.compute.programs import Program
 from pipeactor.ir.builder import trace
+from pipeactor.ir.gradients.scan_fission import fission
 from pipeactor.ir.primitives import CALLS, REMAT, name_of, nested
-from pipeactor.ir.scan_fission import fission
 from pipeactor.runtime.stage import sparse_rows
 from tests import oracle
 from tests.planner import models

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.programs import Program
 from pipeactor.core.signature import shape_of
-from pipeactor.ir import builder, cpu_matmul
+from pipeactor.ir import builder
+from pipeactor.ir.gradients import cpu_matmul
+from pipeactor.ir.gradients.scan_fission import fission
+from pipeactor.ir.gradients.scan_in_place import Sum, in_place
+from pipeactor.ir.gradients.scatter_in_place import scatter_in_place
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import CALLS, REMAT
-from pipeactor.ir.scan_fission import fission
-from pipeactor.ir.scan_in_place import Sum, in_place
-from pipeactor.ir.scatter_in_place import scatter_in_place
 from pipeactor.train.programs.forward import Forward
 
 WEIGHT = -1

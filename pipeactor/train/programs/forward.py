@@ -12,10 +12,10 @@ from pipeactor.compute.programs import Program
 from pipeactor.core import signature
 from pipeactor.core.sharding import Spec
 from pipeactor.ir import builder, hoisting
+from pipeactor.ir.gradients.scan_fission import holds_up_weight_gradient
+from pipeactor.ir.gradients.scan_in_place import in_place
 from pipeactor.ir.primitives import CALLS
 from pipeactor.ir.remat.rewrite import rematerialized
-from pipeactor.ir.scan_fission import holds_up_weight_gradient
-from pipeactor.ir.scan_in_place import in_place
 from pipeactor.plan.strategy import ChunkSettings
 from pipeactor.train.programs.chunk_function import ChunkFunction
 from pipeactor.train.programs.symbolic_zeros import ZeroTracker

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pipeactor.ir.builder import GraphBuilder
+from pipeactor.ir.gradients.scan_in_place import Sum
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.primitives import name_of
-from pipeactor.ir.scan_in_place import Sum
 
 _OPTIONS = "dimension_numbers", "indices_are_sorted", "unique_indices", "mode"
 
