@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import psutil
 
 _USABLE = 0.9
+_SMALLEST_WATCHED = 4 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 
 
@@ -45,6 +48,33 @@ def trim() -> None:
     """Give the system back what glibc holds free now, as it does after compiling."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class Ceiling:
+    """The resident size that a CPU stage stays under, by trimming when a program might pass it.
+
+    A plan leaves room for what glibc usually keeps. This is for when it keeps more.
+    """
+
+    def __init__(self, room: float = math.inf) -> None:
+        """`room` is what may be added to the present size."""
+        self._limit = room if room == math.inf else room + _resident_bytes()
+
+    def make_room(self, size: int) -> None:
+        is_watched = size >= _SMALLEST_WATCHED and self._limit < math.inf
+        if is_watched and _resident_bytes() + size > self._limit:
+            trim()
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def allocated_by(compiled: Any) -> int:
+    """The bytes that a compiled program allocates on each device."""
+    if (found := compiled.memory_analysis()) is None:
+        return 0
+    return found.temp_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
 
 
 def require_room(devices: Iterable[Any], size: int) -> None:

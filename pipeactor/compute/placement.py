@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from pipeactor.compute.compiler import Compilation, Compiler, usable_cores
+from pipeactor.compute.memory import Ceiling
 from pipeactor.core import trees
 from pipeactor.core.sharding import MODEL_AXIS, Spec, partition_spec, spec_of, this_stage
 
@@ -41,6 +42,7 @@ class Placement:
         self.compiler = Compiler(usable_cores() if is_local else 1)
         self.before_launch: Callable[[], Any] = lambda: None
         """Called before a program that the replica's other processes must launch, too."""
+        self.ceiling = Ceiling()
 
     def _mesh_of(self, devices: Sequence[Any]) -> Any:
         grid = np.array(devices).reshape(tuple(self.axes.values()))

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from pipeactor.compute import debug_nans
+from pipeactor.compute import debug_nans, memory
 from pipeactor.compute.compiler import Compilation, has_failed
 from pipeactor.compute.placement import Placement
 from pipeactor.core.lru import LruCache
@@ -95,7 +95,7 @@ class Program:
         self.out_shardings, self.donate, self.frugal = out_shardings, donate, frugal
         self._compilation: Compilation | None = None
         self._compiled: Any = None
-        self._calls_back = False
+        self._calls_back, self._allocates = False, 0
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         """Run to completion, so that an error belongs to this call and a span covers the work."""
@@ -109,6 +109,7 @@ class Program:
             # one core, a callback then waits for ever for that very thread to copy its operands.
             args = [placement.put(a) if isinstance(a, np.ndarray) else a for a in args]
             jax.block_until_ready(args)
+        placement.ceiling.make_room(self._allocates)
         placement.before_launch()
         try:
             return compiled(*args)
@@ -139,6 +140,7 @@ class Program:
             with self.context.compiling():
                 self._compiled = self._begin(args).result()
             placement = self.context.placement
+            self._allocates = memory.allocated_by(self._compiled) * placement.size
             if placement.size == 1 and placement.device.platform == "cpu":
                 self._calls_back = "python_cpu_callback" in (self._compiled.as_text() or "")
         return self._compiled

@@ -45,8 +45,11 @@ _PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
 _COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10
 _COPIES_OF_A_LOOP = 1.8  # it is split where recomputing ends
 _CODE_TO_RECOMPUTE = 0.3
+_GONE_BY_THEN = 0.6  # of an operation's scratch, when its weight's gradient is made
+_ALSO_SAVED = 0.6  # of what a weight gradient keeps
 USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.9
 """What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
+_USUALLY_STRANDED = 0.6
 _FRAGMENTATION = 0.02
 
 
@@ -240,17 +243,21 @@ class Estimator:
         """The peak if each chunk recomputes its share, under the counts that `in_flight` gives.
 
         `kept_free` is the share of what the passes allocate that a CPU's allocator keeps besides.
+        With `USUALLY_KEPT` it gives the likely peak, and otherwise a bound.
         """
+        likely = kept_free == USUALLY_KEPT
         kept = [
             each.saved - share * each.freeable for each, share in zip(chunks, shares, strict=True)
         ]
         sizes = [*kept, *(each.deferred for each in chunks)]
         activations = _largest(
             sum(count * size for count, size in zip(counts, sizes, strict=True) if count)
+            - (_in_both(counts, sizes) if likely else 0)
             for counts in in_flight
         )
         scratch = _largest(
             each.scratch + each.weight_scratch + each.loop_bytes
+            - likely * np.minimum(_GONE_BY_THEN * each.scratch, each.weight_scratch)
             + np.where(share > 0, each.block, each.forced_block)
             for each, share in zip(chunks, shares, strict=True)
         )  # fmt: skip
@@ -269,7 +276,7 @@ class Estimator:
         exchange = np.maximum(between - passing, 0)
         if on_host:
             code = [each.code + _COPIES_OF_A_LOOP * each.loop_code for each in chunks]
-            if kept_free == USUALLY_KEPT:  # the likely size, and not a bound
+            if likely:
                 again = (
                     np.maximum(s, c.forced_block > 0) for c, s in zip(chunks, shares, strict=True)
                 )
@@ -279,8 +286,13 @@ class Estimator:
             programs: Number = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
             compiler: Number = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * _largest(code)
             programs, compiler = programs / device.mesh_size, compiler / device.mesh_size
+            # The update's large arrays do not fit where the many small residuals were.
+            stranded = np.maximum(np.minimum(between, passing) - scratch, 0) * (kept_free > 0)
+            freed = kept_free * (passing + exchange) + stranded * (
+                _USUALLY_STRANDED if likely else 1
+            )
             # The compiler's memory is given back before the first step.
-            unused = np.maximum(compiler - passing - exchange, kept_free * (passing + exchange))
+            unused = np.maximum(compiler - passing - exchange, freed)
             runtime = runtime + programs + unused
         buffers = buffers + exchange
         return Memory(*held[:3], activations, scratch, buffers, runtime)
@@ -306,6 +318,13 @@ class Estimator:
         needed = np.clip((begun - device.memory) / np.maximum(begun - least, 1), 1e-9, 1)
         helps = (kept > device.memory) & (least < kept)
         return needed * helps, np.where(helps, np.maximum(least, device.memory), kept)
+
+
+def _in_both(counts: Sequence[int], sizes: Sequence[Number]) -> Number:
+    """What counts twice during an input gradient: as a residual, and as kept for later."""
+    half = len(counts) // 2
+    pairs = (i for i in range(half) if counts[i] and counts[half + i])
+    return _largest([0, *(np.minimum(sizes[i], _ALSO_SAVED * sizes[half + i]) for i in pairs)])
 
 
 def _largest(numbers: Any) -> Number:

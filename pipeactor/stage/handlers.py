@@ -152,6 +152,9 @@ class Handlers:
         self._training, self._checkpoints = None, StageCheckpointer(model)
         held = sum(getattr(array, "nbytes", 0) for array in model.weights.arrays)
         room = request.memory - held // self._placement.size
+        if self._world.own_process and self._placement.device.platform == "cpu":
+            memory.trim()
+            self._placement.ceiling = memory.Ceiling(room * len(self._placement.mesh.local_devices))
         self.calls = calls = CallRunner(model, session.stage, room)
         # Shards must launch the same programs, which they would choose at different moments.
         if request.max_batch > 1 and session.topology.shards == 1:

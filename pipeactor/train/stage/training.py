@@ -290,7 +290,10 @@ class Training:
                 parameters, totals, weight, exchange, loss, optimizer_args
             )
             # The update overwrites the weights, so it must not run out of memory half-way.
-            devices = self._model.weights.placement.mesh.local_devices
+            placement = self._model.weights.placement
+            devices = placement.mesh.local_devices
+            tied = sum(self._model.weights.arrays[tie.slot].nbytes for tie in self._ties)
+            placement.ceiling.make_room(programs.scratch_bytes * len(devices) + tied)
             memory.require_room(devices, programs.scratch_bytes)
             reason = self._skip_reason(update, scalars, exchange)
         return PendingStep(update.grad_norm, reason, update, states)
