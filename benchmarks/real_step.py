@@ -37,14 +37,15 @@ def contenders(rows: int, accumulate: int) -> list[Contender]:
     ]
 
 
-def comparisons(count: Callable[[int], int], tiny: bool, turns: int) -> list[Comparison]:
+def comparisons(count: Callable[[int], int], tiny: bool) -> list[Comparison]:
     found = []
     for (batch, (rows, tokens)), (name, variant) in product(BATCHES.items(), VARIANTS.items()):
         # Without remat, the long batch's activations would take 20 GiB in one piece.
         accumulate = 4 if batch == "long" and not variant["remat"] else 1
         workload = (TINY if tiny else SMOLLM2) | variant | {"accumulate": accumulate}
         workload |= {"microbatches": rows, "rows": 1, "tokens": 8 if tiny else tokens}
-        workload |= {"count": count(2), "warmup": 1, "turns": turns}
+        # One turn each, since they would not all fit in memory at once.
+        workload |= {"count": count(3), "warmup": 2 if batch == "short" else 1, "turns": 1}
         title = f"The real step on {rows} x {tokens} tokens: {name}"
         tolerance = 1e-4 if variant["dtype"] == "float32" else 5e-3
         parts = workload, contenders(rows, accumulate), METRICS

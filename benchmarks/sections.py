@@ -219,7 +219,7 @@ def comparisons(
     replies = {"count": max(2, count(64)), "turns": turns}
     steps = [Metric("step", "ms", ideal=True), Metric("fastest step", "ms", best=True, ideal=True)]
     return [
-        *real_step.comparisons(count, tiny, turns),
+        *real_step.comparisons(count, tiny),
         Comparison(
             "chain",
             f"Two stages of x + 1: latency of one call, throughput with {IN_FLIGHT} in flight",

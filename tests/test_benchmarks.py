@@ -92,6 +92,14 @@ def test_the_transformer_learns_alike_in_one_process_and_in_pipelines(tmp_path):
 
 
 @pytest.mark.full
+def test_the_real_step_learns_alike_in_one_process_and_sharded(tmp_path):
+    contenders = ["pipeactor", "jax", "jax-fsdp", "jax-spmd"]
+    _, (ours, alone, *sharded) = answers("real-long-float32", contenders, tmp_path)
+    np.testing.assert_allclose([ours, *sharded], [alone] * 3, rtol=1e-5)
+    assert alone[0] > alone[1] + 1e-3 > alone[2] + 2e-3
+
+
+@pytest.mark.full
 def test_a_mask_that_hides_nothing_changes_no_loss(tmp_path):
     contenders = ["pipeactor-layers-mean", "pipeactor-model-masked"]
     _, (plain, masked) = answers("masked-transformer", contenders, tmp_path)

@@ -10,8 +10,6 @@ import numpy as np
 
 from pipeactor.plan import cut
 from pipeactor.plan.estimate import (
-    AT_MOST_KEPT,
-    USUALLY_KEPT,
     ChunkCost,
     Estimator,
     Held,
@@ -19,6 +17,7 @@ from pipeactor.plan.estimate import (
     Number,
     Span,
 )
+from pipeactor.plan.host_memory import AT_MOST_KEPT, USUALLY_KEPT
 from pipeactor.plan.partition import Partition
 from pipeactor.plan.profile import (
     SHARE_TOLERANCE,
@@ -146,9 +145,10 @@ class Candidate:
                 strict=True,
             )
             peak = functools.partial(estimator.memory, chunks, held, in_flight, shares, device)
-            memory = peak(0.0 if frugal else USUALLY_KEPT)
+            keeps = device.platform == "cpu" and not frugal
+            memory = peak(USUALLY_KEPT * keeps)
             hoisted = sum(part.hoisted_bytes for part in parts)
-            if hoists := peak(0.0 if frugal else AT_MOST_KEPT).total + hoisted <= device.memory:
+            if hoists := peak(AT_MOST_KEPT * keeps).total + hoisted <= device.memory:
                 memory = memory._replace(weights=memory.weights + hoisted)
             each, speed = 0.0, device.speed / (_FRUGAL_SLOWDOWN if frugal else 1)
             for chunk, part, cost, share, extra in zip(

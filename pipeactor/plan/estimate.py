@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeactor.plan import host_memory
 from pipeactor.plan.profile import ChunkProfile, Device, ModelProfile, RematBlock
 
 Number = Any
@@ -40,16 +41,8 @@ _UPDATE_TRAFFIC = 3
 _MESSAGES_HELD = 3  # on each edge: one that is arriving, one in use, and a gradient
 _TIES_FOLLOWED = 8
 
-# On a CPU the compiled programs, the compiler and the allocator share the memory with the arrays.
-_PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
-_COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10
-_COPIES_OF_A_LOOP = 1.8  # it is split where recomputing ends
-_CODE_TO_RECOMPUTE = 0.3
 _GONE_BY_THEN = 0.6  # of an operation's scratch, when its weight's gradient is made
 _ALSO_SAVED = 0.6  # of what a weight gradient keeps
-USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.9
-"""What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
-_USUALLY_STRANDED = 0.6
 _FRAGMENTATION = 0.02
 
 
@@ -245,7 +238,7 @@ class Estimator:
         `kept_free` is the share of what the passes allocate that a CPU's allocator keeps besides.
         With `USUALLY_KEPT` it gives the likely peak, and otherwise a bound.
         """
-        likely = kept_free == USUALLY_KEPT
+        likely = kept_free == host_memory.USUALLY_KEPT
         kept = [
             each.saved - share * each.freeable for each, share in zip(chunks, shares, strict=True)
         ]
@@ -275,25 +268,15 @@ class Estimator:
         runtime = _FRAGMENTATION * (held.weights + held.gradients + held.optimizer + passing)
         exchange = np.maximum(between - passing, 0)
         if on_host:
-            code = [each.code + _COPIES_OF_A_LOOP * each.loop_code for each in chunks]
-            if likely:
-                again = (
-                    np.maximum(s, c.forced_block > 0) for c, s in zip(chunks, shares, strict=True)
+            code = [
+                host_memory.operations(
+                    each.code, each.loop_code, max(share, each.forced_block > 0) if likely else 1
                 )
-                code = [
-                    n * (1 - _CODE_TO_RECOMPUTE * (1 - s)) for n, s in zip(code, again, strict=True)
-                ]
-            programs: Number = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
-            compiler: Number = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * _largest(code)
-            programs, compiler = programs / device.mesh_size, compiler / device.mesh_size
-            # The update's large arrays do not fit where the many small residuals were.
-            stranded = np.maximum(np.minimum(between, passing) - scratch, 0) * (kept_free > 0)
-            freed = kept_free * (passing + exchange) + stranded * (
-                _USUALLY_STRANDED if likely else 1
-            )
-            # The compiler's memory is given back before the first step.
-            unused = np.maximum(compiler - passing - exchange, freed)
-            runtime = runtime + programs + unused
+                for each, share in zip(chunks, shares, strict=True)
+            ]
+            unused = host_memory.kept(kept_free, passing, scratch, between)
+            arrays = passing + exchange
+            runtime = runtime + host_memory.overhead(code, arrays, unused, device.mesh_size)
         buffers = buffers + exchange
         return Memory(*held[:3], activations, scratch, buffers, runtime)
 

@@ -1,0 +1,40 @@
+"""What shares a CPU stage's memory with its arrays: the programs, the compiler and the allocator.
+
+The constants are fitted to the peaks that `benchmarks.planner` measures.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.9
+"""What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
+_USUALLY_STRANDED = 0.6
+_PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
+_COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10
+_COPIES_OF_A_LOOP = 1.8  # it is split where recomputing ends
+_CODE_TO_RECOMPUTE = 0.3
+
+
+def operations(code: Any, loop_code: Any, recomputed: Any) -> Any:
+    """How many are compiled for a chunk that recomputes this share of its blocks."""
+    return (code + _COPIES_OF_A_LOOP * loop_code) * (1 - _CODE_TO_RECOMPUTE * (1 - recomputed))
+
+
+def kept(share: float, passing: Any, scratch: Any, between: Any) -> Any:
+    """By the allocator, if the passes hold `passing` bytes and the update needs `between`."""
+    # The update's large arrays do not fit where the many small residuals were.
+    stranded = np.maximum(np.minimum(between, passing) - scratch, 0)
+    weight = _USUALLY_STRANDED if share == USUALLY_KEPT else share > 0
+    return share * np.maximum(passing, between) + weight * stranded
+
+
+def overhead(code: Sequence[Any], arrays: Any, unused: Any, devices: int) -> Any:
+    """For each device. The compiler is done before the passes make their `arrays`."""
+    programs = _PROGRAM_BYTES + _PROGRAM_BYTES_PER_OPERATION * sum(code)
+    compiler = _COMPILER_BYTES + _COMPILER_BYTES_PER_OPERATION * functools.reduce(np.maximum, code)
+    return programs / devices + np.maximum(compiler / devices - arrays, unused)
