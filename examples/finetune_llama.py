@@ -72,7 +72,7 @@ class Run:
             tokens, args.length, args.batch_size, args.seed
         )
         self.settings = {name: getattr(args, name) for name in SETTINGS} | {
-            "model": resumable.digest_of_files({model.folder / f for f in model.files.values()}),
+            "model": resumable.digest_of_files(model.weights.files),
             "text": hashlib.sha256(tokens).hexdigest()[:12],
         }
         report(f"{args.text.name} has {len(tokens):,} tokens")
@@ -137,7 +137,7 @@ def main(argv: list[str] | None = None, launcher: Any = None) -> int:
                 report(f"stopped at step {trainer.step_count}; run the same command to go on")
                 return 128 + stop[0]
             run.evaluate()
-            llama_training.export(run.model, trainer.params(), args.folder / "model")
+            llama_training.export(run.model, trainer, args.folder / "model")
     except KeyboardInterrupt:
         parser.exit(130, "interrupted; the same command goes on from the last save\n")
     except pa.StageLost as error:

@@ -80,7 +80,7 @@ class Run:
         self.settings = {name: getattr(args, name) for name in SETTINGS}
         self.settings["text"] = hashlib.sha256(rows.tobytes()).hexdigest()[:12]
         # No checkpoint has the pretrained weights.
-        self.settings["model"] = resumable.digest_of_files([model.folder / "model.safetensors"])
+        self.settings["model"] = resumable.digest_of_files(model.weights.files)
         self.trainer = pa.blocking.Trainer(
             lora_layers(model, args.rank),
             token_loss,
@@ -168,7 +168,7 @@ def main(argv: list[str] | None = None, launcher: Any = None) -> int:
             if trainer.step_count < args.steps:
                 print(f"stopped at step {trainer.step_count}; run the same command to go on")
                 return 128 + stop[0]
-            export(run.model, trainer.params(), args.folder / "model")
+            export(run.model, trainer, args.folder / "model")
     except (ValueError, OSError, pa.CheckpointError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     print(f"wrote {args.folder / 'model'}")

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 import pipeactor as pa
@@ -42,6 +40,8 @@ class Checkpoint:
     max_length: int
     epsilon: float
     end_token: int | None
+    weights: Any
+    """What `pa.open_safetensors` gives."""
 
     @classmethod
     def find(cls, model: str) -> "Checkpoint":
@@ -60,8 +60,13 @@ class Checkpoint:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot use {folder / 'config.json'}: {problem}") from error
         epsilon = config.get("layer_norm_epsilon", 1e-5)
-        checkpoint = cls(folder, *sizes, epsilon, config.get("eos_token_id"))
-        checkpoint.load(f"h.{checkpoint.depth - 1}.ln_1.bias")  # fail before any stage starts
+        try:
+            weights = pa.open_safetensors(folder)
+            checkpoint = cls(folder, *sizes, epsilon, config.get("eos_token_id"), weights)
+            # It fails before any stage starts, and as a trace it reads nothing.
+            jax.eval_shape(partial(checkpoint.load, f"h.{checkpoint.depth - 1}.ln_1.bias"))
+        except (KeyError, pa.CheckpointError) as error:
+            raise ValueError(f"cannot use the weights: {error}") from error
         return checkpoint
 
     @property
@@ -74,16 +79,9 @@ class Checkpoint:
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"cannot use {path}: {error}") from error
 
-    def load(self, name: str) -> np.ndarray:
-        """Read one tensor, and nothing else of the file."""
-        path = self.folder / "model.safetensors"
-        try:
-            with safe_open(path, "numpy") as tensors:
-                prefixed = f"transformer.{name}"  # checkpoints come with and without the prefix
-                stored = prefixed if prefixed in set(tensors.keys()) else name
-                return tensors.get_tensor(stored).astype(np.float32, copy=False)
-        except SafetensorError as error:
-            raise ValueError(f"cannot read {name} from {path}: {error}") from error
+    def load(self, name: str) -> jax.Array:
+        prefixed = f"transformer.{name}"  # checkpoints come with and without the prefix
+        return self.weights[prefixed if prefixed in self.weights else name].astype(jnp.float32)
 
     def load_affine(self, name: str) -> Params:
         return {"weight": self.load(f"{name}.weight"), "bias": self.load(f"{name}.bias")}

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 in which most checkpoints are stored)
-import numpy as np
-from safetensors import SafetensorError, safe_open
+import jax
 from tokenizers import Tokenizer
 
+import pipeactor as pa
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
+FILES = ["*config.json", "tokenizer.json", "chat_template.jinja"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 # The variant that llama_model.py computes.
 SUPPORTED = {
     "model_type": "llama",
@@ -40,8 +41,8 @@ class Checkpoint:
     rope_theta: float
     tied: bool
     end_tokens: frozenset[int]
-    files: dict[str, str]
-    """The file of each tensor."""
+    weights: Any
+    """What `pa.open_safetensors` gives."""
 
     @classmethod
     def find(cls, model: str) -> "Checkpoint":
@@ -57,13 +58,16 @@ class Checkpoint:
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot use {folder / 'config.json'}: {problem}") from error
-        stored = list_tensors(folder)
-        checkpoint = cls(folder, **sizes, files={name: file for name, (file, _) in stored.items()})
-        for name, shape in checkpoint.shapes.items():  # fail before any stage starts
+        try:
+            checkpoint = cls(folder, **sizes, weights=pa.open_safetensors(folder))
+        except pa.CheckpointError as error:
+            raise ValueError(f"cannot use the weights: {error}") from error
+        stored = jax.eval_shape(lambda: dict(checkpoint.weights))  # a trace reads no tensor
+        for name, shape in checkpoint.shapes.items():
             if name not in stored:
                 raise ValueError(f"the weights in {folder} lack {name}")
-            if stored[name][1] != shape:
-                raise ValueError(f"{name} is {stored[name][1]}, but config.json implies {shape}")
+            if stored[name].shape != shape:
+                raise ValueError(f"{name} is {stored[name].shape}, but config.json implies {shape}")
         return checkpoint
 
     @property
@@ -87,11 +91,6 @@ class Checkpoint:
         for index in range(self.depth):
             shapes |= {f"model.layers.{index}.{part}": shape for part, shape in block.items()}
         return {f"{name}.weight": shape for name, shape in shapes.items()}
-
-    def read(self, name: str) -> np.ndarray:
-        """One tensor as float32. Nothing else of its file is read."""
-        with safe_open(self.folder / self.files[name], "numpy") as tensors:
-            return tensors.get_tensor(name).astype(np.float32, copy=False)
 
     def load_tokenizer(self) -> Any:
         path = self.folder / "tokenizer.json"
@@ -130,22 +129,6 @@ def read_sizes(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def list_tensors(folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """The file and the shape of each tensor, from the files' headers."""
-    paths = [*folder.glob("model.safetensors")] or [*folder.glob("model-*-of-*.safetensors")]
-    if not paths:
-        raise ValueError(f"{folder} has no model.safetensors")
-    found = {}
-    for path in paths:
-        try:
-            with safe_open(path, "numpy") as tensors:
-                for name in tensors.keys():  # noqa: SIM118  (it cannot be iterated)
-                    found[name] = path.name, tuple(tensors.get_slice(name).get_shape())
-        except (OSError, SafetensorError) as error:
-            raise ValueError(f"cannot use {path}: {error}") from error
-    return found
-
-
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
@@ -159,6 +142,6 @@ def download(name: str) -> Path:
     from huggingface_hub import snapshot_download  # here, because the stages never need it
 
     try:
-        return Path(snapshot_download(name, allow_patterns=FILES))
+        return Path(snapshot_download(name, allow_patterns=FILES + WEIGHTS))
     except Exception as error:  # a bad name, the network or the hub
         raise ValueError(f"{name} is not a folder, and the hub did not give it: {error}") from error

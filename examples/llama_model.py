@@ -65,18 +65,11 @@ def make_model(model: Checkpoint, capacity: int, page_size: int | None = None) -
 
 
 def load_params(model: Checkpoint, _key: Any = None) -> Params:
-    """Each leaf comes from a callback, so a stage reads only its own and the caller reads none."""
-    shapes = model.shapes
+    """In float32. As an `init` it is traced, so a stage reads only its own tensors."""
 
     def load(*parts: str) -> jax.Array:
         """Tensors joined into one."""
-        names = [f"{part}.weight" for part in parts]
-        shape = (sum(shapes[name][0] for name in names), *shapes[names[0]][1:])
-
-        def read() -> np.ndarray:
-            return np.concatenate([model.read(name) for name in names])
-
-        return jax.pure_callback(read, jax.ShapeDtypeStruct(shape, "f4"))
+        return jnp.concatenate([model.weights[f"{part}.weight"] for part in parts], dtype="f4")
 
     def load_block(name: str) -> Params:
         return {

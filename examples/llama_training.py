@@ -12,7 +12,6 @@ import numpy as np
 import optax
 from llama_checkpoint import FILES, Checkpoint, read_json
 from llama_model import Params, load_params, rms_norm, rotary_table, rotate
-from safetensors.numpy import save_file
 
 import pipeactor as pa
 
@@ -59,15 +58,15 @@ def loss(logits: jax.Array, targets: dict[str, jax.Array]) -> jax.Array:
     return (nll * mask).sum() / mask.sum()
 
 
-def export(model: Checkpoint, params: Params, folder: Path) -> None:
-    """Write the model in the Hugging Face layout, in float32."""
+def named_tensors(model: Checkpoint, params: Params) -> dict[str, jax.Array]:
+    """The inverse of `init`."""
     tensors = {"model.embed_tokens": params["embedding"], "model.norm": params["norm"]}
     if not model.tied:
         tensors["lm_head"] = params["head"]
     ends = np.cumsum([model.heads, model.kv_heads]) * model.head_size
     for index, weights in enumerate(params["blocks"]):
-        queries, keys, values = np.split(weights["qkv"], ends)
-        gate, up = np.split(weights["gate_up"], 2)
+        queries, keys, values = jnp.split(weights["qkv"], ends)
+        gate, up = jnp.split(weights["gate_up"], 2)
         parts = {
             "input_layernorm": weights["attention_norm"],
             "self_attn.q_proj": queries,
@@ -80,12 +79,14 @@ def export(model: Checkpoint, params: Params, folder: Path) -> None:
             "mlp.down_proj": weights["down"],
         }
         tensors |= {f"model.layers.{index}.{name}": array for name, array in parts.items()}
-    folder.mkdir(exist_ok=True)
+    return {f"{name}.weight": array for name, array in tensors.items()}
+
+
+def export(model: Checkpoint, trainer: pa.blocking.Trainer, folder: Path) -> None:
+    """Write the model in the Hugging Face layout, in float32."""
+    trainer.save_safetensors(folder, partial(named_tensors, model))
     for path in (path for pattern in FILES for path in model.folder.glob(pattern)):
-        if path.suffix != ".safetensors":
-            shutil.copyfile(path, folder / path.name)
+        shutil.copyfile(path, folder / path.name)
     # transformers would round the weights to the dtype that the original had.
     config = read_json(folder / "config.json") | {"dtype": "float32", "torch_dtype": "float32"}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    named = {f"{name}.weight": np.ascontiguousarray(array) for name, array in tensors.items()}
-    save_file(named, folder / "model.safetensors", metadata={"format": "pt"})

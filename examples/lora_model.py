@@ -9,9 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from gpt2_model import Checkpoint, Params, block, training_layers
-from safetensors.numpy import save_file
 
 import pipeactor as pa
 
@@ -63,22 +61,31 @@ def lora_layers(model: Checkpoint, rank: int) -> list[pa.Layer]:
     return [frozen(embedding), *adapted, frozen(head)]
 
 
-def export(model: Checkpoint, params: list[Any], folder: Path) -> None:
-    """Write the adapters alone, and a model in the Hugging Face layout with them merged in."""
+def adapters(params: list[Any]) -> dict[str, jax.Array]:
+    return {
+        f"h.{index}.{name}.lora_{kind}": array
+        for index, own in enumerate(params[1:-1])
+        for name, adapter in own["lora"].items()
+        for kind, array in adapter.items()
+    }
+
+
+def merged(params: list[Any]) -> dict[str, jax.Array]:
+    """GPT-2's own tensors, with the adapters added to them."""
     embedding, *blocks, head = params
-    adapters = {}
-    merged = {"wte.weight": embedding["tokens"], "wpe.weight": embedding["positions"]}
-    merged |= {f"ln_f.{kind}": array for kind, array in head["ln_f"].items()}
+    tensors = {"wte.weight": embedding["tokens"], "wpe.weight": embedding["positions"]}
+    tensors |= {f"ln_f.{kind}": array for kind, array in head["ln_f"].items()}
     for index, own in enumerate(blocks):
         for name, part in own["base"].items():
-            merged |= {f"h.{index}.{name}.{kind}": array for kind, array in part.items()}
+            tensors |= {f"h.{index}.{name}.{kind}": array for kind, array in part.items()}
         for name, adapter in own["lora"].items():
-            adapters |= {f"h.{index}.{name}.lora_{kind}": array for kind, array in adapter.items()}
-            weight = f"h.{index}.{name}.weight"
-            merged[weight] = merged[weight] + adapter["a"] @ adapter["b"]
-    folder.mkdir(exist_ok=True)
-    for file, tensors in (("adapters.safetensors", adapters), ("model.safetensors", merged)):
-        contiguous = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
-        save_file(contiguous, folder / file, metadata={"format": "pt"})
+            tensors[f"h.{index}.{name}.weight"] += adapter["a"] @ adapter["b"]
+    return tensors
+
+
+def export(model: Checkpoint, trainer: pa.blocking.Trainer, folder: Path) -> None:
+    """Write the adapters alone, and a model in the Hugging Face layout with them merged in."""
+    trainer.save_safetensors(folder / "adapters.safetensors", adapters)
+    trainer.save_safetensors(folder, merged)
     for file in ("config.json", "tokenizer.json"):
         shutil.copyfile(model.folder / file, folder / file)

@@ -33,6 +33,7 @@ __all__ = [
     "blocking",
     "boundary",
     "explain",
+    "open_safetensors",
     "spawn",
 ]
 
@@ -58,6 +59,7 @@ _MODULES = {
     "balance": "pipeactor.api.balance",
     "boundary": "pipeactor.frontend.boundary",
     "explain": "pipeactor.api.explain",
+    "open_safetensors": "pipeactor.checkpoint.safetensors.reader",
     "spawn": "pipeactor.api.spawning",
 }
 
@@ -68,6 +70,7 @@ if TYPE_CHECKING:
     from pipeactor.api.pipeline import Pipeline
     from pipeactor.api.spawning import spawn
     from pipeactor.api.trainer import Trainer
+    from pipeactor.checkpoint.safetensors.reader import open_safetensors
     from pipeactor.core.layer import Layer, Shared
     from pipeactor.core.topology import Topology
     from pipeactor.errors import (

@@ -42,6 +42,15 @@ def test_the_planners_plans_give_one_loss():
 
 
 @pytest.mark.full
+@pytest.mark.timeout(400)
+def test_the_large_model_is_loaded_trained_and_exported():
+    arguments = ["-m", "benchmarks.large_model", "--tiny"]
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| the export |" in done.stdout and "the tensors are right" in done.stdout
+
+
+@pytest.mark.full
 def test_the_chains_add_two(tmp_path):
     settings, found = answers("chain", ["pipeactor", "bare"], tmp_path)
     expected = [workloads.fingerprint(workloads.payload(size) + 2) for size, _ in settings.sizes]

@@ -18,7 +18,7 @@ def trainer(**options):
 def test_the_exports():
     assert set(pa.__all__) == {
         *("Layer", "Shared", "Pipeline", "Trainer", "Microbatches"),
-        *("Model", "boundary", "explain"),
+        *("Model", "boundary", "explain", "open_safetensors"),
         *("Topology", "Group", "spawn", "balance", "blocking"),
         *("Local", "InProcess", "External", "Ray"),
         *("PipelineError", "StageError", "StageLost", "StageTimeout"),

@@ -56,6 +56,7 @@ class Pipeline:
     params = _method(pipeline.Pipeline.params)
     set_params = _method(pipeline.Pipeline.set_params)
     restore = _method(pipeline.Pipeline.restore)
+    save_safetensors = _method(pipeline.Pipeline.save_safetensors)
     stats = _method(pipeline.Pipeline.stats)
 
     def start(self) -> Self:

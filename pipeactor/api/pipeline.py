@@ -11,7 +11,7 @@ import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any, Self
 
-from pipeactor.api import options, user_warnings
+from pipeactor.api import exporting, options, user_warnings
 from pipeactor.api.arrangement import Arrangement, Arranger, stages_by_lists
 from pipeactor.api.budgets import Budgets
 from pipeactor.api.checkpointer import Checkpointer
@@ -19,7 +19,7 @@ from pipeactor.api.explain_rows import verdict_of
 from pipeactor.api.explanation import Explanation, explanation
 from pipeactor.checkpoint import arguments
 from pipeactor.checkpoint.options import RestoreOptions
-from pipeactor.core import checks, trees
+from pipeactor.core import checks, sizes, trees
 from pipeactor.core.layer import Layer
 from pipeactor.core.topology import Topology
 from pipeactor.errors import PipelineClosed, PipelineError
@@ -31,7 +31,7 @@ from pipeactor.inference.sequence import Sequence
 from pipeactor.launch.base import Launcher
 from pipeactor.observe import tracing
 from pipeactor.observe.stats import RankStats, Stats
-from pipeactor.params import set_params
+from pipeactor.params import conversion, set_params
 from pipeactor.protocol import messages as m
 from pipeactor.protocol.events import Ready
 from pipeactor.recovery import replay
@@ -380,6 +380,35 @@ class Pipeline:
         request = m.Restore(0, arguments.folder("folder", folder), RestoreOptions.checked(options))
         found = await self._checkpoints.restore(request)
         return found and found.extra
+
+    async def save_safetensors(
+        self,
+        folder: str | os.PathLike[str],
+        convert: conversion.Convert | None = None,
+        *,
+        max_shard_size: int | str = "5GB",
+    ) -> None:
+        """Write the parameters in the Hugging Face layout. No process holds them all.
+
+        Earlier weights in `folder` are replaced entirely or not at all, and its other files stay.
+
+        Args:
+            folder: A folder of the caller's, or a file whose name ends in ".safetensors".
+            convert: From a tree like `params()` to a dict of arrays by name. It is traced. By
+                default each array is named by its path, joined by ".".
+            max_shard_size: A model that is larger is written in shards, with an index.
+        """
+        self._running_driver()
+        if convert is not None:
+            checks.function("convert", convert)
+        attempt = functools.partial(
+            exporting.export,
+            self._deployment,
+            arguments.local_path("folder", folder),
+            conversion.by_paths if convert is None else convert,
+            sizes.as_bytes("max_shard_size", max_shard_size),
+        )
+        await self._operations.on_disk("save_safetensors()", attempt)
 
     async def stats(self) -> Stats:
         """What each rank has done so far, by rank. It answers while the stages compute."""

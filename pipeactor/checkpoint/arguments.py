@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,13 @@ def folder(name: str, value: Any) -> str:
         raise ValueError(f"{name} is {path}, as pathlib spoils a URL; pass the URL as a str")
     path = os.path.expanduser(path)
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def local_path(name: str, value: Any) -> Path:
+    """`folder`, for what cannot be in an object store."""
+    if isinstance(value, str) and locations.URL.match(value):
+        raise ValueError(f"{name} must be on a file system, and not a URL such as {value}")
+    return Path(folder(name, value))
 
 
 def _url(name: str, scheme: str, rest: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from pipeactor.core.layer import Layer, Shared, check_tree
 from pipeactor.core.sharding import partition_spec, require_axes, spec_of
 from pipeactor.core.signature import is_inexact, shape_of
 from pipeactor.core.trees import is_numeric
-from pipeactor.ir import builder
+from pipeactor.ir import builder, stored
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import JIT
 from pipeactor.ir.sharding import Sharded, declared
@@ -173,4 +174,5 @@ def fingerprint(made: UnplacedParams, placement: Placement) -> fingerprints.Fing
     constants = made.recipe.constants.values() if made.recipe else ()
     arrays = (*made.arrays().values(), *constants)
     concrete = (array for array in arrays if not isinstance(array, jax.ShapeDtypeStruct))
-    return fingerprints.of(concrete, placement.device.platform)
+    read = stored.values_read(op.eqn for op in made.recipe.ops) if made.recipe else ()
+    return fingerprints.of(itertools.chain(concrete, read), placement.device.platform)

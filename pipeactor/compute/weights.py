@@ -21,6 +21,7 @@ from pipeactor.core import signature, trees
 from pipeactor.core.failure import blame
 from pipeactor.core.layer import Layer
 from pipeactor.core.trees import Flat
+from pipeactor.ir import stored
 
 
 class Weights:
@@ -64,7 +65,8 @@ class Weights:
         key = functools.partial(self._keys.for_init, traits.key_index)
         with blame(f"init of {traits.name}", index):
             with placement.tracing() if postpone else contextlib.nullcontext():
-                made = loading.make_params(layer, key, postpone=postpone)
+                own = layer if postpone else layer._sharing(self._tied_arrays())
+                made = loading.make_params(own, key, postpone=postpone)
             if layer.state is not None:
                 state = layer.state() if loading.is_function(layer.state) else layer.state
                 layer_module.check_tree("state", state)
@@ -92,6 +94,9 @@ class Weights:
             slots[info.position] = slot
         self.layers[index] = LoadedLayer(index, layer, made.leaves, made.rebuild, infos, slots)
 
+    def _tied_arrays(self) -> dict[str, Any]:
+        return {tie: self.arrays[slot] for tie, slot in self._tie_slots.items()}
+
     def _make(
         self,
         make_key: Callable[[], jax.Array],
@@ -113,7 +118,11 @@ class Weights:
             self.placement.before_launch()
             computed = dict(zip(pending, program(key), strict=True))
         for i, info in enumerate(infos):
-            if i not in computed:  # the original goes at once, so that no two of each exist
+            if info.tie in self._tie_slots:  # an earlier layer's array serves for it
+                computed[i] = None
+            elif not info.trainable and stored.was_read(leaves[i]):  # nothing will overwrite it
+                computed[i] = self.placement.put(leaves[i], shardings[i])
+            elif i not in computed:  # the original goes at once, so that no two of each exist
                 computed[i] = self._own(leaves[i], shardings[i])
                 leaves[i] = made.leaves[info.position] = computed[i]
         return [computed[i] for i in range(len(infos))]

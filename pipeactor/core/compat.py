@@ -75,6 +75,14 @@ def context_manager_of(setting: str) -> Any:
     return _private("settings", f"giving {setting} to another thread").get(setting)
 
 
+def without_constant_folding() -> contextlib.AbstractContextManager[Any]:
+    """Undoes `jax.ensure_compile_time_eval` for a block, where this JAX allows that."""
+    with contextlib.suppress(UnsupportedJaxError):
+        if (manager := context_manager_of("eager_constant_folding")) is not None:
+            return manager(False)
+    return contextlib.nullcontext()
+
+
 def has_started_backends() -> bool:
     """Asks without starting them. It is False where this JAX cannot tell."""
     try:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -102,6 +102,10 @@ class Layer:
         name = self.name or getattr(self.fn, "__name__", "<lambda>")
         return LayerTraits(f"layer {index}" + f" ({name})" * (name != "<lambda>"), index)
 
+    def _sharing(self, tied: Mapping[str, Any]) -> Layer:
+        """The layer to make the parameters of, where the stage has these tied arrays already."""
+        return self
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModelLayer(Layer):
@@ -112,6 +116,13 @@ class ModelLayer(Layer):
 
     def _traits(self, index: int) -> LayerTraits:
         return LayerTraits("the model", 0, self.paths, self.constants, rules_checked=True)
+
+    def _sharing(self, tied: Mapping[str, Any]) -> Layer:
+        """A chunk's `init` need not make them again."""
+        if self.init is None or not tied:
+            return self
+        init: Callable[..., Any] = self.init
+        return replace(self, init=functools.partial(init, held=tied))
 
 
 def check_tree(name: str, tree: Any) -> None:

@@ -204,4 +204,5 @@ def _kind(info: LeafInfo) -> str:
 
 def _concatenate(arrays: list[Any], axis: Any) -> Any:
     are_keys = jax.dtypes.issubdtype(arrays[0].dtype, jax.dtypes.prng_key)
-    return jnp.concatenate(arrays, axis) if are_keys else np.concatenate(arrays, axis)
+    needs_jax = are_keys or isinstance(arrays[0], jax.core.Tracer)
+    return jnp.concatenate(arrays, axis) if needs_jax else np.concatenate(arrays, axis)

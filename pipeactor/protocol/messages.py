@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pipeactor.core.failure import Failure
 
-PROTOCOL = 7
+PROTOCOL = 8
 """Raise it with any change below. `Hello` and `Shutdown` must keep their places and fields."""
 
 
@@ -197,6 +197,20 @@ class Params(NamedTuple):
 
     id: int
     state: bool = False
+
+
+class Outline(NamedTuple):
+    """Send the layers' parameters, and with `state` their state too, without the arrays."""
+
+    id: int
+    state: bool
+
+
+class FetchSlices(NamedTuple):
+    """Send spans of arrays. Each has a `RemoteArray`'s `state_of` and `index`, and a span."""
+
+    id: int
+    slices: Sequence[tuple[int | None, int, Any]]
 
 
 class FetchOptimizer(NamedTuple):
@@ -392,7 +406,7 @@ RECORDS: tuple[type[Any], ...] = (
     *(Reserve, Setup, Spawn, Measure, Load, Finalize, OpenPool, WarmUp, Infer, Release, Params),
     *(Remove, Inspect, Trace, Flush, Step, Save, Restore, Abort, Decision, Returned, BarrierSignal),
     *(Done, Failed, Lost, Stuck, Output, Rejoin, SetParams, FetchOptimizer, AwaitSave, Publish),
-    *(AnalyzeBatch, NeedGraph, SendGraph),
+    *(AnalyzeBatch, NeedGraph, SendGraph, Outline, FetchSlices),
 )
 TRANSACTIONS = (Step, SetParams, Save, Restore)
 TIMELESS = (Hello, Shutdown, Rejoin, Connect, Move, BarrierSignal, Output, NeedGraph, SendGraph)

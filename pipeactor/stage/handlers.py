@@ -18,6 +18,7 @@ from pipeactor.core.failure import blame
 from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.inference.batcher import Batcher
 from pipeactor.inference.stage import CallRunner
+from pipeactor.params import remote_arrays
 from pipeactor.params import stage as assigning
 from pipeactor.plan.strategy import ChunkSettings
 from pipeactor.protocol import messages as m
@@ -68,6 +69,8 @@ class Handlers:
             m.WarmUp: self._warm_up,
             m.AnalyzeBatch: self._analyze,
             m.Params: self._params,
+            m.Outline: self._outline,
+            m.FetchSlices: self._slices,
             m.FetchOptimizer: self._optimizer_state,
             m.AwaitSave: self._writer.report,
             m.Publish: self._writer.publish,
@@ -207,6 +210,12 @@ class Handlers:
         weights = self._model.weights
         by_layer = weights.states_on_host() if request.state else weights.params()
         return done(request, by_layer if session.shard == 0 else {})
+
+    def _outline(self, session: Session, request: m.Outline, _: Any) -> Outgoing:
+        return remote_arrays.send_outline(session, request, self._model.weights)
+
+    def _slices(self, session: Session, request: m.FetchSlices, _: Any) -> Outgoing:
+        return remote_arrays.send_slices(session, request, self._model.weights)
 
     def _optimizer_state(self, session: Session, request: m.FetchOptimizer, _: Any) -> Outgoing:
         assert self._training is not None

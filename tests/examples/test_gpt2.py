@@ -167,7 +167,7 @@ def test_fine_tuning_follows_one_process_with_one_embedding(run_example, gpt2, t
         ([], {"tokenizer.json": "{"}, "tokenizer.json"),
         ([], {"config.json": "{}"}, "it lacks 'n_layer'"),
         ([], {"config.json": '{"model_type": "bert"}'}, "model_type is 'bert'"),
-        ([], {"config.json": json.dumps(CONFIG | {"n_layer": 3})}, "cannot read h.2."),
+        ([], {"config.json": json.dumps(CONFIG | {"n_layer": 3})}, "has no tensor 'h.2."),
     ],
 )
 async def test_bad_input_is_refused(gpt2, tiny, arguments, damage, message, monkeypatch, capsys):

@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 import pipeactor as pa
 from pipeactor.inference.sequence import Sequence
+from pipeactor.ir import stored
 from tests.examples import tiny_llama
 from tests.support import download_model_of
 
@@ -149,8 +150,8 @@ async def test_each_tensor_is_read_once_and_only_by_its_stage(llama, tiny, monke
     config = tiny_llama.CONFIG | {"tie_word_embeddings": True}
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
     (tiny / "config.json").write_text(json.dumps(config), "utf-8-sig")
-    names, read = [], llama.Checkpoint.read
-    monkeypatch.setattr(llama.Checkpoint, "read", lambda m, n: names.append(n) or read(m, n))
+    names, read = [], stored._values
+    monkeypatch.setattr(stored, "_values", lambda t, box: names.append(t.name) or read(t, box))
 
     model = llama.Checkpoint.find(str(tiny))
     pipe = llama.make_pipeline(model, CONTEXT, page_size, stages=2, launcher=pa.InProcess())
@@ -223,7 +224,7 @@ def test_what_training_leaves_in_a_folder_changes_nothing(llama, tiny):
     assert model.load_tokenizer().encode("hello").ids == list(b"hello")
     assert model.end_tokens == {7, 257}
     name = "lm_head.weight"
-    np.testing.assert_array_equal(model.read(name), tiny_llama.random_weights()[name])
+    np.testing.assert_array_equal(model.weights[name], tiny_llama.random_weights()[name])
 
 
 def config(**changes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,8 +134,12 @@ class ChunkInit:
     ties: Sequence[str | None]
     frozen: list[Any]
 
-    def __call__(self, key: Any) -> list[Any]:
-        return _tied(make_parts(self.init, key, self.parts), self.ties) + self.frozen
+    def __call__(self, key: Any, held: Mapping[str | None, Any] = {}) -> list[Any]:
+        """`held` has the tied arrays that an earlier chunk on the same stage has made."""
+        new = [part for part, tie in zip(self.parts, self.ties, strict=True) if tie not in held]
+        made = iter(make_parts(self.init, key, new))
+        arrays = [held[tie] if tie in held else next(made) for tie in self.ties]
+        return _tied(arrays, self.ties) + self.frozen
 
     def unsharded(self, key: Any) -> list[Any]:
         """For the caller, in which the stages' mesh has axes but no devices."""

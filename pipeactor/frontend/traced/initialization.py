@@ -15,6 +15,7 @@ from pipeactor.ir import builder, slicing
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import CUSTOM_DERIVATIVES, REMAT
 from pipeactor.ir.regions import AxisRange, Region
+from pipeactor.ir.stored import MissingArrayError
 
 logger = logging.getLogger("pipeactor")
 
@@ -31,6 +32,8 @@ def make_parts(init: Callable[[Any], Any], key: Any, parts: Sequence[Part]) -> l
         return []
     try:
         graph, leaves = _trace(init, key)
+    except MissingArrayError:
+        raise
     except Exception as error:  # if tracing was not the cause, the plain call raises it again
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
     else:

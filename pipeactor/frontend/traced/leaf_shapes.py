@@ -16,6 +16,7 @@ from pipeactor.core import trees
 from pipeactor.core.layer import Layer, Shared
 from pipeactor.frontend.layout import Leaf, ParamLayout, find_originals
 from pipeactor.frontend.model import Model
+from pipeactor.ir.stored import MissingArrayError
 
 
 def of_params(layer: Layer, mesh: Mapping[str, int]) -> ParamLayout:
@@ -94,9 +95,13 @@ def _shapes(make: Callable[[Any], Any]) -> tuple[list[Any], Any]:
 
     key = jax.eval_shape(jax.random.key, 0)
     for context in (contextlib.nullcontext, jax.ensure_compile_time_eval):
-        with contextlib.suppress(Exception):  # unless tracing is the cause, it comes again below
+        try:
             jax.eval_shape(functools.partial(note, context=context), key)
-            return found[0]
+        except MissingArrayError:  # a plain call would first read all the others
+            raise
+        except Exception:  # unless tracing is the cause, it comes again below
+            continue
+        return found[0]
     note(jax.random.key(0))
     return found[0]
 

@@ -44,6 +44,16 @@ def cut_step(op: Op, region: Region, source: AxisRange) -> SliceStep:
     return SliceStep([Region(op.ins[0], source)], [region], run)
 
 
+def narrowest_step(op: Op, avals: Sequence[Any], value: int) -> SliceStep | None:
+    """A whole result of an operation that `cuts`, from the smallest span of its operand."""
+    shape = getattr(avals[op.ins[0]], "shape", ()) if op.ins else ()
+    found = (cuts(op, axis) for axis in range(len(shape)))
+    spans = [sources[op.outs.index(value)] for sources in found if sources]
+    shares = {s: (s.stop - s.start) / shape[s.axis] for s in spans if s.start < s.stop}
+    span = min(shares, key=shares.__getitem__, default=None)
+    return cut_step(op, Region(value), span) if span and shares[span] < 1 else None
+
+
 def span_step(op: Op, avals: Sequence[Any], value: int, span: AxisRange) -> SliceStep | None:
     """A span of a result, along the very axis that `op` cuts or joins."""
     name, params, region = op.eqn.primitive.name, op.eqn.params, Region(value, span)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pipeactor.ir import stored
 from pipeactor.ir.builder import bodies
 from pipeactor.ir.dimensions import Dimension, run_on
 from pipeactor.ir.graph import Graph, Op
@@ -29,12 +30,13 @@ class Gather(NamedTuple):
     reader: str | None
 
 
-def plan(graph: Graph, wanted: Sequence[Region]) -> SliceSteps:
+def plan(graph: Graph, wanted: Sequence[Region], *, narrow: bool = False) -> SliceSteps:
     """The least that makes `wanted`, given any region of the inputs. Side effects are left out.
 
-    Where an operation cannot make a span alone, the span is taken from its whole result.
+    Where an operation cannot make a span alone, the span is taken from its whole result. With
+    `narrow`, all of `x[i]` needs only that span of `x`. That suits a plan for a few such rows.
     """
-    return Planner(graph, {}, {}, effects=False).plan(wanted)
+    return Planner(graph, {}, {}, effects=False, narrow=narrow).plan(wanted)
 
 
 class Planner:
@@ -50,11 +52,12 @@ class Planner:
         excerpts: dict[Any, control.Excerpt],
         *,
         effects: bool,
+        narrow: bool = False,
     ) -> None:
         self._graph, self._sliced, self._excerpts = graph, sliced, excerpts
         # What is read from a ref depends on every write before it.
         self._effects = effects or any(isinstance(a, jax.ref.AbstractRef) for a in graph.avals)
-        self._prunes = not effects
+        self._prunes, self._narrow = not effects, narrow
         self._wanted: dict[int, dict[AxisRange | None, str | None]] = defaultdict(dict)
         """For each value, its wanted spans and the first primitive that reads each."""
         self._reversed: list[SliceStep] = []
@@ -159,8 +162,12 @@ class Planner:
     def _span_steps(self, op: Op, regions: Sequence[Region]) -> list[SliceStep] | None:
         """Steps that make each of the regions without the rest. None if one cannot be."""
         steps: dict[Any, SliceStep] = {}
+        avals = self._graph.avals
         for value, span in regions:
-            step = span and self._span_step(op, value, span)
+            if span:
+                step = self._span_step(op, value, span)
+            else:
+                step = concatenation.narrowest_step(op, avals, value) if self._narrow else None
             if not step:
                 return None
             steps[tuple(step.outs)] = step
@@ -168,6 +175,9 @@ class Planner:
 
     def _span_step(self, op: Op, value: int, span: AxisRange) -> SliceStep | None:
         avals = self._graph.avals
+        if op.eqn.primitive is stored.READ:
+            read = functools.partial(stored.read_span, op.eqn, span)
+            return SliceStep([], [Region(value, span)], read)
         for dimension in sliceable_dimensions(op.eqn):
             if dimension.outs[op.outs.index(value)] == span.axis:
                 indices = dimension.indices(span.axis, avals[value], span[1:])
@@ -197,7 +207,8 @@ class Planner:
 
     def _excerpt(self, op: Op, wanted: list[Region]) -> control.Excerpt:
         def plan_body(body: Graph, results: Sequence[Region]) -> SliceSteps:
-            return Planner(body, {}, self._excerpts, effects=False).plan(results)
+            planner = Planner(body, {}, self._excerpts, effects=False, narrow=self._narrow)
+            return planner.plan(results)
 
         # Equal layers call the same jitted initializer, which should compile only once.
         key = (op.eqn.primitive, *op.eqn.params.items(), *wanted)

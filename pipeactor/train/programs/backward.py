@@ -14,7 +14,7 @@ from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.programs import Program
 from pipeactor.core.signature import shape_of
 from pipeactor.ir import builder
-from pipeactor.ir.gradients import cpu_matmul
+from pipeactor.ir.gradients import cpu_blocks, cpu_matmul
 from pipeactor.ir.gradients.scan_fission import fission
 from pipeactor.ir.gradients.scan_in_place import Sum, in_place
 from pipeactor.ir.gradients.scatter_in_place import scatter_in_place
@@ -58,7 +58,7 @@ class Backward:
             graph = fission(graph, graph.outputs[: len(self.reached)])
         graph = self._adding_in_place(graph, len(shapes))
         if placement.device.platform == "cpu" and not placement.uses_mesh:
-            graph = cpu_matmul.flatten_products(graph)
+            graph = cpu_blocks.in_blocks(cpu_matmul.flatten_products(graph))
         self.graph = graph
 
         parameters, known = graph.inputs[:count], graph.inputs[: len(shapes)]
