@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pipeactor.core.signature import Signature
 from pipeactor.frontend.cut.flow import DataRule
 from pipeactor.frontend.cut.scans import Bounds
-from pipeactor.frontend.layout import ParamLayout
+from pipeactor.frontend.layout import ParamLayout, Part
 from pipeactor.frontend.traced.tracing import Function, Role, Source
 
 Edge = tuple[int, int]
+PartsByChunk = tuple[tuple[Part, ...], ...]
 
 
 class Hints(NamedTuple):
@@ -22,6 +23,7 @@ class Hints(NamedTuple):
         fractions: The fraction of the work before each cut.
         splits: Where loops were split, by their number.
         readers: For a part that several chunks hold, the chunk of each of its readers in turn.
+        unused: The leaves of the state that it neither read nor changed. The first chunk has them.
     """
 
     data: DataRule
@@ -29,6 +31,7 @@ class Hints(NamedTuple):
     fractions: tuple[float, ...]
     splits: Mapping[int, Bounds]
     readers: Mapping[Source, tuple[int, ...]]
+    unused: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +66,18 @@ class Cut:
     @property
     def state(self) -> ParamLayout | None:
         return self.function.layouts.get(Role.STATE)
+
+    @property
+    def wants_train(self) -> bool:
+        """Whether the chunks' graphs depend on the mode. State does not move in a training step."""
+        return self.function.wants_train or (self.hints.train and bool(self.hints.unused))
+
+    def with_state_at(self, parts: PartsByChunk | None) -> Cut:
+        """This cut for a sequence whose state has moved, so that the chunks hold these parts."""
+        if parts is None or self.state is None:
+            return self
+        layouts = {**self.function.layouts, Role.STATE: replace(self.state, parts=parts)}
+        return replace(self, function=replace(self.function, layouts=layouts))
 
     def holders(self, source: Source) -> list[int]:
         return self.function.layouts[source.role].holders(source.part)

@@ -45,7 +45,7 @@ def cut_options(trace: ModelTrace, chunks: int, train: bool) -> CutOptions:
     for number, op in enumerate(scans.ops):
         length = op.eqn.params["length"]
         finest[number] = even_bounds(length, _MOST_RANGES)
-        if scans.stacked(op) or has_boundary(op.eqn):
+        if scans.rows_of(op) or has_boundary(op.eqn):
             needed[number] = finest[number]
         elif cost.flops(op.eqn) > total / chunks:  # splitting it ties its weights
             needed[number] = even_bounds(length, _RANGES_PER_CHUNK * chunks)
@@ -83,6 +83,7 @@ def find_cut(
         tuple(float(candidates.work[position] / total) for position in positions),
         _splits(flow, found.splits, chunk_of),
         _readers(flow, chunk_of, {s: m for s, m in merged.items() if len(holders[m]) > 1}),
+        _unused(flow.program.scans),
     )
     cut = Cut(dataclasses.replace(trace.model, layouts=layouts), hints, trace.x)
     example = ChunkAssignment(cut, trace, None)
@@ -139,6 +140,11 @@ def _merge(
             joined[whole] = chunks
             merged.update(dict.fromkeys(run, whole))
     return joined, merged
+
+
+def _unused(scans: Scans) -> frozenset[int]:
+    kept = (old for old in scans.unread_state() if scans.writes[old] == old)
+    return frozenset(scans.trace.sources[old].part.leaf for old in kept)
 
 
 def _splits(flow: Flow, fine: Mapping[int, Bounds], chunk_of: Sequence[int]) -> dict[int, Bounds]:

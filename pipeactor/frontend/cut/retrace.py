@@ -9,7 +9,7 @@ import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -20,15 +20,18 @@ from pipeactor.frontend.cut.scans import Scans, scanned
 from pipeactor.frontend.cut.split_trace import SplitTrace
 from pipeactor.frontend.traced.tracing import ModelTrace, Role
 from pipeactor.ir.graph import Op
-from pipeactor.ir.regions import Slicing
+from pipeactor.ir.regions import AxisRange, Slicing
 from pipeactor.ir.slicing import propagate
 
 _LEEWAY = 0.05
 """How far a cut may move from the example's to send less, as a share of a chunk's work."""
 
 
-def program_of(cut: Cut, trace: ModelTrace) -> SplitTrace:
-    """The trace with the cut's slices, and with its loops split to match."""
+def program_of(cut: Cut, trace: ModelTrace, movable: Collection[int] = ()) -> SplitTrace:
+    """The trace with the cut's slices, and with its loops split to match.
+
+    The leaves of the state in `movable` are sliced as this trace uses them.
+    """
     sliced = {}
     for value, (role, part) in trace.sources.items():
         layout = cut.function.layouts.get(role)
@@ -38,27 +41,38 @@ def program_of(cut: Cut, trace: ModelTrace) -> SplitTrace:
     scans, slicings, splits = Scans(trace), propagate(trace.graph, sliced), {}
     for number, op in enumerate(scans.ops):
         length = op.eqn.params["length"]
-        operands = [slicings[value] for value in scanned(op) if value in slicings]
-        bounds = {bound for each in operands if each.axis == 0 for bound in each.bounds}
+        stacked = [(value, AxisRange(0, 0, length)) for value in scanned(op)]
+        bounds = {
+            min(max(bound - rows.start, 0), length)
+            for value, rows in [*stacked, *scans.indexed.looped(op)]
+            if value in slicings and slicings[value].axis == rows.axis
+            for bound in slicings[value].bounds
+        }
         if (hint := cut.hints.splits.get(number)) and (not bounds or hint[-1] == length):
             bounds |= {bound * length // hint[-1] for bound in hint}
         if len(bounds) > 2:
             splits[number] = tuple(sorted(bounds))
+    for value, slicing in scans.slicings(splits)[0].items() if movable else ():
+        if value in scans.writes and trace.sources[value].part.leaf in movable:
+            sliced[value] = slicing
     return SplitTrace(scans, sliced, splits)
 
 
-def chunks_of(cut: Cut, flow: Flow, at: Mapping[int, Sequence[int]]) -> dict[int, int]:
+def chunks_of(
+    cut: Cut, flow: Flow, at: Mapping[int, Sequence[int]], keepers: Mapping[int, int]
+) -> dict[int, int]:
     """By id, the chunk of each node of the trunk and of each summary.
 
     `at` has the chunks that hold each source. No node comes before what it reads; a node may come
-    after a leaf that it reads, which is then sent like any other value.
+    after a leaf that it reads, which is then sent like any other value. `keepers` has the chunk
+    that must get the new value of each part of the state, unless that is still open.
     """
     earliest = {value: chunks[0] for value, chunks in at.items()}
     found = {}
     for node in flow.summaries:
         found[id(node)] = max(earliest[value] for value in flow.origins(node.ins))
         earliest.update(dict.fromkeys(node.outs, found[id(node)]))
-    limits = _limits(cut, flow, at, earliest)
+    limits = _limits(cut, flow, at, keepers, earliest)
     order = flow.trunk
     windows = _windows(order, limits, cut.chunks)
     if any(low > high for low, high in windows):  # it reads the leaves in another order
@@ -69,7 +83,11 @@ def chunks_of(cut: Cut, flow: Flow, at: Mapping[int, Sequence[int]]) -> dict[int
 
 
 def _limits(
-    cut: Cut, flow: Flow, at: Mapping[int, Sequence[int]], earliest: dict[int, int]
+    cut: Cut,
+    flow: Flow,
+    at: Mapping[int, Sequence[int]],
+    keepers: Mapping[int, int],
+    earliest: dict[int, int],
 ) -> dict[int, tuple[int, int]]:
     """For each node, the first chunk that can run it, and the last that should."""
     sources = flow.program.sources
@@ -87,9 +105,9 @@ def _limits(
             else:
                 wishes[reader].append((at[value][0], at[value][-1 if i else 0]))
     written = defaultdict(list)
-    for old, new in flow.program.writes.items():
-        for value in flow.origins([new]):
-            written[value].append(at[old][0])
+    for old, keeper in keepers.items():
+        for value in flow.origins([flow.program.writes[old]]):
+            written[value].append(keeper)
     limits, last_effect = {}, 0
     for node in flow.trunk:
         lows = [earliest[value] for value in flow.origins(node.ins)]

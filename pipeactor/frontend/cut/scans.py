@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn
 
+from pipeactor.frontend.cut.indexed_arrays import IndexedArrays
+from pipeactor.frontend.cut.sliced_indexing import SlicedIndexing
 from pipeactor.frontend.traced.tracing import ModelTrace, Role
 from pipeactor.ir import slicing
 from pipeactor.ir.builder import GraphBuilder, rewrite
@@ -30,7 +32,11 @@ class Range(NamedTuple):
 
 
 class Scans:
-    """The loops of a trace that can be cut between their iterations, in order."""
+    """The loops of a trace that can be cut between their iterations, in order.
+
+    Attributes:
+        writes: For the value of each leaf of the state, that of its successor.
+    """
 
     def __init__(self, trace: ModelTrace) -> None:
         self.trace = trace
@@ -42,6 +48,10 @@ class Scans:
         data = [value for value in inputs if trace.graph.avals[value].ndim]
         self._data = trace.graph.dependents([*data, *trace.graph.effect_results()])
         self._weights = following(Role.PARAM, Role.CLOSED, Role.STATE) - self._data
+        state, count = following(Role.STATE) - self._data, trace.result.array_count
+        leaves = (value for value, source in trace.sources.items() if source.role is Role.STATE)
+        self.writes = dict(zip(leaves, trace.graph.outputs[count:], strict=True))
+        self.indexed = IndexedArrays(trace.graph, self._weights, state, self.writes)
         varying = following(Role.INPUT, Role.KEY, Role.STATE)
         self.ops = [
             op
@@ -56,24 +66,51 @@ class Scans:
         """The operands with a row for each iteration that come from weights, and not from data."""
         return [value for value in scanned(op) if value in self._weights]
 
+    def rows_of(self, op: Op) -> list[tuple[int, AxisRange]]:
+        """The weights and the state of which each iteration has a row, and where those rows are."""
+        every = AxisRange(0, 0, op.eqn.params["length"])
+        return [*((value, every) for value in self.stacked(op)), *self.indexed.looped(op)]
+
+    def unread_state(self) -> set[int]:
+        return self.writes.keys() - {value for op in self.trace.graph.ops for value in op.ins}
+
     def slicings(self, splits: Mapping[int, Bounds]) -> tuple[dict[int, Slicing], set[int]]:
         """How to slice the leaves so that each range reads its own slices, and which are scanned.
 
         A leaf whose rows are all read one by one, in a Python loop, is sliced too.
         """
         ranges = [
-            Region(value, span)
+            Region(value, span.moved(rows.start))
             for scan, bounds in splits.items()
-            for value in self.stacked(self.ops[scan])
-            for span in Slicing(0, bounds).spans
+            for value, rows in self.rows_of(self.ops[scan])
+            for span in Slicing(rows.axis, bounds).spans
         ]
-        by_scan = self._origins(ranges)
+        by_scan = self._origins([*ranges, *self.indexed.rows.values()])
         by_row = {
             value: found
             for value, found in self._origins(self._rows()).items()
             if len(found.spans) == self.trace.graph.avals[value].shape[found.axis]
         }
-        return by_row | by_scan, set(by_scan)
+        return self._as_written(splits) | by_row | by_scan, set(by_scan)
+
+    def _as_written(self, splits: Mapping[int, Bounds]) -> dict[int, Slicing]:
+        """A leaf of the state that is only overwritten, as a prompt does it, goes by its makers."""
+        graph, found = self.trace.graph, {}
+        if not (unread := {old for old in self.unread_state() if self.writes[old] != old}):
+            return {}
+        looped = {
+            value: Slicing(0, bounds)
+            for scan, bounds in splits.items()
+            for value in self.ops[scan].outs[scan_counts(self.ops[scan].eqn)[1] :]
+        }
+        for made in (*_stacks(graph, self._data), looped):
+            slicings = slicing.propagate(graph, made)
+            for old in unread:
+                if (own := slicings.get(self.writes[old])) is not None:
+                    fits = graph.avals[old].shape[own.axis :][:1] == own.bounds[-1:]
+                    if fits and not self._is_sharded(old, own.axis):
+                        found[old] = own
+        return found
 
     def _rows(self) -> Iterable[Region]:
         for op in self.trace.graph.ops:
@@ -114,11 +151,15 @@ class Scans:
         return isinstance(spec, jax.P) and axis < len(spec) and spec[axis] is not None
 
     def split(
-        self, splits: Mapping[int, Bounds]
+        self, splits: Mapping[int, Bounds], sliced: Mapping[int, Slicing]
     ) -> tuple[Graph, dict[int, Range], dict[int, Slicing]]:
         """The graph with a loop for each range; the ranges by the ids of these operations; and the
         slicing of each stacked operand that is computed, so that it never has to exist whole.
+
+        What indexes one of the leaves in `sliced` is made to work on its own slice.
         """
+        graph, is_indexed = self.trace.graph, bool(self.indexed.rows or self.indexed.loops)
+        rules = SlicedIndexing(self.indexed, slicing.propagate(graph, sliced) if is_indexed else {})
         numbers = {id(self.ops[scan]): scan for scan in splits}
         whole = {*self.trace.sources, *(value for scan in splits for value in self.ops[scan].outs)}
         ranges: dict[int, Range] = {}
@@ -126,10 +167,17 @@ class Scans:
 
         def replace(builder: GraphBuilder, op: Op, ins: tuple[int, ...]) -> list[int] | None:
             if (scan := numbers.get(id(op))) is None:
-                return None
+                if rules.touches_slices(op):
+                    return rules.in_ranges(
+                        builder, op, ins, [AxisRange(0, 0, op.eqn.params["length"])]
+                    )
+                return rules.on_slice(builder, op, ins)
             spans = Slicing(0, splits[scan]).spans[:: -1 if op.eqn.params["reverse"] else 1]
             first = len(builder.ops)
-            outs = builder.add_function(lambda *xs: _in_ranges(op.eqn, spans, xs), ins)
+            if id(op) in self.indexed.loops:
+                outs = rules.in_ranges(builder, op, ins, spans)
+            else:
+                outs = builder.add_function(lambda *xs: _in_ranges(op.eqn, spans, xs), ins)
             loops = [new for new in builder.ops[first:] if new.eqn.primitive.name == "scan"]
             for loop, span in zip(loops, spans, strict=True):
                 ranges[id(loop)] = Range(scan, span.start)
@@ -137,13 +185,26 @@ class Scans:
                 operands[ins[op.ins.index(value)]] = Slicing(0, splits[scan])
             return outs
 
-        graph = self.trace.graph
-        return rewrite(graph, replace) if splits else graph, ranges, operands
+        return rewrite(graph, replace) if splits or is_indexed else graph, ranges, operands
 
 
 def scanned(op: Op) -> Sequence[int]:
     """The operands of a `scan` that have a row for each iteration."""
     return op.ins[sum(scan_counts(op.eqn)) :]
+
+
+def _stacks(graph: Graph, data: set[int]) -> list[dict[int, Slicing]]:
+    """The values that are stacked from rows of data, by their number of rows, the fewest first."""
+    found: dict[int, dict[int, Slicing]] = defaultdict(dict)
+    stacked: set[int] = set()
+    for op in graph.ops:
+        if op.eqn.primitive.name in ("stack", "concatenate") and op.outs[0] in data:
+            axis = op.eqn.params.get("axis", op.eqn.params.get("dimension"))
+            count = graph.avals[op.outs[0]].shape[axis]
+            if count == len(op.ins) > 1 or not stacked.isdisjoint(op.ins):  # JAX joins in rounds
+                found[count][op.outs[0]] = Slicing(axis, tuple(range(count + 1)))
+                stacked.update(op.outs)
+    return [found[count] for count in sorted(found)]
 
 
 def even_bounds(length: int, count: int) -> Bounds:

@@ -27,7 +27,8 @@ class SplitTrace:
         self, scans: Scans, sliced: Mapping[int, Slicing], splits: Mapping[int, Bounds]
     ) -> None:
         self.trace = trace = scans.trace
-        split, ranges, operands = scans.split(splits)
+        self.scans = scans
+        split, ranges, operands = scans.split(splits, sliced)
         count = trace.result.array_count
         state = [value for value, source in trace.sources.items() if source.role is Role.STATE]
         for old, new in zip(state, split.outputs[count:], strict=True):

@@ -63,7 +63,7 @@ def chunks(
         fn = functools.partial(_run, graphs, index, sum(to == index for _, to in cut.edges))
         # A keyword that is bound is not asked of the stage, which then makes no key for it.
         fn = fn if cut.function.wants_key else functools.partial(fn, key=None)
-        fn = fn if cut.function.wants_train else functools.partial(fn, train=False)
+        fn = fn if cut.wants_train else functools.partial(fn, train=False)
         trainable = [leaf.trainable for leaf in leaves] + [False] * len(frozen)
         paths = (*(leaf.path for leaf in leaves), *[""] * len(frozen))
         sizes = (trees.nbytes(cut.closed.leaves[part.leaf]) for part in cut.closed.parts[index])
@@ -93,14 +93,14 @@ def _run(
     args = [*params, *old, *[key] * (key is not None), *(a for own, _ in received for a in own)]
     results = graph.program(graph.ops, graph.inputs, graph.outputs)(*args)
     made = map(typed, results, (graph.avals[value] for value in graph.outputs))
-    new = list(itertools.islice(made, len(old)))
+    new = list(itertools.islice(made, chunk.kept))
     if chunk.result is None:
         sent = (list(itertools.islice(made, count)) for count in chunk.sent)
         messages = [message(each, None if i else header) for i, each in enumerate(sent)]
         y = tuple(messages) if len(messages) > 1 else messages[0]
     else:
         y = trees.unflatten(chunk.result.fill(made))
-    return y if state is None else (y, chunk_state.make(new, chunk.state_types))
+    return y if state is None else (y, chunk_state.make(new, chunk.state_types, chunk.moved))
 
 
 def _array(leaf: Any) -> Any:

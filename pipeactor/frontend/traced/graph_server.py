@@ -72,7 +72,7 @@ class GraphServer:
         key = jax.eval_shape(jax.random.key, 0) if function.wants_key else None
         self._example_type = CallType(
             None,
-            function.wants_train and cut.hints.train,
+            cut.wants_train and cut.hints.train,
             None if key is None else jax.ShapeDtypeStruct(key.shape, key.dtype),
             chunk_state.write_types(x.abstract for x in state.leaves.values()) if state else None,
         )
@@ -106,7 +106,8 @@ class GraphServer:
             precision_checks.require_no_rounding(trace := again())
             if cut.hints.train and call.train == self._example_type.train:
                 derivatives.require_fixed_rules(trace, again)
-        return ChunkAssignment(cut, trace, header.deliveries)
+        cut = cut.with_state_at(chunk_state.read_moved(call.state))
+        return ChunkAssignment(cut, trace, header.deliveries, may_move=not call.train)
 
 
 class ChunkGraphs:
