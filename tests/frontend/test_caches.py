@@ -148,6 +148,14 @@ def cache_unless_training(params, ids, *, state, train):
     return decode("carry", params, ids, state=state)
 
 
+def cache_in_the_carry_of_training(params, ids, *, state, train):
+    if not train:
+        return decode("carry", params, ids, state=state)
+    form = decoders.threaded(decoders.scan_with_indices, lambda cache, i, start, *kv: (*kv, cache))
+    x, cache = form(params["blocks"], params["table"][ids], 0, state["cache"])
+    return x @ params["table"].T, state | {"cache": cache}
+
+
 async def sample(pipe, calls=CALLS):
     async with pipe.sequence() as sequence:
         return [await sequence(x) for x in calls]
@@ -156,6 +164,7 @@ async def sample(pipe, calls=CALLS):
 GRIDS = {
     "plain": {},
     "by train": {},
+    "carried in training": {},
     "chunks": {"schedule": "zb-v"},
     "mesh": {"devices": 2},
     "processes": {"launcher": pa.Local(), "replicas": 2},
@@ -168,6 +177,8 @@ async def test_a_trainer_samples_between_its_steps(grid, tmp_path):
     fn, text = cache_only_for_sampling("carry"), {"text": IDS}
     if grid == "by train":
         fn, text = cache_unless_training, IDS
+    if grid == "carried in training":
+        fn, text = cache_in_the_carry_of_training, IDS
     params, state = decoders.make_params(), empty_state("carry")
     gradient = jax.jit(jax.grad(lambda params: loss(decoders.without_a_cache(params, IDS), IDS)))
     options = {"stages": 2, "schedule": "1f1b", "launcher": HERE, **GRIDS[grid]}

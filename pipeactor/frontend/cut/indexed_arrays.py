@@ -10,6 +10,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import jax
+
 from pipeactor.ir import known_integers
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.primitives import scan_counts
@@ -53,6 +55,8 @@ class IndexedArrays:
             if known_integers.can_follow(op, graph):
                 known_integers.follow(op, graph, known)
             if op.eqn.primitive.name == "scan":
+                if not all(isinstance(graph.avals[v], jax.core.ShapedArray) for v in op.ins):
+                    continue
                 operands = enumerate(op.ins[: sum(scan_counts(op.eqn))])
                 positions = [i for i, value in operands if self.anchor(value) in weights]
                 if positions and (loop := IndexedLoop(op, positions, known)).spans:

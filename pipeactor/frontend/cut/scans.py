@@ -101,6 +101,7 @@ class Scans:
         looped = {
             value: Slicing(0, bounds)
             for scan, bounds in splits.items()
+            if self.rows_of(self.ops[scan])
             for value in self.ops[scan].outs[scan_counts(self.ops[scan].eqn)[1] :]
         }
         for made in (*_stacks(graph, self._data), looped):

@@ -107,7 +107,7 @@ class IndexedLoop:
             def apply(op: Op, ins: list[Any]) -> Sequence[Any]:
                 if (position := users.get(id(op))) is None:
                     return op.apply(ins)
-                return indexing.on_row(op, axes[position], 0 if position < fixed else t, ins)
+                return indexing.on_row(op, axes[position], t if position >= fixed and length > 1 else 0, ins)
 
             t, rows, stacked = xs
             constants = [
