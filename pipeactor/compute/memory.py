@@ -15,8 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
+from pipeactor.core import trees
+
 _USABLE = 0.9
 _SMALLEST_WATCHED = 4 << 20
+_LARGE_WEIGHT = 16 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 
 
@@ -48,6 +51,12 @@ def trim() -> None:
     """Give the system back what glibc holds free now, as it does after compiling."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def trim_after(arrays: Iterable[Any]) -> None:
+    """While weights are made: `trim` after large ones, whose freed parts few others would fit."""
+    if sum(map(trees.nbytes, arrays)) >= _LARGE_WEIGHT:
+        trim()
 
 
 class Ceiling:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from pipeactor.compute import loading
+from pipeactor.compute import loading, memory
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.loaded_layer import LeafInfo, LoadedLayer
 from pipeactor.compute.placement import Placement
@@ -125,6 +125,7 @@ class Weights:
             elif i not in computed:  # the original goes at once, so that no two of each exist
                 computed[i] = self._own(leaves[i], shardings[i])
                 leaves[i] = made.leaves[info.position] = computed[i]
+                memory.trim_after([computed[i]])
         return [computed[i] for i in range(len(infos))]
 
     def slot_at(self, layer: int, array: int) -> int:

@@ -148,12 +148,25 @@ def cache_unless_training(params, ids, *, state, train):
     return decode("carry", params, ids, state=state)
 
 
-def cache_in_the_carry_of_training(params, ids, *, state, train):
+def cache_in_the_carry_of_training(params, ids, *, state, train, loop=decoders.scan_with_indices):
     if not train:
         return decode("carry", params, ids, state=state)
-    form = decoders.threaded(decoders.scan_with_indices, lambda cache, i, start, *kv: (*kv, cache))
+    form = decoders.threaded(loop, lambda cache, i, start, *kv: (*kv, cache))
     x, cache = form(params["blocks"], params["table"][ids], 0, state["cache"])
     return x @ params["table"].T, state | {"cache": cache}
+
+
+@pytest.mark.parametrize("loop", [decoders.scan_with_a_counter, decoders.fori_loop])
+@pytest.mark.full
+def test_a_cache_that_training_only_carries_along_is_not_sent(loop):
+    fn = functools.partial(cache_in_the_carry_of_training, loop=loop)
+    params, state = decoders.make_params(), empty_state("carry")
+    composed = Composed(pa.Model(fn, params, state=state), IDS, 3)
+    assert_same(lambda *args: composed(*args)[0], decoders.without_a_cache, params, IDS)
+    assert all(len(shape) < 5 for shapes in composed.shapes_sent().values() for shape in shapes)
+    expected, _ = in_one_process(functools.partial(fn, train=False), params, state)
+    assert_close(in_chunks(composed, params), expected)
+    assert_each_chunk_has_its_own_layers(composed)
 
 
 async def sample(pipe, calls=CALLS):

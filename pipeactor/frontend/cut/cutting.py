@@ -83,7 +83,7 @@ def find_cut(
         tuple(float(candidates.work[position] / total) for position in positions),
         _splits(flow, found.splits, chunk_of),
         _readers(flow, chunk_of, {s: m for s, m in merged.items() if len(holders[m]) > 1}),
-        _unused(flow.program.scans),
+        frozenset(trace.sources[value].part.leaf for value in flow.program.scans.unused),
     )
     cut = Cut(dataclasses.replace(trace.model, layouts=layouts), hints, trace.x)
     example = ChunkAssignment(cut, trace, None)
@@ -140,11 +140,6 @@ def _merge(
             joined[whole] = chunks
             merged.update(dict.fromkeys(run, whole))
     return joined, merged
-
-
-def _unused(scans: Scans) -> frozenset[int]:
-    kept = (old for old in scans.unread_state() if scans.writes[old] == old)
-    return frozenset(scans.trace.sources[old].part.leaf for old in kept)
 
 
 def _splits(flow: Flow, fine: Mapping[int, Bounds], chunk_of: Sequence[int]) -> dict[int, Bounds]:

@@ -59,8 +59,10 @@ class IndexedArrays:
                     continue
                 operands = enumerate(op.ins[: sum(scan_counts(op.eqn))])
                 positions = [i for i, value in operands if self.anchor(value) in weights]
-                if positions and (loop := IndexedLoop(op, positions, known)).spans:
-                    self.loops[id(op)] = loop
+                if positions:
+                    loop = IndexedLoop(op, positions, known)
+                    loop.idle = {i for i in loop.idle if self.anchor(op.ins[i]) in state}
+                    self.loops |= {id(op): loop} if loop.spans or loop.idle else {}
             elif (found := indexing.rows(op, graph, known)) and self.anchor(op.ins[0]) in state:
                 uses[self.anchor(op.ins[0])].append((op, found))
         self.rows: dict[int, Region] = {}
@@ -80,6 +82,21 @@ class IndexedArrays:
         """The rows of their anchors that all iterations of a `scan` touch by index."""
         spans = self.loops[id(op)].spans if id(op) in self.loops else {}
         return [(self.anchor(op.ins[position]), span) for position, span in spans.items()]
+
+    def untouched(self, writes: Mapping[int, int]) -> tuple[set[int], set[int]]:
+        """The leaves of the state that nothing reads, and those of them that stay the same.
+
+        A loop that only carries one along neither reads nor changes it.
+        """
+        read, same = set[int](), dict[int, int]()
+        for op in self._graph.ops:
+            idle = self.loops[id(op)].idle if id(op) in self.loops else ()
+            read.update(same.get(value, value) for i, value in enumerate(op.ins) if i not in idle)
+            for i in idle:
+                if (carried := i - scan_counts(op.eqn)[0]) >= 0:
+                    same[op.outs[carried]] = same.get(op.ins[i], op.ins[i])
+        unread = writes.keys() - read
+        return unread, {old for old in unread if same.get(writes[old], writes[old]) == old}
 
     def _looped_axis(self, anchor: int) -> int | None:
         regions = (region for op in self._graph.ops for region in self.looped(op))

@@ -36,6 +36,7 @@ class Scans:
 
     Attributes:
         writes: For the value of each leaf of the state, that of its successor.
+        unused: The values of the leaves of the state that are neither read nor changed.
     """
 
     def __init__(self, trace: ModelTrace) -> None:
@@ -52,6 +53,7 @@ class Scans:
         leaves = (value for value, source in trace.sources.items() if source.role is Role.STATE)
         self.writes = dict(zip(leaves, trace.graph.outputs[count:], strict=True))
         self.indexed = IndexedArrays(trace.graph, self._weights, state, self.writes)
+        self._unread, self.unused = self.indexed.untouched(self.writes)
         varying = following(Role.INPUT, Role.KEY, Role.STATE)
         self.ops = [
             op
@@ -70,9 +72,6 @@ class Scans:
         """The weights and the state of which each iteration has a row, and where those rows are."""
         every = AxisRange(0, 0, op.eqn.params["length"])
         return [*((value, every) for value in self.stacked(op)), *self.indexed.looped(op)]
-
-    def unread_state(self) -> set[int]:
-        return self.writes.keys() - {value for op in self.trace.graph.ops for value in op.ins}
 
     def slicings(self, splits: Mapping[int, Bounds]) -> tuple[dict[int, Slicing], set[int]]:
         """How to slice the leaves so that each range reads its own slices, and which are scanned.
@@ -96,7 +95,7 @@ class Scans:
     def _as_written(self, splits: Mapping[int, Bounds]) -> dict[int, Slicing]:
         """A leaf of the state that is only overwritten, as a prompt does it, goes by its makers."""
         graph, found = self.trace.graph, {}
-        if not (unread := {old for old in self.unread_state() if self.writes[old] != old}):
+        if not (unread := self._unread - self.unused):
             return {}
         looped = {
             value: Slicing(0, bounds)
@@ -168,7 +167,7 @@ class Scans:
 
         def replace(builder: GraphBuilder, op: Op, ins: tuple[int, ...]) -> list[int] | None:
             if (scan := numbers.get(id(op))) is None:
-                if rules.touches_slices(op):
+                if rules.applies_to_loop(op):
                     return rules.in_ranges(
                         builder, op, ins, [AxisRange(0, 0, op.eqn.params["length"])]
                     )
@@ -200,7 +199,7 @@ def _stacks(graph: Graph, data: set[int]) -> list[dict[int, Slicing]]:
     stacked: set[int] = set()
     for op in graph.ops:
         if op.eqn.primitive.name in ("stack", "concatenate") and op.outs[0] in data:
-            axis = op.eqn.params.get("axis", op.eqn.params.get("dimension"))
+            axis = op.eqn.params["axis" if "axis" in op.eqn.params else "dimension"]
             count = graph.avals[op.outs[0]].shape[axis]
             if count == len(op.ins) > 1 or not stacked.isdisjoint(op.ins):  # JAX joins in rounds
                 found[count][op.outs[0]] = Slicing(axis, tuple(range(count + 1)))

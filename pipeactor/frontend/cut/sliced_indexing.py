@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from pipeactor.frontend.cut.indexed_arrays import IndexedArrays
 from pipeactor.ir.builder import GraphBuilder
@@ -38,9 +39,11 @@ class SlicedIndexing:
         outs = builder.add_function(lambda *xs: run(xs), [array.take(home), *ins[1:]])
         return [self._whole(array.replaced(home, outs[0]))] if indexing.is_update(op) else outs
 
-    def touches_slices(self, op: Op) -> bool:
-        """Whether it is a loop that indexes a sliced array."""
-        return any(anchor in self._slicings for anchor, _ in self._indexed.looped(op))
+    def applies_to_loop(self, op: Op) -> bool:
+        """Whether it is a loop that indexes a sliced array, or takes state that it never reads."""
+        if (loop := self._indexed.loops.get(id(op))) is None:
+            return False
+        return bool(loop.idle) or any(a in self._slicings for a, _ in self._indexed.looped(op))
 
     def in_ranges(
         self, builder: GraphBuilder, op: Op, ins: Sequence[int], spans: Sequence[AxisRange]
@@ -49,6 +52,8 @@ class SlicedIndexing:
         loop, (fixed, carried) = self._indexed.loops[id(op)], scan_counts(op.eqn)
         arrays = {i: self._pieces(builder, ins[i], rows.axis) for i, rows in loop.spans.items()}
         operands, stacked = list(ins[: fixed + carried]), {}
+        for i in loop.idle:  # or it would be sent to every stage
+            (operands[i],) = builder.add_function(lambda: jnp.zeros(0), [])
         for span in spans:
             own = {i: span._replace(axis=s.axis).moved(s.start) for i, s in loop.spans.items()}
             args = [arrays[i].take(own[i]) if i in own else v for i, v in enumerate(operands)]
@@ -57,6 +62,7 @@ class SlicedIndexing:
             outs = builder.add_jaxpr(jaxpr, args)
             operands[fixed:], stacked[span] = outs[:carried], outs[carried:]
             arrays |= {i: arrays[i].replaced(own[i], operands[i]) for i in own if i >= fixed}
+        operands = [ins[i] if i in loop.idle else value for i, value in enumerate(operands)]
         carry = [
             self._whole(arrays[i]) if i in arrays else v
             for i, v in enumerate(operands[fixed:], fixed)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from pipeactor.compute import memory
 from pipeactor.core.layer import Shared
 from pipeactor.frontend.layout import Part
 from pipeactor.ir import builder, slicing
@@ -76,10 +77,15 @@ def _compute(graph: Graph, concrete: dict[int, Any], key: Any, parts: Sequence[P
     keys = {region: region.span.take(key) if region.span else key for region in steps.inputs}
     # Waiting for each step keeps the temporaries of only one alive. To ask that of a tracer walks
     # the whole trace.
-    after = list if isinstance(key, jax.core.Tracer) else jax.block_until_ready
+    after = list if isinstance(key, jax.core.Tracer) else _finished
     arrays = steps.evaluate(graph, keys, wanted, after)
     made = dict(zip(pending, arrays, strict=True))
     return [made[part] if part in made else _take(concrete[part.leaf], part) for part in parts]
+
+
+def _finished(arrays: Sequence[Any]) -> Sequence[Any]:
+    memory.trim_after(jax.block_until_ready(arrays))
+    return arrays
 
 
 def _span(part: Part) -> AxisRange | None:

@@ -41,28 +41,31 @@ class IndexedLoop:
 
     Attributes:
         spans: By position, the operands of which iteration `t` touches only row `start + t`.
+        idle: The positions of those that it never reads. Any array may stand in for one.
     """
 
     def __init__(self, op: Op, positions: Collection[int], known: Known) -> None:
         self._params, (self._fixed, self._carried) = op.eqn.params, scan_counts(op.eqn)
         self._body = from_jaxpr(body_of(op.eqn), JIT, mark_remats=True)
-        uses = {i: ops for i in positions if (ops := self._indexing_of(i))}
+        found = {position: self._indexing_of(position) for position in positions}
+        self.idle = {position for position, ops in found.items() if ops == []}
+        uses = {position: ops for position, ops in found.items() if ops}
         self._uses = self._with_spans(op, uses, known) if self._params["length"] <= _LONGEST else {}
         self.spans = {position: each.span for position, each in self._uses.items()}
         self.traced = functools.cache(self._trace)
 
-    def _indexing_of(self, position: int) -> list[Op]:
+    def _indexing_of(self, position: int) -> list[Op] | None:
         """The operations on an operand and its updates, if each has it as its first operand."""
         body, ops = self._body, []
         versions = {body.inputs[position]}
         for op in body.ops:
             if not versions.isdisjoint(op.ins[1:]):
-                return []
+                return None
             if op.ins and op.ins[0] in versions:
                 ops.append(op)
                 versions.update(op.outs if indexing.is_update(op) else ())
         leaving = [i for i, value in enumerate(body.outputs) if value in versions]
-        return ops if leaving == [position - self._fixed] * (position >= self._fixed) else []
+        return ops if leaving == [position - self._fixed] * (position >= self._fixed) else None
 
     def _with_spans(self, op: Op, uses: dict[int, list[Op]], outer: Known) -> dict[int, _Uses]:
         """Follows the integers through all iterations, for as long as an operand may qualify."""
@@ -107,7 +110,9 @@ class IndexedLoop:
             def apply(op: Op, ins: list[Any]) -> Sequence[Any]:
                 if (position := users.get(id(op))) is None:
                     return op.apply(ins)
-                return indexing.on_row(op, axes[position], t if position >= fixed and length > 1 else 0, ins)
+                return indexing.on_row(
+                    op, axes[position], t if position >= fixed and length > 1 else 0, ins
+                )
 
             t, rows, stacked = xs
             constants = [
