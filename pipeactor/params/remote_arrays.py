@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pipeactor.compute import memory
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.weights import Weights
 from pipeactor.core import trees
@@ -66,6 +67,7 @@ def send_outline(session: Session, request: m.Outline, weights: Weights) -> Outg
             for i, a in enumerate(arrays)
         ]
 
+    memory.trim()  # the slices that follow should not add to what the steps have left
     slots = remote(None, weights.arrays)
     params = {index: loaded.params(slots) for index, loaded in weights.layers.items()}
     states = {
