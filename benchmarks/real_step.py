@@ -16,17 +16,22 @@ VARIANTS = {
     "bfloat16": {"dtype": "bfloat16", "remat": False},
 }
 TUNED = CPU_DEFAULTS | ONE_HEAP
-METRICS = [Metric("step", "ms"), Metric("largest process", "MiB"), Metric("from launch", "s")]
+METRICS = [
+    Metric("step", "ms"),
+    Metric("fastest step", "ms", best=True),
+    Metric("largest process", "MiB"),
+    Metric("from launch", "s"),
+]
 
 
 def contenders(rows: int, accumulate: int) -> list[Contender]:
-    """The peers have the same tuning of glibc's allocator as pipeactor's stages."""
+    """The peers have the same tuning of glibc's allocator as pipeactor's stages, but for one."""
     ranks = {"ranks": STAGES, "devices": STAGES, "env": TUNED}
     parts = {"microbatches": accumulate, "rows": rows // accumulate}
     return [
         Contender("pipeactor", "llama_pipeactor", {"trainer": {}}),
         Contender("jax", "llama_jax", env=TUNED),
-        Contender("jax-untuned", "llama_jax", extra=True),
+        Contender("jax-untuned", "llama_jax"),
         Contender("jax-fsdp", "llama_sharded", {"form": "fsdp"}, **ranks),
         Contender("jax-spmd", "llama_sharded", {"form": "pipeline"}, **ranks),
         Contender("torch", "train_torch", parts, "torch", env=TUNED),

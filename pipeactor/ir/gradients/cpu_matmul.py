@@ -46,6 +46,9 @@ def _summed_axes(eqn: JaxprEqn) -> int:
     """How many leading axes of both operands it sums over: a stack, its rows and their tokens."""
     if eqn.primitive.name != "dot_general":
         return 0
+    # With one axis, XLA would pass over its bfloat16 kernels, which are twice as fast.
+    if any(getattr(var.aval, "dtype", None) == "bfloat16" for var in eqn.invars):
+        return 0
     (left, right), (batch, _) = eqn.params["dimension_numbers"]
     return len(left) * (not batch and tuple(left) == tuple(right) == tuple(range(len(left))))
 
