@@ -46,6 +46,8 @@ class Score(NamedTuple):
             return "differs from one process"
         if self.step != step:
             return f"should be {step}, but {self.reason}"
+        if self.microbatches == 1 and step != "whole batch":
+            return "one microbatch is no pipeline"
         return "the cut is lopsided" if self.busiest > MOST_WORK else None
 
 
