@@ -1,16 +1,18 @@
 """What a Model's function closes over means what it means in one process."""
 
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import pipeactor as pa
 from pipeactor.core import pickling
-from tests.frontend.composition import Composed, assert_same, check
-from tests.oracle import batch, dense, dense_params
+from tests.frontend.composition import Composed, assert_close, assert_same, check
+from tests.oracle import batch, dense, dense_params, squared_error
 
 X, PARAMS = batch(16)[0], dense_params(2)
 SECONDS = 1.7e9 + np.arange(16.0)
@@ -117,6 +119,26 @@ def test_a_rule_that_reads_a_loops_variable_is_refused_until_it_is_bound(make):
     with pytest.raises(ValueError, match=r"test_closures.py:\d+.* reads a Python variable"):
         Composed(pa.Model(functools.partial(in_a_loop, make, False), PARAMS), X, 2)
     check(functools.partial(in_a_loop, make, True), PARAMS, X, 2)
+
+
+@pytest.mark.sample("whole")
+@pytest.mark.parametrize("way", ["whole", "per_microbatch", "one microbatch", "kept in the caller"])
+async def test_a_rule_in_the_loss_reads_a_loops_variable_as_it_was_at_the_call(way):
+    lock = threading.Lock() if way == "kept in the caller" else None
+
+    def fn(params, x):
+        return dense(params[1], dense(params[0], x))
+
+    def loss(y, targets):
+        assert not (lock and lock.locked())
+        return squared_error(in_a_loop(scaled_residual, False, PARAMS, y), targets)
+
+    options = {"stages": 2, "example": X, "launcher": pa.Local() if lock else pa.InProcess()}
+    options |= {"per_microbatch": way == "per_microbatch"}
+    options |= {"microbatches": 1 if way == "one microbatch" else 2}
+    async with pa.Trainer(pa.Model(fn, PARAMS, remat=True), loss, optax.sgd(0), **options) as run:
+        _, found = await run.value_and_grad(X, -X)
+    assert_close(found, jax.grad(lambda params: loss(fn(params, X), -X))(PARAMS))
 
 
 def test_a_setting_around_a_call_is_not_taken_for_a_changed_variable():

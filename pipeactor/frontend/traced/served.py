@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pipeactor.core import pickling, settings, trees
+from pipeactor.core import pickling, settings, trees, user_code
 from pipeactor.core.signature import Signature, split, split_traced
+from pipeactor.frontend.traced.closure_conversion import unfixed_error, with_fixed_rules
 from pipeactor.ir import builder
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.interpreter import typed
@@ -55,7 +56,10 @@ class ServedFunctions(Kept):
             results.append(result)
             return made
 
-        return builder.trace(flat, request.signature.shapes(), JIT, mark_remats=True), results[0]
+        jaxpr, unfixed = with_fixed_rules(flat, request.signature.shapes())
+        if unfixed is not None:
+            raise unfixed_error(user_code.line_of([unfixed]))
+        return builder.from_jaxpr(jaxpr, JIT, mark_remats=True), results[0]
 
     def call(self, request: CallRequest) -> list[np.ndarray]:
         with jax.default_device("cpu"):

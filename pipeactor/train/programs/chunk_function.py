@@ -110,7 +110,8 @@ class ChunkFunction:
     def can_be_rewritten(self, graph: Graph) -> bool:
         """Whether its custom derivatives mean the same in `graph` as in the user's code."""
         eqns = nested(op.eqn for op in graph.ops)
-        if all(layer.rules_checked for layer in self.group.layers):
+        has_loss = self.objective is not None and self.objective.loss is not None
+        if all(layer.rules_checked for layer in self.group.layers) and not has_loss:
             return True
         if not any(has_own_rule(eqn) for eqn, _ in eqns):
             return True

@@ -19,12 +19,11 @@ from pipeactor.core.failure import LOSS, Blame, blame
 from pipeactor.core.signature import Signature
 from pipeactor.core.trees import Flat
 from pipeactor.frontend.objective import Objective
-from pipeactor.frontend.traced import derivatives
+from pipeactor.frontend.traced.closure_conversion import unfixed_error, with_fixed_rules
 from pipeactor.ir.rows.analysis import RowAnalysis
 from pipeactor.ir.rows.facts import Fact, Mixing, Origin
 from pipeactor.ir.rows.phases import Needs, Phases
 from pipeactor.train.whole_batch import loss_split
-from pipeactor.train.whole_batch.closures import closure_converted
 
 _UNFIXED = "a custom derivative that closes over a traced or a changing value"
 
@@ -232,7 +231,8 @@ class ChunkAnalyzer:
                 y = self._objective.of_whole_batch(y, labels)
             return [y, *states] if train else [y]
 
-        checked = any(layer.rules_checked for layer in group.layers)
+        has_loss = self._objective is not None and self._objective.loss is not None
+        checked = any(layer.rules_checked for layer in group.layers) and not has_loss
         return _traced(apply, group.shapes((*whole, targets)), train and not checked)
 
     def _trace_tail(
@@ -278,7 +278,11 @@ class ChunkAnalyzer:
         shapes = group.shapes((*own[1:], targets))
         shapes[count:count] = (group.context.placement.abstract(shape) for shape, _ in joined)
         facts = tuple(fact._replace(active=fact.active and assumptions.train) for _, fact in joined)
-        return _traced(apply, shapes)._replace(facts=facts)
+        trace = _traced(apply, shapes, assumptions.train and objective.loss is not None)
+        if trace.obstacle is not None:
+            with blame("loss", LOSS, argument=True):
+                raise unfixed_error(trace.obstacle.line)
+        return trace._replace(facts=facts)
 
 
 def _traced(
@@ -290,12 +294,10 @@ def _traced(
         results[:], arrays = zip(*map(signature.split_traced, fn(args)), strict=True)
         return list(itertools.chain(*arrays))
 
-    jaxpr, unfixed = jax.make_jaxpr(flat)(*shapes), None
-    if check_rules and (unfixed := derivatives.first_unfixed(jaxpr, flat, shapes)):
-        with contextlib.suppress(Exception):  # then the batch runs whole, through the layers
-            converted = closure_converted(flat, shapes)
-            jaxpr = jax.make_jaxpr(converted)(*shapes)
-            unfixed = derivatives.first_unfixed(jaxpr, converted, shapes)
+    jaxpr, unfixed = (
+        with_fixed_rules(flat, shapes) if check_rules else (jax.make_jaxpr(flat)(*shapes), None)
+    )
+    # With an obstacle, the batch runs whole, through the layers.
     obstacle = None if unfixed is None else Mixing.at(unfixed)._replace(primitive=_UNFIXED)
     return _Trace(jaxpr, results, obstacle=obstacle)
 

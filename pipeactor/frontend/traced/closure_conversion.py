@@ -6,16 +6,42 @@ jaxpr runs later, so here each is traced at its call, and what it closes over be
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+from jax.extend.core import JaxprEqn
+
 from pipeactor.core import compat
+from pipeactor.frontend.traced.derivatives import first_unfixed
 from pipeactor.ir import builder
 from pipeactor.ir.graph import Op
 from pipeactor.ir.traced_rule import TracedRule, has_own_rule
 
 
-def closure_converted(fn: Callable[..., list[Any]], shapes: Sequence[Any]) -> Callable[..., Any]:
+def with_fixed_rules(
+    fn: Callable[..., list[Any]], shapes: Sequence[Any]
+) -> tuple[Any, JaxprEqn | None]:
+    """The jaxpr of `fn`, and the first call in it whose rule could not be made to mean the same."""
+    jaxpr = jax.make_jaxpr(fn)(*shapes)
+    if unfixed := first_unfixed(jaxpr, fn, shapes):
+        with contextlib.suppress(Exception):
+            converted = _closure_converted(fn, shapes)
+            jaxpr = jax.make_jaxpr(converted)(*shapes)
+            unfixed = first_unfixed(jaxpr, converted, shapes)
+    return jaxpr, unfixed
+
+
+def unfixed_error(line: str) -> ValueError:
+    """For a caller of `with_fixed_rules` that cannot run the Python function instead."""
+    return ValueError(
+        "a custom derivative reads a traced value, or a variable that changes after its call; "
+        f"pass the value as an argument, or bind it with functools.partial: {line.strip()}"
+    )
+
+
+def _closure_converted(fn: Callable[..., list[Any]], shapes: Sequence[Any]) -> Callable[..., Any]:
     """`fn`, with rules that close over nothing. Rules inside a `jit` or a loop stay as they are."""
     rules: list[TracedRule] = []
 
