@@ -11,7 +11,7 @@ from typing import Any
 import optax
 
 from pipeactor.compute.keys import Keys
-from pipeactor.core import pickling, trees
+from pipeactor.core import pickling
 from pipeactor.core.layer import Layer
 from pipeactor.core.new_values import GivenTree
 from pipeactor.frontend.cut import cutting
@@ -24,8 +24,6 @@ from pipeactor.frontend.traced.served import TracedStandIn
 from pipeactor.frontend.traced_model import Parts, TracedModel
 from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.plan.partition import Partition
-
-_CLOSED_OVER_SHARE = 0.1
 
 
 class CutModel(PartitionedModel):
@@ -59,16 +57,11 @@ class CutModel(PartitionedModel):
         """An `init` that cannot go to the stages runs here, for one chunk at a time."""
         layer, traced, changes = self.layers[index], self._traced, dict[str, Any]()
         with traced.as_traced():
-            if isinstance(init := layer.init, chunks.ChunkInit) and not self._can_send(init.init):
+            if isinstance(init := layer.init, chunks.ChunkInit) and traced.keeps_init:
                 changes |= {"init": None, "params": init.unsharded(Keys(traced.seed).for_init(0))}
-            if callable(layer.state) and not self._can_send(self.model.layer.state):
+            if callable(layer.state) and not traced.can_send(self.model.layer.state):
                 changes["state"] = layer.state()
         return dataclasses.replace(layer, **changes)
-
-    def _can_send(self, make: Any) -> bool:
-        """It may close over a little, so that a table does not bring all its work to the caller."""
-        share = sum(map(trees.nbytes, self.cut.params.leaves.values())) / self.cut.chunks
-        return pickling.is_light(make, max(pickling.LIGHT_BYTES, _CLOSED_OVER_SHARE * share))
 
     def portable_config(self, config: TrainConfig) -> TrainConfig:
         if self._portable is None or self._portable[0] is not config:

@@ -27,6 +27,8 @@ from pipeactor.frontend.traced.tracing import Function, ModelTrace, Role
 from pipeactor.frontend.train_config import TrainConfig
 from pipeactor.plan.profile import ModelProfile
 
+_CLOSED_OVER_SHARE = 0.02
+
 
 class Parts(NamedTuple):
     """The smallest parts of a trace that a chunk may have. `edges` are their positions."""
@@ -83,6 +85,18 @@ class TracedModel:
         with settings.applied_to_thread(self.settings), self.on_mesh():
             yield
 
+    def can_send(self, make: Any) -> bool:
+        """Whether the stages may run a function that makes the weights or the state.
+
+        It may close over a little, so that one table does not bring all its work to the caller.
+        """
+        weights = sum(map(trees.nbytes, self._layouts[Role.PARAM].leaves.values()))
+        return pickling.is_light(make, max(pickling.LIGHT_BYTES, _CLOSED_OVER_SHARE * weights))
+
+    @functools.cached_property
+    def keeps_init(self) -> bool:
+        return not self.can_send(self.model.layer.init)
+
     def parts(self, chunks: int, whole_loss: bool = False) -> Parts:
         """Fine enough for that many chunks, if the model has enough.
 
@@ -115,7 +129,7 @@ class TracedModel:
                 found = profile.profile(
                     parts.options.candidates, parts.edges, self.mesh, config, targets, layer.remat
                 )
-            self._profiles[key] = found._replace(given=layer.init is None)
+            self._profiles[key] = found._replace(given=layer.init is None or self.keeps_init)
         return self._profiles[key]
 
     def _trace(self, example: trees.Flat, train: bool) -> ModelTrace:

@@ -37,7 +37,8 @@ async def test_the_function_of_extract_jax_with_a_loss_of_torchs():
         for rows in (8, 6):  # the second is traced on another thread
             own = (x[:rows],), targets[:rows]
             expected = jax.value_and_grad(lambda w, x, y: squared_error(forward(w, x), y))
-            assert_close(await trainer.value_and_grad(*own), expected(weights, *own), atol=1e-6)
+            found = await trainer.value_and_grad(*own)
+            assert_close(found, jax.jit(expected)(weights, *own), atol=1e-6)
         assert_close(await trainer((x,)), net(torch.from_numpy(x)).detach().numpy(), atol=1e-5)
         for worker in trainer.workers:
             assert not any("libtorch" in m.path for m in psutil.Process(worker.pid).memory_maps())
