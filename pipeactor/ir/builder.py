@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
+from pipeactor.core.signature import shape_of
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.interpreter import Remat
 from pipeactor.ir.primitives import REMAT, body_of, name_of, params_of
@@ -49,6 +50,19 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     builder = GraphBuilder(graph.inlined)
     inputs = [builder.new_value(graph.avals[value]) for value in graph.inputs]
     return builder.finish(inputs, builder.add_graph(graph, inputs, rule))
+
+
+def with_rewritten_body(
+    graph: Graph, eqn: JaxprEqn, transform: Callable[[Graph], Graph]
+) -> JaxprEqn:
+    """A `scan` or a remat of `graph`, with a pass applied to its body."""
+    body = transform(*bodies(graph, eqn))
+    shapes = [shape_of(body.avals[value]) for value in body.inputs]
+    traced: Any = jax.make_jaxpr(body.function(body.inputs, body.outputs))(*shapes)
+    if traced.consts:  # they would have to become operands
+        return eqn
+    same_form = traced if type(traced) is type(body_of(eqn)) else traced.jaxpr
+    return eqn.replace(params={**eqn.params, "jaxpr": same_form})
 
 
 class GraphBuilder:

@@ -247,10 +247,16 @@ async def test_batch_statistics_are_updated_once_per_microbatch_in_order(schedul
     assert_close(ours, [np.mean(losses[:5]), np.mean(losses[5:])])
 
 
-async def test_bfloat16_gradients_are_summed_in_float32():
-    layers = [pa.Layer(lambda w, x: w * x, jnp.ones((), jnp.bfloat16))] * 2
+def scanned_product(w, x):
+    return jax.lax.scan(lambda x, w: (w * x, None), x, w[None])[0]
+
+
+@pytest.mark.parametrize("stack", [1, 32])
+async def test_bfloat16_gradients_are_summed_in_float32(stack):
+    layers = [pa.Layer(fn, jnp.ones((), jnp.bfloat16)) for fn in (jnp.multiply, scanned_product)]
+    options = {"microbatches": 64, "stack": stack}
     x = np.array([256] + [0.5] * 63, jnp.bfloat16)  # in bfloat16, 256 + 0.5 is 256
-    async with trainer(layers, lambda y, _: (y.sum(), 64), optax.adam(0.5), microbatches=64) as t:
+    async with trainer(layers, lambda y, _: (y.sum(), 64), optax.adam(0.5), **options) as t:
         assert_close((await t.value_and_grad(x, None))[1], [287.5 / 64] * 2, rtol=2**-8)
         await t.step(x, None)
         assert_same_bits(await t.params(), [np.array(0.5, jnp.bfloat16)] * 2)

@@ -10,11 +10,10 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from pipeactor.core.signature import shape_of
-from pipeactor.ir.builder import GraphBuilder, bodies, rewrite
+from pipeactor.ir.builder import GraphBuilder, rewrite, with_rewritten_body
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.interpreter import bind
-from pipeactor.ir.primitives import REMAT, body_of, nested
+from pipeactor.ir.primitives import REMAT, nested
 
 # Before 0.12.1, XLA's fast kernels take no product that sums over its first operand's rows. The
 # others can be half as fast, so a transposed copy pays, unless the product is small.
@@ -36,7 +35,7 @@ def flatten_products(graph: Graph) -> Graph:
             return builder.add_function(product, ins)
         is_open = eqn.primitive.name in {"scan", *REMAT} and not eqn.effects
         if is_open and any(_summed_axes(inner) for inner, _ in nested([eqn])):
-            return builder.add_op(_with_rewritten_body(graph, eqn), ins).outs
+            return builder.add_op(with_rewritten_body(graph, eqn, flatten_products), ins).outs
         return None
 
     return rewrite(graph, replace)
@@ -69,13 +68,3 @@ def _product(eqn: JaxprEqn, left: Any, right: Any, *, transposed: bool) -> Any:
         return dot(left, right, 0)
     product = dot(jax.lax.optimization_barrier(first.T), second, 1)
     return product.T if transposed else product
-
-
-def _with_rewritten_body(graph: Graph, eqn: JaxprEqn) -> JaxprEqn:
-    body = flatten_products(*bodies(graph, eqn))
-    shapes = [shape_of(body.avals[value]) for value in body.inputs]
-    traced: Any = jax.make_jaxpr(body.function(body.inputs, body.outputs))(*shapes)
-    if traced.consts:  # they would have to become operands
-        return eqn
-    same_form = traced if type(traced) is type(body_of(eqn)) else traced.jaxpr
-    return eqn.replace(params={**eqn.params, "jaxpr": same_form})

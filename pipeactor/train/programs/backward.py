@@ -18,6 +18,7 @@ from pipeactor.ir.gradients import cpu_blocks, cpu_matmul
 from pipeactor.ir.gradients.scan_fission import fission
 from pipeactor.ir.gradients.scan_in_place import Sum, in_place
 from pipeactor.ir.gradients.scatter_in_place import scatter_in_place
+from pipeactor.ir.gradients.wide_sums import widen_sums
 from pipeactor.ir.graph import Graph
 from pipeactor.ir.primitives import CALLS, REMAT
 from pipeactor.train.programs.forward import Forward
@@ -56,7 +57,7 @@ class Backward:
         graph = builder.trace(self._trace, args, CALLS | REMAT if split else CALLS)
         if split:
             graph = fission(graph, graph.outputs[: len(self.reached)])
-        graph = self._adding_in_place(graph, len(shapes))
+        graph = widen_sums(self._adding_in_place(graph, len(shapes)))
         if placement.device.platform == "cpu" and not placement.uses_mesh:
             graph = cpu_blocks.in_blocks(cpu_matmul.flatten_products(graph))
         self.graph = graph
