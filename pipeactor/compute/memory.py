@@ -19,6 +19,7 @@ from pipeactor.core import trees
 
 _USABLE = 0.9
 _SMALLEST_WATCHED = 4 << 20
+_UNCOUNTED = 16 << 20  # what loading leaves behind, and what kernels allocate for themselves
 _LARGE_WEIGHT = 16 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 
@@ -67,7 +68,7 @@ class Ceiling:
 
     def __init__(self, room: float = math.inf) -> None:
         """`room` is what may be added to the present size."""
-        self._limit = room if room == math.inf else room + _resident_bytes()
+        self._limit = room if room == math.inf else room + _resident_bytes() - _UNCOUNTED
 
     def make_room(self, size: int) -> None:
         is_watched = size >= _SMALLEST_WATCHED and self._limit < math.inf

@@ -11,8 +11,11 @@ from typing import Any
 
 import numpy as np
 
-USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.9
-"""What glibc keeps for reuse, if it may, as a share of what the passes allocate."""
+USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.3
+"""What glibc keeps for reuse, if it may, as a share of what the passes allocate.
+
+Left alone it can keep 0.9, so a stage trims it whenever it nears its budget.
+"""
 _USUALLY_STRANDED = 0.6
 _PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
 _COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10

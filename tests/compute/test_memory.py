@@ -30,7 +30,7 @@ from pipeactor.compute.memory import Ceiling
 def mib():
     return psutil.Process().memory_info().rss >> 20
 
-ceiling, before = Ceiling(150 << 20), mib()
+ceiling, before = Ceiling(166 << 20), mib()
 np.ones(100 << 20, np.uint8)
 for size in (40 << 20, 60 << 20):
     ceiling.make_room(size)
