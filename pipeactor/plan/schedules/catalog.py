@@ -21,11 +21,14 @@ _V_SHAPED = ("zb-v", "dualpipe-v", "v-half")
 NAMES = tuple(_ORDERS)
 HANDICAPS = {
     "1f1b": 1.0,
-    "zb-h1": 1.03,
-    "zb-h2": 1.04,
+    "zb-h1": 1.05,
+    "zb-h2": 1.06,
     **dict.fromkeys(("zb-v", "dualpipe-v", "v-half", "interleaved"), 1.1),
 }
-"""The planner's choices, and how much faster each must promise to be, as it compiles more."""
+"""The planner's choices, and how much faster each must promise to be, as it compiles more.
+
+A split backward pass also loses more of the CPU's cache than the estimate counts.
+"""
 
 
 def piece_stages(name: str, stages: int, chunks: int | None = None) -> tuple[int, ...]:
