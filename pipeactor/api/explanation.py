@@ -30,6 +30,7 @@ class Stage:
         busy: The share of a step in which it works, at its speed.
         peak_bytes: The most that it holds above an idle process. `memory` has that by kind.
         budget_bytes: What it may hold, if that is known.
+        state_bytes: The size of its part of a `Model`'s state, which each sequence has again.
         recomputed: The share of its activations that it recomputes, of those that it could.
     """
 
@@ -41,6 +42,7 @@ class Stage:
     peak_bytes: int
     memory: dict[str, int]
     budget_bytes: int | None
+    state_bytes: int
     recomputed: float
 
 
@@ -129,7 +131,7 @@ def explanation(
             for each in (layout, *model.closed_layouts)
             for part in {part for layer in layers for part in each.parts[layer]}
         )
-        budget = estimate.device.memory
+        budget, state = estimate.device.memory, model.layouts.state
         stages.append(
             Stage(
                 work / sum(works) if sum(works) else 1 / len(works),
@@ -140,6 +142,7 @@ def explanation(
                 int(estimate.memory.total),
                 {kind: int(size) for kind, size in estimate.memory._asdict().items()},
                 None if budget == math.inf else int(budget),
+                sum(state.nbytes(p) for i in layers for p in state.parts[i]) if state else 0,
                 estimate.recomputed,
             )
         )

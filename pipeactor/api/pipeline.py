@@ -33,6 +33,7 @@ from pipeactor.observe import tracing
 from pipeactor.observe.stats import RankStats, Stats
 from pipeactor.params import conversion, set_params
 from pipeactor.protocol import messages as m
+from pipeactor.protocol.controller import State
 from pipeactor.protocol.events import Ready
 from pipeactor.recovery import replay
 from pipeactor.recovery.operations import Operations
@@ -83,6 +84,7 @@ class Pipeline:
     _steps: Steps | None = None
     _snapshot_dir: str | None = None
     _snapshot_every = 1
+    _compiles_example = True
     _min_stages: int | None = None
     _before_resize: Arrangement | None = None
 
@@ -238,7 +240,7 @@ class Pipeline:
         deployment = self._deployment
         await self._plan()
         await deployment.load(deployment.driver.ranks)
-        if self._arranger.example is not None:
+        if self._arranger.example is not None and self._compiles_example:
             await warmup.warm_up(deployment, self._arranger.example, self._steps)
 
     def _warmup(self, replicas: int) -> warmup.Example | None:
@@ -283,6 +285,11 @@ class Pipeline:
             )
         self._check_loop()
         return self._driver
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether calls run now. They do not during a recovery, nor after a final loss."""
+        return self._started and self._deployment.driver.controller.state is State.RUNNING
 
     @property
     def workers(self) -> list[Worker]:

@@ -78,7 +78,8 @@ class DryRun:
 class Program:
     """`fn(*arrays) -> arrays`, compiled for the arguments of its first call.
 
-    Its first `leaving` results go to another chunk.
+    Its first `leaving` results go to another chunk. With `trims`, what the compiler has freed
+    goes back to the system, for a program that would not use it again.
     """
 
     def __init__(
@@ -90,8 +91,9 @@ class Program:
         *,
         frugal: bool = False,
         leaving: int = 0,
+        trims: bool = False,
     ) -> None:
-        self.context, self.fn, self.leaving = context, fn, leaving
+        self.context, self.fn, self.leaving, self._trims = context, fn, leaving, trims
         self.out_shardings, self.donate, self.frugal = out_shardings, donate, frugal
         self._compilation: Compilation | None = None
         self._compiled: Any = None
@@ -143,6 +145,8 @@ class Program:
             self._allocates = memory.allocated_by(self._compiled) * placement.size
             if placement.size == 1 and placement.device.platform == "cpu":
                 self._calls_back = "python_cpu_callback" in (self._compiled.as_text() or "")
+            if self._trims:
+                memory.trim()
         return self._compiled
 
 

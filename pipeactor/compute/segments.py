@@ -213,7 +213,7 @@ class JittedSegment:
         placement, leaving = group.context.placement, group.leaves * out_layouts[0].array_count
         shardings = placement.free_layouts([graph.avals[v] for v in graph.outputs[:leaving]])
         shardings += [placement.replicated] * (len(graph.outputs) - leaving)
-        program = Program(group.context, function, shardings, donate, leaving=leaving)
+        program = Program(group.context, function, shardings, donate, leaving=leaving, trims=True)
         return TracedSegment(graph, out_layouts, program, state, donate)
 
 
