@@ -11,11 +11,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pipeactor.cli import demo, doctor, schedule
+from pipeactor.cli import demo, doctor, schedule, serve
 from pipeactor.errors import PipelineError
 from pipeactor.version import __version__
 
-COMMANDS = (demo, schedule, doctor)
+COMMANDS = (serve, demo, schedule, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""The built-in model: one decoder for several families, read from Hugging Face folders."""

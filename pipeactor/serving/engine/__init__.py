@@ -1,0 +1,1 @@
+"""From tokens to tokens: the paged KV cache, its scheduler, and sampling."""

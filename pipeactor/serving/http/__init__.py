@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, with its key, its limits and its metrics."""
