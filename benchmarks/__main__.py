@@ -1,6 +1,6 @@
 """Benchmark pipeactor beside its peers.
 
-Every contender runs in fresh processes on the same cores, one at a time. In training and serving
+Every contender runs in fresh processes on the same cores, one at a time. In training
 they take several turns in each round. Tables give the median of the rounds, but those of the
 "fastest" give the best. A lead above 1 means that pipeactor is that many times better than the
 row's contender. A pipeline's share of ideal is its speed-up over its own framework on one core, as
@@ -23,23 +23,11 @@ from benchmarks import baseline, report, runner
 from benchmarks.launch import over_link
 from benchmarks.machine import find_gpus
 from benchmarks.plan import Comparison, Contender
-from benchmarks.sections import CHAT_MODEL, CLIENTS, TURNS, comparisons
+from benchmarks.sections import TURNS, comparisons
 from scripts import privileges
 
 _LINK = "BENCHMARK_LINK"
 """Set once the program has started itself again behind the link."""
-
-
-def counts(text: str) -> list[int]:
-    numbers = sorted(set(map(int, text.split(","))))
-    if numbers[0] < 1:
-        raise argparse.ArgumentTypeError("each must be at least 1")
-    return numbers
-
-
-def name_or_folder(text: str) -> str:
-    """The contenders run in another folder."""
-    return str(Path(text).resolve()) if Path(text).is_dir() else text
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -74,8 +62,6 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="also write every figure to this file, as it comes",
     )
-    add("--clients", type=counts, default=CLIENTS, help="for `serve` (default: 1,8,32)")
-    add("--model", type=name_or_folder, default=CHAT_MODEL, help="for `serve`: another Llama")
     add("--link", type=int, metavar="MBIT", help="limit loopback to that many Mbit/s in all")
     add("--cpu", action="store_true", help="leave the GPUs unused")
     add("--tiny", action="store_true", help="tiny workloads, to check that everything runs")
@@ -92,7 +78,7 @@ def select(args: argparse.Namespace, exported: Path) -> list[Comparison]:
             return any(fnmatchcase(contender.name, pattern) for pattern in patterns)
         return args.all or not contender.extra
 
-    chosen = comparisons(args.length, args.tiny, args.clients, args.model, args.turns)
+    chosen = comparisons(args.length, args.tiny, args.turns)
     for name in args.sections:
         if not any(is_section(each, name) for each in chosen):
             known = ", ".join(each.section for each in chosen)

@@ -1,15 +1,13 @@
 """Every comparison that the benchmark makes."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from benchmarks import real_step, serving
+from benchmarks import real_step
 from benchmarks.plan import Comparison, Contender, Metric
 from benchmarks.workloads import IN_FLIGHT, STAGES, size_label
 from pipeactor.launch.environment import CPU_DEFAULTS
 
 KIB, MIB = 1 << 10, 1 << 20
-CLIENTS, CHAT_MODEL = (1, 8, 32), "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS = 3
 ONE_CORE = "jax-one-core"
 PLAIN = {"schedule": "1f1b", "restarts": 0, "snapshot_every": 100, "trace": False}
@@ -61,10 +59,6 @@ def ray(name: str, compiled: bool, pin: bool) -> Contender:
 def one_jax(name: str, one_core: bool, whole_batch: bool) -> Contender:
     options = {"whole_batch": whole_batch}
     return Contender(name, "train_jax", options, one_core=one_core, extra=one_core and whole_batch)
-
-
-def served(name: str, extra: bool = False, **pipeline: object) -> Contender:
-    return Contender(name, "serve_pipeactor", {"pipeline": pipeline}, "tokenizers", extra=extra)
 
 
 def encoder(name: str, env: dict[str, str] | None = None, **options: object) -> Contender:
@@ -176,20 +170,11 @@ GPT2 = [
     Contender("pipeactor-1-stage", "gpt2_pipeactor", {"stages": 1}, needs="tokenizers"),
     Contender("pipeactor-2-stages", "gpt2_pipeactor", {"stages": 2}, needs="tokenizers"),
 ]
-SERVE = [
-    served("pipeactor", stages=STAGES),
-    served("pipeactor-unbatched", stages=STAGES, max_batch=1),
-    served("pipeactor-1-stage", extra=True, stages=1),
-    Contender("jax-hand-batched", "serve_jax", needs="tokenizers", env=CPU_DEFAULTS),
-    Contender("transformers", "serve_transformers", needs="transformers", env=CPU_DEFAULTS),
-]
 
 
 def comparisons(
     length: float = 1.0,
     tiny: bool = False,
-    clients: Sequence[int] = CLIENTS,
-    chat_model: str = CHAT_MODEL,
     turns: int = TURNS,
 ) -> list[Comparison]:
     """`length` multiplies every timed loop. `tiny` shrinks the work, to check that it runs."""
@@ -216,7 +201,6 @@ def comparisons(
     calls = sizes({KIB: 1000, MIB: 80, 16 * MIB: 16})
     reductions = sizes({4: 300, MIB: 100, 64 * MIB: 8})
     pulls = sizes({MIB: 60, 4 * MIB: 30, 16 * MIB: 10, 64 * MIB: 4})
-    replies = {"count": max(2, count(64)), "turns": turns}
     steps = [Metric("step", "ms", ideal=True), Metric("fastest step", "ms", best=True, ideal=True)]
     return [
         *real_step.comparisons(count, tiny),
@@ -347,16 +331,5 @@ def comparisons(
             {"model": "distilbert/distilgpt2", "sequences": 8, "count": count(16)},
             GPT2,
             [Metric("generation", "tokens/s")],
-        ),
-        Comparison(
-            "serve",
-            f"Serving {chat_model} in float32, with prompts of 8 to 96 tokens",
-            {"model": chat_model, "clients": list(clients)} | replies,
-            SERVE,
-            [
-                Metric(serving.label(figure, each), unit)
-                for each in clients
-                for figure, unit in serving.FIGURES.items()
-            ],
         ),
     ]

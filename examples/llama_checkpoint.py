@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from tokenizers import Tokenizer
 
 import pipeactor as pa
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ["*config.json", "tokenizer.json", "chat_template.jinja"]
+FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-# The variant that llama_model.py computes.
+TABLES = {"model.embed_tokens.weight", "lm_head.weight"}
+# The variant that llama_training.py computes.
 SUPPORTED = {
     "model_type": "llama",
     "hidden_act": "silu",
@@ -40,7 +42,6 @@ class Checkpoint:
     epsilon: float
     rope_theta: float
     tied: bool
-    end_tokens: frozenset[int]
     weights: Any
     """What `pa.open_safetensors` gives."""
 
@@ -50,19 +51,19 @@ class Checkpoint:
         folder = Path(model).expanduser()
         folder = folder.resolve() if folder.is_dir() else download(model)
         config = read_json(folder / "config.json")
-        generation = read_json(folder / "generation_config.json", optional=True)
-        if generation.get("eos_token_id") is not None:
-            config["eos_token_id"] = generation["eos_token_id"]
         try:
             sizes = read_sizes(config)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot use {folder / 'config.json'}: {problem}") from error
         try:
-            checkpoint = cls(folder, **sizes, weights=pa.open_safetensors(folder))
+            weights = pa.open_safetensors(folder)
         except pa.CheckpointError as error:
             raise ValueError(f"cannot use the weights: {error}") from error
-        stored = jax.eval_shape(lambda: dict(checkpoint.weights))  # a trace reads no tensor
+        if sizes["tied"] and weights.keys() >= TABLES:  # transformers ties only equal ones
+            sizes["tied"] = np.array_equal(*(weights[name] for name in TABLES))
+        checkpoint = cls(folder, **sizes, weights=weights)
+        stored = jax.eval_shape(lambda: dict(weights))  # a trace reads no tensor
         for name, shape in checkpoint.shapes.items():
             if name not in stored:
                 raise ValueError(f"the weights in {folder} lack {name}")
@@ -105,14 +106,13 @@ class Checkpoint:
 
 
 def read_sizes(config: dict[str, Any]) -> dict[str, Any]:
-    # transformers 5 writes the first form, and earlier versions the second.
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    # transformers 5 writes the second form, but reads the first if that is there too.
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     config = config | {"rope_type": rope.get("type", "default")} | rope
     for key, value in SUPPORTED.items():
         if config.get(key, value) != value:
             raise ValueError(f"{key} is {config[key]!r}, and only {value!r} is supported")
     width, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
-    ends = config.get("eos_token_id")
     return {
         "depth": int(config["num_hidden_layers"]),
         "width": width,
@@ -125,13 +125,10 @@ def read_sizes(config: dict[str, Any]) -> dict[str, Any]:
         "epsilon": float(config.get("rms_norm_eps", 1e-6)),
         "rope_theta": float(config.get("rope_theta", 10000)),
         "tied": bool(config.get("tie_word_embeddings", False)),
-        "end_tokens": frozenset([ends] if isinstance(ends, int) else ends or []),
     }
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError) as error:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,40 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from llama_checkpoint import FILES, Checkpoint, read_json
-from llama_model import Params, load_params, rms_norm, rotary_table, rotate
 
 import pipeactor as pa
+
+Params = dict[str, Any]
 
 
 def make_model(model: Checkpoint) -> pa.Model:
     return pa.Model(partial(predict, model), init=partial(init, model))
 
 
-def init(model: Checkpoint, key: Any = None) -> Params:
-    """The pretrained weights. A tied head is left out, so that the embedding learns for both."""
-    params = load_params(model, key)
-    if model.tied:
-        del params["head"]
-    return params
+def init(model: Checkpoint, _key: Any = None) -> Params:
+    """The pretrained weights, in float32. It is traced, so a stage reads only its own tensors."""
+
+    def load(*parts: str) -> jax.Array:
+        """Tensors joined into one."""
+        return jnp.concatenate([model.weights[f"{part}.weight"] for part in parts], dtype="f4")
+
+    def load_block(name: str) -> Params:
+        return {
+            "attention_norm": load(f"{name}.input_layernorm"),
+            "qkv": load(*(f"{name}.self_attn.{part}_proj" for part in "qkv")),
+            "out": load(f"{name}.self_attn.o_proj"),
+            "mlp_norm": load(f"{name}.post_attention_layernorm"),
+            "gate_up": load(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
+            "down": load(f"{name}.mlp.down_proj"),
+        }
+
+    params = {
+        "embedding": load("model.embed_tokens"),
+        "blocks": [load_block(f"model.layers.{index}") for index in range(model.depth)],
+        "norm": load("model.norm"),
+    }
+    # A tied head is left out, so that the embedding learns for both.
+    return params if model.tied else params | {"head": load("lm_head")}
 
 
 def predict(model: Checkpoint, params: Params, tokens: jax.Array) -> jax.Array:
@@ -37,7 +56,7 @@ def predict(model: Checkpoint, params: Params, tokens: jax.Array) -> jax.Array:
 
 
 def block(model: Checkpoint, params: Params, x: jax.Array) -> jax.Array:
-    """`llama_model.block` for whole rows, which need no cache. `x` is (rows, length, width)."""
+    """`x` is (rows, length, width)."""
     rows, length, _ = x.shape
     qkv = rms_norm(model, params["attention_norm"], x) @ params["qkv"].T
     qkv = qkv.reshape(rows, length, -1, model.head_size)
@@ -49,6 +68,23 @@ def block(model: Checkpoint, params: Params, x: jax.Array) -> jax.Array:
 
     gate, up = jnp.split(rms_norm(model, params["mlp_norm"], x) @ params["gate_up"].T, 2, axis=-1)
     return x + (jax.nn.silu(gate) * up) @ params["down"].T
+
+
+def rms_norm(model: Checkpoint, weight: jax.Array, x: jax.Array) -> jax.Array:
+    return weight * (x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + model.epsilon))
+
+
+@cache
+def rotary_table(head_size: int, theta: float, length: int) -> np.ndarray:
+    """Each position's cosines and sines. XLA would compute them anew for every head."""
+    rates = theta ** -np.linspace(0, 1, head_size // 2, endpoint=False)
+    angles = np.outer(np.arange(length, dtype=np.float32), rates.astype(np.float32))
+    return np.stack([np.cos(angles), np.sin(angles)])
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 def loss(logits: jax.Array, targets: dict[str, jax.Array]) -> jax.Array:

@@ -5,13 +5,11 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks import baseline, report, runner, serving, workloads
+from benchmarks import baseline, report, runner, workloads
 from benchmarks.__main__ import make_parser, select
 from benchmarks.launch import ROOT, ContenderFailed, launch
 from benchmarks.measure import Result, Settings
 from benchmarks.plan import Comparison, Contender, Metric
-from benchmarks.sections import TURNS
-from tests.examples import tiny_llama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
@@ -120,31 +118,6 @@ def test_a_mask_that_hides_nothing_changes_no_loss(tmp_path):
 def test_the_contrastive_step_gives_the_losses_of_plain_jax(tmp_path):
     _, [ratios] = answers("contrastive-memory", ["pipeactor-1f1b-8"], tmp_path)
     np.testing.assert_allclose(ratios, [1, 1], rtol=1e-5)
-
-
-@pytest.mark.full
-def test_the_servers_write_the_same_tokens(tmp_path):
-    model = tiny_llama.write(tmp_path / "tiny", tiny_llama.random_weights())
-    contenders = ["pipeactor", "pipeactor-unbatched", "jax-hand-batched"]
-    _, found = answers("serve", contenders, tmp_path, "--model", model, "--clients", "1,3")
-    ours, unbatched, by_hand = found
-    assert ours == unbatched == by_hand
-    assert len(ours) == (4 + 6) * 2 * TURNS and len(set(ours)) > 5
-
-
-def test_the_serving_figures_come_from_the_times_of_the_tokens():
-    replies = [serving.Reply([1, 2, 3], [5, 6, 6.1, 6.2]), serving.Reply([4, 5, 6], [5, 7, 7.1, 8])]
-    result = serving.result({2: [replies]})
-    assert result.answer == [1, 2, 3, 4, 5, 6]
-    assert result.metrics == pytest.approx(
-        {
-            "throughput, 2 clients": 2,
-            "median first token, 2 clients": 1500,
-            "p99 first token, 2 clients": 1990,
-            "median between tokens, 2 clients": 100,
-            "p99 between tokens, 2 clients": 876,
-        }
-    )
 
 
 @pytest.mark.parametrize(
@@ -263,7 +236,6 @@ def test_a_contender_that_gives_no_result_fails_the_run():
         (["chian"], "no section 'chian'"),
         (["chain", "--contenders", "torch*"], "matches 'torch*'"),
         (["chain", "--baseline", "no-such-revision"], "cannot export 'no-such-revision'"),
-        (["serve", "--clients", "8,0"], "--clients: each must be at least 1"),
     ],
 )
 def test_a_wrong_name_is_refused(arguments, message):

@@ -1,7 +1,6 @@
 """Tiny Llama checkpoints. A token is one byte, so a character may span several."""
 
 import json
-from itertools import pairwise
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -26,8 +25,6 @@ TEMPLATE = """\
     {% if m.role == 'system' and not loop.first %}{{ raise_exception('system comes first') }}\
 {% endif %}
 {{ m.role }}={{ m.content }};{% endfor %}{% if add_generation_prompt %}>{% endif %}"""
-# What the scripted model writes after ">". No byte occurs twice.
-SCRIPT = "Né 5€,😀STOP!"
 
 
 def random_weights():
@@ -49,17 +46,6 @@ def random_weights():
         f"{name}.weight": rng.normal(len(shape) == 1, 0.3, shape).astype(np.float32)
         for name, shape in shapes.items()
     }
-
-
-def scripted_weights():
-    """After ">" come SCRIPT and the end, after "x" come "yxyx...", and otherwise any token."""
-    weights = {name: np.zeros_like(value) for name, value in random_weights().items()}
-    weights["model.norm.weight"][:] = 1
-    chain = [*b">" + SCRIPT.encode(), END]
-    for axis, (token, successor) in enumerate([*pairwise(chain), b"xy", b"yx"]):
-        weights["model.embed_tokens.weight"][token, axis] = 1
-        weights["lm_head.weight"][successor, axis] = 20
-    return weights
 
 
 def write(folder, weights, **config):
