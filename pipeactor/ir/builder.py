@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Literal
 from pipeactor.core.signature import shape_of
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.interpreter import Remat
-from pipeactor.ir.primitives import REMAT, body_of, name_of, params_of
+from pipeactor.ir.primitives import REMAT, body_of, name_of, nested, params_of
 
 _JAX = os.path.dirname(inspect.getfile(jax)) + os.sep
 
@@ -52,17 +52,25 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     return builder.finish(inputs, builder.add_graph(graph, inputs, rule))
 
 
-def with_rewritten_body(
-    graph: Graph, eqn: JaxprEqn, transform: Callable[[Graph], Graph]
-) -> JaxprEqn:
-    """A `scan` or a remat of `graph`, with a pass applied to its body."""
-    body = transform(*bodies(graph, eqn))
-    shapes = [shape_of(body.avals[value]) for value in body.inputs]
-    traced: Any = jax.make_jaxpr(body.function(body.inputs, body.outputs))(*shapes)
-    if traced.consts:  # they would have to become operands
-        return eqn
-    same_form = traced if type(traced) is type(body_of(eqn)) else traced.jaxpr
-    return eqn.replace(params={**eqn.params, "jaxpr": same_form})
+def in_bodies(
+    graph: Graph, transform: Callable[[Graph], Graph], applies: Callable[[JaxprEqn], object]
+) -> Rule:
+    """The rule that runs a pass on the body of each `scan` or remat that has work for it."""
+
+    def rule(builder: GraphBuilder, op: Op, ins: tuple[int, ...]) -> Sequence[int] | None:
+        eqn = op.eqn
+        is_open = eqn.primitive.name in {"scan", *REMAT} and not eqn.effects
+        if not (is_open and any(applies(inner) for inner, _ in nested([eqn]))):
+            return None
+        body = transform(*bodies(graph, eqn))
+        shapes = [shape_of(body.avals[value]) for value in body.inputs]
+        traced: Any = jax.make_jaxpr(body.function(body.inputs, body.outputs))(*shapes)
+        if traced.consts:  # they would have to become operands
+            return None
+        same_form = traced if type(traced) is type(body_of(eqn)) else traced.jaxpr
+        return builder.add_op(eqn.replace(params={**eqn.params, "jaxpr": same_form}), ins).outs
+
+    return rule
 
 
 class GraphBuilder:

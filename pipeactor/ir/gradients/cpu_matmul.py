@@ -10,10 +10,9 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from pipeactor.ir.builder import GraphBuilder, rewrite, with_rewritten_body
+from pipeactor.ir.builder import GraphBuilder, in_bodies, rewrite
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.interpreter import bind
-from pipeactor.ir.primitives import REMAT, nested
 
 # Before 0.12.1, XLA's fast kernels take no product that sums over its first operand's rows. The
 # others can be half as fast, so a transposed copy pays, unless the product is small.
@@ -33,10 +32,7 @@ def flatten_products(graph: Graph) -> Graph:
         if _summed_axes(eqn):
             product = functools.partial(_product, eqn, transposed=op.outs[0] in turned)
             return builder.add_function(product, ins)
-        is_open = eqn.primitive.name in {"scan", *REMAT} and not eqn.effects
-        if is_open and any(_summed_axes(inner) for inner, _ in nested([eqn])):
-            return builder.add_op(with_rewritten_body(graph, eqn, flatten_products), ins).outs
-        return None
+        return in_bodies(graph, flatten_products, _summed_axes)(builder, op, ins)
 
     return rewrite(graph, replace)
 

@@ -12,10 +12,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from pipeactor.ir.builder import GraphBuilder, rewrite, with_rewritten_body
+from pipeactor.ir.builder import GraphBuilder, in_bodies, rewrite
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.interpreter import bind
-from pipeactor.ir.primitives import REMAT, nested
 
 
 def widen_sums(graph: Graph) -> Graph:
@@ -29,10 +28,7 @@ def widen_sums(graph: Graph) -> Graph:
 
         if _is_narrow_sum(eqn):
             return builder.add_function(wide, ins)
-        is_open = eqn.primitive.name in {"scan", *REMAT} and not eqn.effects
-        if is_open and any(_is_narrow_sum(inner) for inner, _ in nested([eqn])):
-            return builder.add_op(with_rewritten_body(graph, eqn, widen_sums), ins).outs
-        return None
+        return in_bodies(graph, widen_sums, _is_narrow_sum)(builder, op, ins)
 
     return rewrite(graph, replace)
 
