@@ -82,6 +82,11 @@ class Pipeline:
             self.close()
 
     @property
+    def is_ready(self) -> bool:
+        """Whether calls run now. They do not during a recovery, nor after a final loss."""
+        return self._async.is_ready
+
+    @property
     def workers(self) -> list[Any]:
         """By rank: `.rank`, `.stage`, `.replica`, `.shard`, `.pid`, `.host` and what it holds."""
         return self._async.workers
