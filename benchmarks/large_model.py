@@ -3,7 +3,7 @@
 Run it as `python -m benchmarks.large_model`. It makes a Llama of 1.5 billion random parameters in
 bfloat16, which with its export takes 6 GB of the temporary folder. A peak is the most that a
 process has had resident, less that of one which has only had `x + 1` computed. If `transformers`
-is installed, it opens the export, and its loss must be the trainer's.
+is installed with torch, it opens the export, and its loss must be the trainer's.
 """
 
 import functools
@@ -235,7 +235,7 @@ def run(shape: Shape, folder: Path) -> float:
     lora = jax.device_get(dict(pa.open_safetensors(folder / "lora.safetensors")))
     check_tensors(shape, source, export, lora)
     print(f"the tensors are right, and the step took the loss from {before:.3f} to {after:.3f}")
-    if importlib.util.find_spec("transformers"):
+    if all(map(importlib.util.find_spec, ["torch", "transformers"])):
         theirs = in_a_new_process(loss_in_transformers, export, ids, targets)
         print(f"transformers opens the export, and gets the loss {theirs:.3f}")
         assert abs(theirs - after) < 0.1 * (before - after)

@@ -105,7 +105,7 @@ def budgets(name: str, work: Workload, steps: int) -> bool:
     """The planner at three budgets, beside plans that are set by hand."""
     rows = len(jax.tree.leaves(work.x)[0])
     least, roomy = least_mib(work, 2), max(s.peak_bytes for s in explain(work, 2).stages) / MIB
-    limits = [round(1.75 * roomy), round(math.sqrt(least * roomy)), least]
+    limits = [max(round(each), least) for each in (1.75 * roomy, math.sqrt(least * roomy), least)]
     grid = (each | {"microbatches": min(each["microbatches"], rows)} for each in BY_HAND)
     others = [{"memory": limit * MIB} for limit in limits[1:]]
     others += {str(each): each | {"memory": "1TiB", "stack": 1} for each in grid}.values()

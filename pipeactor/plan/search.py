@@ -63,7 +63,7 @@ class _Search:
         self._profile, self._devices, self._request = profile, devices, request
         self._whole = joined([*profile.parts[:-1], profile.parts[-1].with_tail(1)])
         self._rows = -(-request.rows // request.replicas)
-        self._usual = request.microbatches or min(USUAL_MICROBATCHES, self._rows)
+        self._usual = request.microbatches or self._usual_count()
         self._placements = {
             name: piece_stages(name, len(devices), request.chunks)
             for name in schedules_for(request.schedule, request.chunks)
@@ -125,6 +125,12 @@ class _Search:
         counts = counts or self._request.counts
         bounds = [0, *itertools.accumulate(counts)] if counts else candidate.best_bounds()
         return candidate.strategy(bounds, slices)._replace(**division._asdict())
+
+    def _usual_count(self) -> int:
+        """Fewer than usual if a mesh could not otherwise divide a microbatch's rows evenly."""
+        usual, multiple = min(USUAL_MICROBATCHES, self._rows), self._whole.row_multiple
+        even = (n for n in range(usual, 0, -1) if self._rows % (n * multiple) == 0)
+        return next(even, usual) if multiple > 1 else usual
 
     def _counts(self) -> list[int]:
         """Numbers of microbatches, of which each is well above the one before it."""

@@ -45,5 +45,5 @@ def test_a_bad_timeout_is_refused(capsys):
 def test_the_self_test_passes(capsys):
     assert main(["doctor", "--full", "--platform", "cpu"]) == 0
     out = capsys.readouterr().out
-    assert "16 passed, 0 failed, 0 skipped" in out.splitlines()[-1]
+    assert "18 passed, 0 failed, 0 skipped" in out.splitlines()[-1]
     assert out.count("of one process") == 12

@@ -116,6 +116,11 @@ async def test_a_device_holds_only_its_part_and_the_step_is_that_of_one_process(
         losses = [(await trainer.step(X, TARGETS)).loss for _ in range(2)]
         assert_close((losses, await trainer.params()), expected(), atol=1e-5)
         assert [shares(each) for each in stages] == [[0.25] * 8] * 2
+        assert trainer.plan.step == "one pass" and trainer.plan.microbatches > 1
+        y = plain((params := await trainer.params())[1], plain(params[0], X))
+        assert_close(
+            await trainer.evaluate(X, TARGETS), oracle.squared_error(y, TARGETS), atol=1e-5
+        )
 
 
 @pytest.mark.parametrize(

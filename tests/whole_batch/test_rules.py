@@ -112,6 +112,15 @@ APART = {
         lambda w, x: lax.psum(x @ w, "model"), P(None, None, "model"), P("model"), P()
     ),
     "shards of the rows": sharded(lambda w, x: x @ w, P("model"), P(), P("model")),
+    "shards of the rows and of gathered weights": sharded(
+        lambda w, x: x @ lax.all_gather(w, "model", tiled=True), *[P("model")] * 3
+    ),
+    "shards of the rows, and a sum along another axis": jax.shard_map(
+        lambda w, x: lax.psum(x @ lax.all_gather(w, "data", axis=1, tiled=True), "model"),
+        mesh=jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2),
+        in_specs=(P("model", "data"), P("data", None, "model")),
+        out_specs=P("data"),
+    ),
 }
 MIXING = {
     "a mean": lambda w, x: x - x.mean(0),
@@ -141,6 +150,12 @@ MIXING = {
     "a callback": lambda w, x: jax.pure_callback(np.sin, x, x),
     "a kernel on two rows": lambda w, x: kernel(x, (2, 4, 4), (2,)),
     "a kernel that knows its row": lambda w, x: kernel(x, body=lambda a: a * pl.program_id(0)),
+    "shards of the rows that read their place": sharded(
+        lambda w, x: x + lax.axis_index("model"), P("model"), P(), P("model")
+    ),
+    "shards of the rows with weights of their own": sharded(
+        lambda w, x: x * w.sum(), *[P("model")] * 3
+    ),
     "a sum over shards of the rows": sharded(
         lambda w, x: x + lax.psum(x, "model"), P("model"), P(), P("model")
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,6 +65,8 @@ class RowAnalysis(GraphBuilder):
     ) -> None:
         super().__init__(JIT, mark_remats=True)
         self.rows, self._own_maxima = rows, own_maxima
+        self.row_multiple = 1
+        """Among how many devices its `shard_map`s divide a microbatch's rows."""
         self.inputs = self.inputs_of(jaxpr)
         self.facts = dict(zip(self.inputs, facts, strict=True))
         self.maximized = {self.inputs[position] for position in maximized}
@@ -87,7 +90,9 @@ class RowAnalysis(GraphBuilder):
         With `own_maxima`, a maximum over the rows is one over the microbatch's.
         """
         maximized = [i for i, value in enumerate(ins) if value in self.maximized]
-        return RowAnalysis(jaxpr, facts, rows or self.rows, maximized, own_maxima)
+        body = RowAnalysis(jaxpr, facts, rows or self.rows, maximized, own_maxima)
+        self.row_multiple = math.lcm(self.row_multiple, body.row_multiple)
+        return body
 
     def first_mixing(self, values: Sequence[int]) -> Mixing | None:
         facts = sorted((self.facts[value] for value in values), key=lambda fact: not fact.is_late)

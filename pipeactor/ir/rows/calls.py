@@ -9,12 +9,22 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import name_of
 from pipeactor.ir.rows.control import Nested, Rule, require_apart, result_of
 from pipeactor.ir.rows.facts import Axis, Fact, MixesError, Origin, RowSpan, View
 from pipeactor.ir.rows.microbatch import MicrobatchProgram
 
 if TYPE_CHECKING:
     from pipeactor.ir.rows.analysis import RowAnalysis
+
+_SAME_ON_ALL_DEVICES = {
+    "all_gather",
+    "all_gather_invariant",
+    "psum",
+    "psum_invariant",
+    "pmax",
+    "pmin",
+}
 
 
 def _shard_map(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Nested:
@@ -35,10 +45,10 @@ def _shard_map(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Ne
     pairs = zip([*(specs[i] for i in places), *params["out_specs"]], views, strict=True)
     if any(isinstance(view, Axis) and _over(spec, view) != across for spec, view in pairs):
         raise MixesError
-    exchanges = any(s.op.eqn.effects and Axis in map(type, s.gives) for s in program.steps)
     is_merged = any(isinstance(view, Axis) and view.outer > 1 for view in views)
-    if shards > 1 and (program.positional or exchanges or is_merged):
+    if shards > 1 and (program.positional or is_merged or _depends_on_device(body, specs, across)):
         raise MixesError
+    analysis.row_multiple = math.lcm(analysis.row_multiple, shards)
 
     def run(span: RowSpan, *operands: Any) -> Any:
         if span.size % shards:
@@ -58,6 +68,27 @@ def _shard_map(analysis: RowAnalysis, eqn: JaxprEqn, ins: tuple[int, ...]) -> Ne
 
     needs = [(ins[i], view) for i, (_, view) in zip(places, program.needs, strict=True)]
     return Nested(needs, results, run, program.positional)
+
+
+def _depends_on_device(body: RowAnalysis, specs: Any, across: tuple[str, ...]) -> bool:
+    """Whether a row's result depends on which of the devices along `across` has the row."""
+    # By value without rows, the axes among those along which the devices have it differently.
+    differs = {
+        value: {name for name in jax.tree.leaves(tuple(spec)) if name in across}
+        for value, spec in zip(body.inputs, specs, strict=True)
+        if not body.facts[value].axis
+    }
+    for op in body.ops:
+        inherited = {name for value in op.ins for name in differs.get(value, ())}
+        named = {getattr(effect, "name", None) for effect in op.eqn.effects}
+        if any(body.facts[value].axis for value in (*op.ins, *op.outs)):
+            if inherited or named & {None, *across}:
+                return True
+        elif name_of(op.eqn) in _SAME_ON_ALL_DEVICES and not op.eqn.params.get("axis_index_groups"):
+            differs |= dict.fromkeys(op.outs, inherited - named)
+        else:
+            differs |= dict.fromkeys(op.outs, inherited | {n for n in across if n in named})
+    return False
 
 
 def _over(spec: Any, axis: Axis) -> tuple[str, ...]:

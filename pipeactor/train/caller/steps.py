@@ -219,11 +219,19 @@ class Steps:
         if strategy and splitting.microbatches is None and not splitting.per_microbatch:
             planned = strategy.microbatches * self._deployment.driver.topology.replicas
             count = planned if train else max(count, planned)
+        if layout is not None and splitting.microbatches is None and not (train and strategy):
+            count = self._shardable(count, layout)
         if inputs is None or layout is None or count == 1 or not self._divides(layout):
             return self._with(self._whole(batch, train), strategy)
         return self._with(
             dispatch.deal(self._deployment, layout.split(inputs, count), train), strategy
         )
+
+    def _shardable(self, count: int, layout: RowLayout) -> int:
+        """Fewer microbatches, if a `shard_map` could not divide the rows of so many."""
+        replicas, multiple = self._deployment.driver.topology.replicas, layout.findings.row_multiple
+        even = (n for n in range(count, 0, -replicas) if layout.rows % (n * multiple) == 0)
+        return next(even, count) if multiple > 1 else count
 
     def _divides(self, layout: RowLayout) -> bool:
         if (mixing := layout.findings.between) is None:

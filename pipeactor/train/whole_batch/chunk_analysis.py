@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -62,10 +63,12 @@ class Findings(NamedTuple):
     slices_activations: bool = False
     divided_flops: float = 0
     repeated_flops: float = 0
+    row_multiple: int = 1
 
     def plus(self, later: Findings) -> Findings:
         first = (ours or theirs for ours, theirs in zip(self[:4], later[:4], strict=True))
-        return Findings._make([*first, *map(sum, zip(self[4:], later[4:], strict=True))])
+        flops = map(sum, zip(self[4:6], later[4:6], strict=True))
+        return Findings._make([*first, *flops, math.lcm(self.row_multiple, later.row_multiple)])
 
 
 class _Trace(NamedTuple):
@@ -114,7 +117,13 @@ class ChunkAnalysis:
     def findings(self, needs: Sequence[Needs]) -> Findings:
         phases = self.phases(needs)
         flags = phases.reads_key_late, phases.slices_activations
-        return Findings(phases.tail, self._obstacle or phases.between, *flags, *phases.flops())
+        return Findings(
+            phases.tail,
+            self._obstacle or phases.between,
+            *flags,
+            *phases.flops(),
+            phases.analysis.row_multiple,
+        )
 
     def phases(self, needs: Sequence[Needs]) -> Phases:
         """Given the needs of the chunks that read it. Its own have the targets last."""
