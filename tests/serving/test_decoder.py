@@ -78,6 +78,7 @@ def test_a_folder_as_an_editor_on_windows_saves_it(tmp_path):
             {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
             "rope_type is 'dynamic'",
         ),
+        ("config.json", {"rope_theta": float("nan")}, "rope_theta is nan"),
         ("config.json", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("config.json", {"quantization_config": {"bits": 4}}, "quantization_config is"),
         ("config.json", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30"),

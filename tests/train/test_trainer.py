@@ -169,7 +169,8 @@ async def test_under_1f1b_memory_does_not_grow_with_the_microbatches(frozen_firs
         pa.Layer(lambda w, x: (x @ w) ** 2, wide, trainable=not frozen_first),
         pa.Layer(lambda w, x: (((x * w) ** 2) ** 2).mean(1, keepdims=True), wide),
     ]
-    async with pa.Trainer(layers, squared_error, optax.sgd(0.1), stages=2) as trainer:
+    options = {"stages": 2, "schedule": "1f1b", "stack": 1}
+    async with pa.Trainer(layers, squared_error, optax.sgd(0.1), **options) as trainer:
         peaks = []
         for count in (8, 8, 8, 80):
             pieces = pa.Microbatches([np.ones((1, 1), np.float32)] * count)

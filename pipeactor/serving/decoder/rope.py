@@ -26,6 +26,10 @@ class Rope(NamedTuple):
             raise ValueError(f"rope_type is {kind!r}, which is not one of {', '.join(_SCALINGS)}")
         if (share := settings.get("partial_rotary_factor", 1)) != 1:
             raise ValueError(f"partial_rotary_factor is {share}, and only 1 is supported")
+        for name in sorted(settings.keys() - {"rope_type", "type"}):
+            value = settings[name]
+            if not (value is None or (isinstance(value, int | float) and math.isfinite(value))):
+                raise ValueError(f"the rotary embedding's {name} is {value!r}, and not a number")
         rates = float(settings["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
         scaled, gain = _SCALINGS[kind](rates, settings, max_length)
         return cls(tuple(scaled.tolist()), gain)
