@@ -10,6 +10,7 @@ import contextlib
 import math
 import mmap
 import resource
+import threading
 from typing import Any, NamedTuple
 
 import psutil
@@ -22,6 +23,7 @@ _CONNECTION_MBITS, _MOST_CONNECTIONS = 25_000, 16  # about what one core sends o
 _UNCOPIED_BYTES = 8 << 20  # sent in place, a connection locks its whole socket buffer and more
 _SHARES = 4  # one sender takes no more than this part of the limit
 _MAP_LOCKED = 0x2000
+_SETTLING_SECONDS = 0.1
 
 
 class Window(NamedTuple):
@@ -36,7 +38,7 @@ class Window(NamedTuple):
         from jax.experimental import transfer  # only jaxlib's Linux builds have it
 
         address = join_address(host, 0)  # the default is every interface
-        return transfer.start_transfer_server(
+        server = transfer.start_transfer_server(
             client,
             address,
             [address] * self.connections,
@@ -44,6 +46,9 @@ class Window(NamedTuple):
             self.chunk_bytes,
             use_raw_buffers=self.in_place,
         )
+        # One that is freed before its own threads have begun to listen keeps its ports for good.
+        threading.Timer(_SETTLING_SECONDS, [server].clear).start()
+        return server
 
 
 def choose(limit: float, link_mbits: int, on_cpu: bool, failures: int = 0) -> Window | None:
