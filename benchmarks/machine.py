@@ -67,10 +67,3 @@ def reset_peak(pid: int) -> float:
     with open(f"/proc/{pid}/clear_refs", "w") as request:
         request.write("5")
     return peak_mib(pid)
-
-
-def cpu_seconds(pid: int) -> float:
-    """The processor time that a live process has used."""
-    with open(f"/proc/{pid}/stat") as stat:
-        user, system = stat.read().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pipeactor.compute import memory
 from pipeactor.compute.placement import Placement
 from pipeactor.compute.programs import awaited
 from pipeactor.compute.segments import LayerGroup, TracedSegment
@@ -133,10 +134,8 @@ class BatchPrograms:
         finally:
             self._compiled_at = time.perf_counter()
             self._clock = self.compile_seconds, None
-        if (use := compiled.memory_analysis()) is not None:
-            needed = use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-            if needed > self._room:
-                raise MemoryError(f"it would take {needed} bytes, and there are {self._room}")
+        if (needed := memory.allocated_by(compiled)) > self._room:
+            raise MemoryError(f"it would take {needed} bytes, and there are {self._room}")
         return compiled
 
     def _collect(self, kind: CallKind, size: int, job: Future[jax.stages.Compiled]) -> None:

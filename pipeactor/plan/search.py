@@ -12,7 +12,7 @@ from pipeactor.plan.candidate import Candidate
 from pipeactor.plan.estimate import Estimator, Rates
 from pipeactor.plan.profile import Device, ModelProfile, joined
 from pipeactor.plan.schedules.catalog import HANDICAPS, piece_stages
-from pipeactor.plan.strategy import AUTO, USUAL_MICROBATCHES, PlanRequest, Strategy
+from pipeactor.plan.strategy import AUTO, USUAL_MICROBATCHES, PlanRequest, Strategy, shardable_count
 
 _OTHER_SIZE = 1.03
 _WORTH_SEARCHING_SECONDS = 0.02
@@ -63,7 +63,9 @@ class _Search:
         self._profile, self._devices, self._request = profile, devices, request
         self._whole = joined([*profile.parts[:-1], profile.parts[-1].with_tail(1)])
         self._rows = -(-request.rows // request.replicas)
-        self._usual = request.microbatches or self._usual_count()
+        self._usual = request.microbatches or shardable_count(
+            min(USUAL_MICROBATCHES, self._rows), self._rows, self._whole.row_multiple
+        )
         self._placements = {
             name: piece_stages(name, len(devices), request.chunks)
             for name in schedules_for(request.schedule, request.chunks)
@@ -125,12 +127,6 @@ class _Search:
         counts = counts or self._request.counts
         bounds = [0, *itertools.accumulate(counts)] if counts else candidate.best_bounds()
         return candidate.strategy(bounds, slices)._replace(**division._asdict())
-
-    def _usual_count(self) -> int:
-        """Fewer than usual if a mesh could not otherwise divide a microbatch's rows evenly."""
-        usual, multiple = min(USUAL_MICROBATCHES, self._rows), self._whole.row_multiple
-        even = (n for n in range(usual, 0, -1) if self._rows % (n * multiple) == 0)
-        return next(even, usual) if multiple > 1 else usual
 
     def _counts(self) -> list[int]:
         """Numbers of microbatches, of which each is well above the one before it."""

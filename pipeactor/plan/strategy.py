@@ -119,3 +119,9 @@ class Strategy(NamedTuple):
             f"on a device and needs {in_units(worst.memory.total)} ({contents}). The least that "
             f"would do is memory='{math.ceil(self.peak / 2**20)}MiB'{advice}"
         )
+
+
+def shardable_count(count: int, rows: int, row_multiple: int, replicas: int = 1) -> int:
+    """`count` microbatches, or fewer if a mesh could not otherwise divide their rows evenly."""
+    even = (n for n in range(count, 0, -replicas) if rows % (n * row_multiple) == 0)
+    return next(even, count) if row_multiple > 1 else count

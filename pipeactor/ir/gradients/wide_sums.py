@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 from pipeactor.ir.builder import GraphBuilder, in_bodies, rewrite
 from pipeactor.ir.graph import Graph, Op
 from pipeactor.ir.interpreter import bind
+from pipeactor.ir.primitives import nested
 
 
 def widen_sums(graph: Graph) -> Graph:
@@ -30,7 +31,8 @@ def widen_sums(graph: Graph) -> Graph:
             return builder.add_function(wide, ins)
         return in_bodies(graph, widen_sums, _is_narrow_sum)(builder, op, ins)
 
-    return rewrite(graph, replace)
+    has_any = any(_is_narrow_sum(eqn) for eqn, _ in nested(op.eqn for op in graph.ops))
+    return rewrite(graph, replace) if has_any else graph
 
 
 def _is_narrow_sum(eqn: JaxprEqn) -> bool:

@@ -6,9 +6,7 @@ import asyncio
 import contextlib
 import functools
 import hmac
-import ipaddress
 import time
-from collections.abc import Coroutine
 from typing import Any
 
 import prometheus_client
@@ -21,7 +19,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from pipeactor.serving.http.metrics import Metrics
 from pipeactor.serving.http.requests import ApiError, ChatRequest, CompletionRequest, Options
-from pipeactor.serving.http.service import Service, as_api_error
+from pipeactor.serving.http.service import Service
+from pipeactor.transport.sockets import addresses
 
 _PATIENCE_SECONDS = 60
 
@@ -138,8 +137,8 @@ class _Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # After the body, the only message that can come is that the client has left.
-        work: list[Coroutine[Any, Any, Any]] = [self._write(scope, receive, send), _next(receive)]
-        tasks = [asyncio.create_task(each) for each in work]
+        work = self._write(scope, receive, send), receive()
+        tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(each) for each in work]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -159,20 +158,16 @@ class _Answer(Response):
                 await whole(scope, receive, send)
 
 
-async def _next(receive: Receive) -> Message:
-    return await receive()
-
-
 def is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
+        return addresses.is_loopback(host)
     return host == "localhost"
 
 
-async def _report(_: Request, error: Exception) -> Response:
+async def _report(_: Request, error: ApiError | HTTPException) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.detail, status=error.status_code)
-    return _response(error if isinstance(error, ApiError) else as_api_error(error))
+    return _response(error)
 
 
 def _response(error: ApiError) -> Response:

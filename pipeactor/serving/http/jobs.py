@@ -56,7 +56,7 @@ class JobMaker:
                 self._prompter.of_text(p) if isinstance(p, str) else p for p in request.prompt
             )
             prompts = [self._checked(each, request.max_tokens, "prompt") for each in tokens]
-            if request.echo:
+            if request.echo and request.logprobs is None:  # else it is decoded as it is scored
                 prompts = [each._replace(echoed=job.decode(each.tokens)) for each in prompts]
         if job.logprobs is not None:
             try:

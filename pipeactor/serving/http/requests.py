@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-Json = dict[str, Any]
+from pipeactor.serving.text.chat import Json
 
 _NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
@@ -26,7 +26,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     # These belong to only one of the endpoints.
     "echo": [False],
     "parallel_tool_calls": [True, False],
-    "response_format": [{"type": "text"}],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "top_logprobs": [0],

@@ -20,6 +20,7 @@ from pipeactor.serving.http.app import App, is_loopback
 from pipeactor.serving.http.jobs import JobMaker
 from pipeactor.serving.http.service import Service
 from pipeactor.serving.language_model import LanguageModel
+from pipeactor.transport.sockets.addresses import join_address
 
 T = TypeVar("T")
 
@@ -99,7 +100,7 @@ class Server:
         except OSError as error:
             raise ValueError(f"cannot listen on {host}, port {port}: {error}") from error
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token goes out at once
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+        self.url = f"http://{join_address(host, listener.getsockname()[1])}/v1"
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "timeout_graceful_shutdown": 5}
         # Longer than clients keep one, so that none sends a request just as it is closed.
         options["timeout_keep_alive"] = 75

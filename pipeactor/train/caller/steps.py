@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipeactor.errors import StageError
-from pipeactor.plan.strategy import Strategy
+from pipeactor.plan.strategy import Strategy, shardable_count
 from pipeactor.protocol import messages as m
 from pipeactor.runtime.caller.deployment import Deployment
 from pipeactor.train.caller import batches, dispatch, preludes
@@ -220,18 +220,13 @@ class Steps:
             planned = strategy.microbatches * self._deployment.driver.topology.replicas
             count = planned if train else max(count, planned)
         if layout is not None and splitting.microbatches is None and not (train and strategy):
-            count = self._shardable(count, layout)
+            replicas = self._deployment.driver.topology.replicas
+            count = shardable_count(count, layout.rows, layout.findings.row_multiple, replicas)
         if inputs is None or layout is None or count == 1 or not self._divides(layout):
             return self._with(self._whole(batch, train), strategy)
         return self._with(
             dispatch.deal(self._deployment, layout.split(inputs, count), train), strategy
         )
-
-    def _shardable(self, count: int, layout: RowLayout) -> int:
-        """Fewer microbatches, if a `shard_map` could not divide the rows of so many."""
-        replicas, multiple = self._deployment.driver.topology.replicas, layout.findings.row_multiple
-        even = (n for n in range(count, 0, -replicas) if layout.rows % (n * multiple) == 0)
-        return next(even, count) if multiple > 1 else count
 
     def _divides(self, layout: RowLayout) -> bool:
         if (mixing := layout.findings.between) is None:
