@@ -10,7 +10,6 @@ import math
 import multiprocessing
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+import psutil
 
 import pipeactor as pa
 from benchmarks import command_line
@@ -85,11 +85,17 @@ def timed_step(trainer: Any, work: Workload) -> tuple[float, float]:
     return time.perf_counter() - started, loss
 
 
-def run(trainer: Any, work: Workload, steps: int, reference: Any = None) -> Run:
-    """Its steps alternate with those of `reference`, since a machine's speed drifts."""
-    timed_step(trainer, work)
-    turns = [[timed_step(t, work) for t in (trainer, reference) if t] for _ in range(steps)]
-    (seconds, loss), relative = turns[0][0], statistics.median(t[0][0] / t[-1][0] for t in turns)
+def in_turns(trainers: list[Any], work: Workload, steps: int) -> list[Run]:
+    """Their steps alternate, since a machine's speed drifts. Times are relative to the first's."""
+    turns = [[timed_step(each, work) for each in trainers] for _ in range(steps + 1)]
+    seconds, losses = np.array(turns[1:]).T
+    means = seconds.mean(1)
+    return [
+        outcome(*each) for each in zip(trainers, means, means / means[0], losses[:, 0], strict=True)
+    ]
+
+
+def outcome(trainer: Any, seconds: float, relative: float, loss: float) -> Run:
     plan, busy = trainer.plan, [rank.busy_s for rank in trainer.stats()]
     measured = [peak_mib(worker.pid) - idle_mib() for worker in trainer.workers]
     predicted = [stage.peak_bytes / MIB for stage in plan.stages]
@@ -111,10 +117,17 @@ def budgets(name: str, work: Workload, steps: int) -> bool:
     others += {str(each): each | {"memory": "1TiB", "stack": 1} for each in grid}.values()
     print(f"{name}, at {limits} MiB and by hand", flush=True)
     with trainer_of(work, memory=limits[0] * MIB) as first:
-        runs = [run(first, work, steps)]
-        for options in others:
-            with trainer_of(work, **options) as trainer:
-                runs.append(run(trainer, work, steps, first))
+        runs = in_turns([first], work, 1)
+        each_mib = sum(runs[0].measured) + 2 * idle_mib()
+        at_once = max(1, int(0.9 * psutil.virtual_memory().available / MIB / each_mib))
+        for start in range(0, len(others), at_once):
+            with contextlib.ExitStack() as stack:
+                group = [
+                    stack.enter_context(trainer_of(work, **options))
+                    for options in others[start : start + at_once]
+                ]
+                again, *new = in_turns([first, *group], work, steps)
+            runs = [again._replace(loss=runs[0].loss), *runs[1:], *new]
     for limit, ours in zip(limits, runs, strict=False):
         ratios = [p / m for p, m in zip(ours.predicted, ours.measured, strict=True)]
         fitting = [each.time for each in runs[len(limits) :] if max(each.measured) <= limit]
@@ -154,7 +167,7 @@ def least(name: str, steps: int) -> bool:
     work = WORKLOADS[name]()
     print(f"{name} on 4 stages at the least budget, {(limit := least_mib(work, 4))} MiB")
     with trainer_of(work, 4, memory=limit * MIB) as trainer:
-        ours = run(trainer, work, steps)
+        (ours,) = in_turns([trainer], work, steps)
     theirs, loss = in_a_new_process(one_process, name, 2)
     print(f"  one process with remat: {theirs:.0f} MiB; share {max(ours.measured) / theirs:.1%}")
     return math.isclose(ours.loss, loss, rel_tol=1e-4)
@@ -200,7 +213,7 @@ def large() -> bool:
 
 def main() -> None:
     names = [*MODELS, "least", "speeds", "70b"]
-    args = command_line.parse("benchmarks.planner", __doc__, 2, names)
+    args = command_line.parse("benchmarks.planner", __doc__, 8, names)
 
     def pick(name: str) -> str:
         return "tiny" if args.tiny else name

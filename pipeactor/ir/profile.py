@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
+
+from jax.extend.core import JaxprEqn
 
 from pipeactor.core import trees
 from pipeactor.core.signature import is_inexact
@@ -117,6 +119,7 @@ class GraphProfile:
         found = ChunkProfile(
             operations=sum(times for _, times in inside),
             code=len(inside),
+            kernels=frozenset(_kernel(eqn) for eqn, _ in inside),
             row_multiple=max(map(self._sharded.devices, rows), default=1),
             rewritten=bool(op.remats) and not self.active.isdisjoint(op.outs),
             counts_microbatches=counts_microbatches([op]),
@@ -305,6 +308,11 @@ def counts_microbatches(ops: Iterable[Op]) -> bool:
     """Whether their number shows in what these operations draw or print."""
     inside = nested(op.eqn for op in ops)
     return any(eqn.effects or traits_of(eqn).cost is Cost.HASH for eqn, _ in inside)
+
+
+def _kernel(eqn: JaxprEqn) -> Hashable:
+    shapes = (getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars))
+    return eqn.primitive.name, *shapes
 
 
 def _as_written(found: ChunkProfile) -> ChunkProfile:

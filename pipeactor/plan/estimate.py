@@ -22,16 +22,20 @@ Span = tuple[Number, Number]
 
 
 class Rates(NamedTuple):
-    """What a nominal device does in a second. They serve to compare plans, and not to predict."""
+    """What a nominal device does in a second, and the size of its cache.
+
+    They serve to compare plans, and not to predict.
+    """
 
     flops: float
     bytes: float
     link_bytes: float
+    cache_bytes: float = math.inf
 
     @staticmethod
     def of(device: Device) -> Rates:
         if device.platform == "cpu":
-            return Rates(5e10 * device.mesh_size, 1e10, 1e9)
+            return Rates(5e10 * device.mesh_size, 1e10, 1e9, 4 << 20)
         return Rates(5e13 * device.mesh_size, 2e12, 1e10)
 
 
@@ -40,6 +44,7 @@ _GRADIENT_TRAFFIC = 5  # a gradient is written, and then added to its accumulato
 _UPDATE_TRAFFIC = 3
 _MESSAGES_HELD = 3  # on each edge: one that is arriving, one in use, and a gradient
 _TIES_FOLLOWED = 8
+_SLOWER_PER_DOUBLING, _MOST_DOUBLINGS = 0.06, 3  # of an operation's arrays, beyond the cache
 
 _GONE_BY_THEN = 0.6  # of an operation's scratch, when its weight's gradient is made
 _ALSO_SAVED = 0.6  # of what a weight gradient keeps
@@ -125,6 +130,7 @@ class Estimator:
         self.profile, self.rates, self.scale, self.mean_scale = profile, rates, scale, mean_scale
         self.replicas, self._optimizer_share = replicas, 1 / replicas if shard_optimizer else 1
         self.parts = [*profile.parts[:-1], profile.parts[-1].with_tail(slices)]
+        self._kernels = len(frozenset().union(*(part.kernels for part in self.parts)))
         table = np.array([self._passes(part)[:-1] for part in self.parts], float).T
         self._sums = _prefix_sums(table[: _LARGEST.start])
         self._largest = list(map(_range_maxima, table[_LARGEST]))
@@ -152,6 +158,14 @@ class Estimator:
         rates = self.rates
         own = work.flops / rates.flops + work.moved_bytes / rates.bytes
         return self.mean_scale * own + _WEIGHT_TRAFFIC * work.read_bytes / rates.bytes
+
+    @functools.cached_property
+    def cache_slowdown(self) -> float:
+        """How many times longer the passes take, since their arrays do not stay in the cache."""
+        scratch, work = np.array([(p.scratch_bytes, self.seconds(p)) for p in self.parts]).T
+        doublings = np.log2(np.maximum(self.scale * scratch / self.rates.cache_bytes, 1))
+        slowed = work @ np.minimum(doublings, _MOST_DOUBLINGS) / (work.sum() or 1)
+        return float(1 + _SLOWER_PER_DOUBLING * slowed)
 
     def _passes(self, part: ChunkProfile) -> ChunkCost:
         rates, scale = self.rates, self.scale
@@ -270,7 +284,10 @@ class Estimator:
         if on_host:
             code = [
                 host_memory.operations(
-                    each.code, each.loop_code, max(share, each.forced_block > 0) if likely else 1
+                    each.code,
+                    each.loop_code,
+                    max(share, each.forced_block > 0) if likely else 1,
+                    self._kernels,
                 )
                 for each, share in zip(chunks, shares, strict=True)
             ]

@@ -17,14 +17,20 @@ USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.3
 Left alone it can keep 0.9, so a stage trims it whenever it nears its budget.
 """
 _USUALLY_STRANDED = 0.6
-_PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 30 << 20, 195 << 10
-_COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 8 << 20, 390 << 10
-_COPIES_OF_A_LOOP = 1.8  # it is split where recomputing ends
+_PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 28 << 20, 290 << 10
+_COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 10 << 20, 330 << 10
+_COPIES_OF_A_LOOP = 1.6  # it is split where recomputing ends
 _CODE_TO_RECOMPUTE = 0.3
+_FUSIONS_OF_A_KERNEL, _SHARE_OF_A_REPEAT = 2.5, 0.2  # XLA makes code for equal fusions once
 
 
-def operations(code: Any, loop_code: Any, recomputed: Any) -> Any:
-    """How many are compiled for a chunk that recomputes this share of its blocks."""
+def operations(code: Any, loop_code: Any, recomputed: Any, kernels: int) -> Any:
+    """How many are compiled for a chunk that recomputes this share of its blocks.
+
+    `kernels` is the number of different operations in the whole model.
+    """
+    repeats = np.maximum(code - _FUSIONS_OF_A_KERNEL * kernels, 0)
+    code = code - (1 - _SHARE_OF_A_REPEAT) * repeats
     return (code + _COPIES_OF_A_LOOP * loop_code) * (1 - _CODE_TO_RECOMPUTE * (1 - recomputed))
 
 

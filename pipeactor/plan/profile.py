@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 SHARE_TOLERANCE = 0.999
@@ -71,6 +71,7 @@ class ChunkProfile(NamedTuple):
         counts_microbatches: Whether it draws random numbers or has effects, so that the number of
             microbatches shows in what it does.
         row_multiple: Among how many devices it divides the rows.
+        kernels: Its different operations, each as a name with the shapes that it works on.
     """
 
     flops: float = 0
@@ -100,6 +101,7 @@ class ChunkProfile(NamedTuple):
     blocks: tuple[RematBlock, ...] = ()
     tail: ChunkProfile | None = None
     lengths: tuple[int, int] = (1, 1)
+    kernels: frozenset[Hashable] = frozenset()
 
     def repeated(self, times: int) -> ChunkProfile:
         """As the body of a loop."""
@@ -145,7 +147,7 @@ def joined(parts: Iterable[ChunkProfile]) -> ChunkProfile:
         blocks[block.number] = block
     numbers = [*map(sum, columns[:_SUMMED]), *map(max, columns[_SUMMED:_LARGEST])]
     rest = all(columns[_LARGEST]), every[-1].sent_bytes, tuple(blocks.values()), every[-1].tail
-    return ChunkProfile._make([*numbers, *rest, (1, 1)])
+    return ChunkProfile._make([*numbers, *rest, (1, 1), frozenset().union(*columns[-1])])
 
 
 def blocks_to_recompute(blocks: Iterable[RematBlock], share: float) -> dict[tuple[int, ...], int]:

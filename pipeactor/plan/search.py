@@ -199,7 +199,8 @@ class _Search:
         size = -(-self._rows // min(option.division.microbatches, self._rows))
         idle_devices = self._whole.row_multiple / math.gcd(size, self._whole.row_multiple)
         other = _OTHER_SIZE if option.division != (self._usual, 1) else 1
-        return HANDICAPS.get(option.schedule, 1) * other * idle_devices
+        uncached = self._estimator(self._programs(option.division), option.slices).cache_slowdown
+        return HANDICAPS.get(option.schedule, 1) * other * idle_devices * uncached
 
     def _lower_bound(self, option: _Option) -> float:
         """The work, shared out perfectly, after the first microbatch has reached the last stage."""
