@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import hashlib
 import os
 import re
@@ -23,6 +24,31 @@ _LARGEST_CONSTANT = 1 << 12
 # Two callbacks can have the same text, and so can two constants that are too large to print.
 _NOT_IN_THE_TEXT = re.compile(r"custom_call|stablehlo\.(send|recv)|dense_resource")
 _MAIN = re.compile(r"func\.func public @main\(.*")
+
+
+class Tuning(enum.Enum):
+    """What a program is compiled for, beyond XLA's defaults."""
+
+    FRUGAL = enum.auto()
+    """Its operations are ordered so as to need little scratch memory."""
+    REPRODUCIBLE = enum.auto()
+    """It gives the same bits in every process that has the same kind of device."""
+    INFERENCE = enum.auto()
+    """It may have a single row, and so spend its time on reading the weights."""
+
+
+TUNINGS: dict[tuple[Tuning | None, str], dict[str, Any]] = {
+    # By default XLA's CPU backend starts all independent operations before it finishes any.
+    (Tuning.FRUGAL, "cpu"): {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    # A GPU picks its kernels by timing them, and some add in no fixed order.
+    (Tuning.REPRODUCIBLE, "gpu"): {
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_exclude_nondeterministic_ops": True,
+    },
+    # Where a CPU has such wide loads, more bytes are on their way from memory at once.
+    (Tuning.INFERENCE, "cpu"): {"xla_cpu_prefer_vector_width": 512},
+}
+"""XLA's options, by platform."""
 
 
 class Compiler:

@@ -12,15 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from pipeactor.compute.compiler import Compilation, Compiler, usable_cores
+from pipeactor.compute.compiler import TUNINGS, Compilation, Compiler, Tuning, usable_cores
 from pipeactor.compute.memory import Ceiling
 from pipeactor.core import trees
 from pipeactor.core.sharding import MODEL_AXIS, Spec, partition_spec, spec_of, this_stage
-
-# By default XLA's CPU backend starts all independent operations before it finishes any.
-_FRUGAL_ON_CPU = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-# A GPU picks its kernels by timing them, and some add in no fixed order.
-_REPRODUCIBLE_ON_GPU = {"xla_gpu_autotune_level": 0, "xla_gpu_exclude_nondeterministic_ops": True}
 
 
 class Placement:
@@ -158,14 +153,11 @@ class Placement:
         *,
         out_shardings: Sequence[Sharding | None] | None = None,
         donate: Sequence[int] = (),
-        frugal: bool = False,
-        reproducible: bool = False,
+        tuning: Tuning | None = None,
     ) -> Compilation:
         """Compile `fn(*arrays) -> list of arrays` for `args`: arrays, or shapes with shardings.
 
         Arguments without a sharding are replicated. XLA lays out outputs whose sharding is None.
-        A `frugal` program's operations are ordered so as to need little scratch memory.
-        A `reproducible` one gives the same bits in every process that has the same kind of device.
         """
         shapes = [self.abstract(arg) for arg in args]
         # The search for a NaN's source needs the arguments.
@@ -173,11 +165,6 @@ class Placement:
         options: dict[str, Any] = {"donate_argnums": () if debugging else tuple(donate)}
         if out_shardings is not None and self.uses_mesh:
             options["out_shardings"] = list(out_shardings)
-        wishes: dict[str, Any] = {}
-        if frugal and self.device.platform == "cpu":
-            wishes = _FRUGAL_ON_CPU
-        elif reproducible and self.device.platform == "gpu":
-            wishes = _REPRODUCIBLE_ON_GPU
 
         def run(*arrays: Any) -> list[Any]:
             return list(fn(*arrays))
@@ -188,7 +175,7 @@ class Placement:
             # never let go of a program with `keep_unused`, so only those that need it get it.
             if _ignores_an_argument(traced):
                 traced = jax.jit(run, keep_unused=True, **options).trace(*shapes)
-            return self.compiler.begin(traced, wishes)
+            return self.compiler.begin(traced, TUNINGS.get((tuning, self.device.platform), {}))
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
         if not hasattr(array, "shape"):  # a Python number

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pipeactor.compute import debug_nans, memory
-from pipeactor.compute.compiler import Compilation, has_failed
+from pipeactor.compute.compiler import Compilation, Tuning, has_failed
 from pipeactor.compute.placement import Placement
 from pipeactor.core.lru import LruCache
 from pipeactor.core.signature import Abstract, abstract
@@ -89,12 +89,12 @@ class Program:
         out_shardings: Sequence[Any],
         donate: Sequence[int] = (),
         *,
-        frugal: bool = False,
+        tuning: Tuning | None = None,
         leaving: int = 0,
         trims: bool = False,
     ) -> None:
         self.context, self.fn, self.leaving, self._trims = context, fn, leaving, trims
-        self.out_shardings, self.donate, self.frugal = out_shardings, donate, frugal
+        self.out_shardings, self.donate, self.tuning = out_shardings, donate, tuning
         self._compilation: Compilation | None = None
         self._compiled: Any = None
         self._calls_back, self._allocates = False, 0
@@ -133,7 +133,7 @@ class Program:
                 args,
                 out_shardings=self.out_shardings,
                 donate=self.donate,
-                frugal=self.frugal,
+                tuning=self.tuning,
             )
         return self._compilation
 

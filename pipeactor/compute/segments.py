@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pipeactor.compute.compiler import Tuning
 from pipeactor.compute.dispatch import InFlight
 from pipeactor.compute.loaded_layer import LoadedLayer
 from pipeactor.compute.programs import CompileContext, DryRun, Program, SignatureCache
@@ -213,7 +214,10 @@ class JittedSegment:
         placement, leaving = group.context.placement, group.leaves * out_layouts[0].array_count
         shardings = placement.free_layouts([graph.avals[v] for v in graph.outputs[:leaving]])
         shardings += [placement.replicated] * (len(graph.outputs) - leaving)
-        program = Program(group.context, function, shardings, donate, leaving=leaving, trims=True)
+        tuning = None if train else Tuning.INFERENCE
+        program = Program(
+            group.context, function, shardings, donate, tuning=tuning, leaving=leaving, trims=True
+        )
         return TracedSegment(graph, out_layouts, program, state, donate)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from pipeactor.compute import loading, memory
+from pipeactor.compute.compiler import Tuning
 from pipeactor.compute.keys import Keys
 from pipeactor.compute.loaded_layer import LeafInfo, LoadedLayer
 from pipeactor.compute.placement import Placement
@@ -114,7 +115,9 @@ class Weights:
             key = self.placement.put(make_key())
             run = recipe.function(recipe.inputs, recipe.outputs)
             layouts = [shardings[i] for i in pending]
-            program = self.placement.compile(run, [key], out_shardings=layouts, reproducible=True)
+            program = self.placement.compile(
+                run, [key], out_shardings=layouts, tuning=Tuning.REPRODUCIBLE
+            )
             self.placement.before_launch()
             computed = dict(zip(pending, program(key), strict=True))
         for i, info in enumerate(infos):

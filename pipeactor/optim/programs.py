@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from pipeactor.compute.compiler import Compilation
+from pipeactor.compute.compiler import Compilation, Tuning
 from pipeactor.compute.placement import Placement
 from pipeactor.optim.packing import Packing
 from pipeactor.optim.parts import UpdatePart
@@ -165,7 +165,7 @@ class StagePrograms:
         with jax.default_device(self._placement.device):
             # Each replica updates for itself, so any difference in rounding would add up.
             compilation = self._placement.begin_compiling(
-                run, args, out_shardings=shardings, donate=donated, reproducible=True
+                run, args, out_shardings=shardings, donate=donated, tuning=Tuning.REPRODUCIBLE
             )
         return BoundProgram(compilation, positions, self._placement)
 

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import pipeactor as pa
+from pipeactor.compute.compiler import Tuning
 from pipeactor.compute.placement import Placement
 from tests.scale import network
 from tests.support import assert_close, assert_same_bits, eventually
@@ -216,7 +217,7 @@ def test_a_gpu_compiles_the_update_without_tuning_it(monkeypatch):
 
     monkeypatch.setattr(placement.compiler, "begin", begin_on_the_cpu)
     monkeypatch.setattr(placement, "device", types.SimpleNamespace(platform="gpu"))
-    placement.compile(lambda x: [x @ x], [np.eye(2, dtype="f4")], reproducible=True)
+    placement.compile(lambda x: [x @ x], [np.eye(2, dtype="f4")], tuning=Tuning.REPRODUCIBLE)
     assert asked == [{"xla_gpu_autotune_level": 0, "xla_gpu_exclude_nondeterministic_ops": True}]
 
 

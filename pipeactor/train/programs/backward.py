@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pipeactor.compute.compiler import Tuning
 from pipeactor.compute.loaded_layer import LeafInfo
 from pipeactor.compute.programs import Program
 from pipeactor.core.signature import shape_of
@@ -82,7 +83,7 @@ class Backward:
             donate = range(len(later) - len(accumulators), len(later))
             # The weights' gradients are independent, and would otherwise all exist at once.
             deferred = graph.function(later, new_accumulators)
-            self.deferred = Program(context, deferred, sum_shardings, donate, frugal=True)
+            self.deferred = Program(context, deferred, sum_shardings, donate, tuning=Tuning.FRUGAL)
             self._function = graph.function(known, [*of_inputs, *fresh], effects=True)
             shardings += [None] * len(fresh)
             accumulators = ()

@@ -62,7 +62,7 @@ class Buckets:
                 graph.function(inputs, outputs),
                 layouts + [None] * len(passed),
                 [inputs.index(old) for old in self._old if old in inputs and old not in later],
-                frugal=program.frugal,
+                tuning=program.tuning,
             )
             self._parts.append(_Part(part, inputs, outputs, bucket))
 
