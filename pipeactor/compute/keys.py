@@ -33,7 +33,7 @@ class Keys:
 
     def for_stack(self, step: int, microbatches: Sequence[int]) -> jax.Array:
         words = [self._words(_TRAINING, step, each) for each in microbatches]
-        return _fold_each(np.array(words, np.uint32))
+        return _fold_each(np.array(words, np.uint32), jax.default_prng_impl.value)
 
     def for_evaluation(self, step: int, draw: int | bytes, microbatch: int) -> jax.Array:
         """`draw` is the evaluation's number, or a key of the user's from `pack`."""
@@ -45,7 +45,7 @@ class Keys:
         return self._derive(_INFERENCE, *divmod(call, 2**32))
 
     def _derive(self, *place: int) -> jax.Array:
-        return _fold(np.array(self._words(*place), np.uint32))
+        return _fold(np.array(self._words(*place), np.uint32), jax.default_prng_impl.value)
 
     def _words(self, *place: int) -> list[int]:
         return [*divmod(self.seed % 2**64, 2**32), *place]
@@ -63,13 +63,17 @@ def _threefry_fold_in(key: tuple[int, int], word: int) -> tuple[int, int]:
     return x, y
 
 
-@jax.jit
-def _fold(words: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _fold(words: Any, impl: str) -> jax.Array:
+    """`impl` is an argument, since `jit` does not trace again when JAX's default changes."""
+    root = jax.random.key(0, impl=impl)
     # A loop, since each copy of the hash adds to the time that compiling takes.
-    return jax.lax.scan(lambda k, w: (jax.random.fold_in(k, w), None), jax.random.key(0), words)[0]
+    return jax.lax.scan(lambda k, w: (jax.random.fold_in(k, w), None), root, words)[0]
 
 
-_fold_each = jax.jit(jax.vmap(_fold))
+@functools.partial(jax.jit, static_argnums=1)
+def _fold_each(words: Any, impl: str) -> jax.Array:
+    return jax.vmap(lambda each: _fold(each, impl))(words)
 
 
 def for_layer(key: jax.Array, layer: int) -> jax.Array:

@@ -85,6 +85,7 @@ def test_a_failed_compilation_is_raised_and_tried_again(monkeypatch, threads):
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 @pytest.mark.parametrize("seed", [0, -5, 2**64 - 1, 123456789012])
 def test_an_init_key_is_the_one_that_jax_derives(seed, impl):
+    Keys(seed).for_call(0)  # what is compiled for one kind of key must not serve another
     with jax.default_prng_impl(impl):
         expected = jax.random.key(0)
         for word in (*divmod(seed % 2**64, 2**32), 0, 0, 7):
