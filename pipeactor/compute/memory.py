@@ -7,10 +7,12 @@ import ctypes
 import functools
 import math
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -22,6 +24,7 @@ _SMALLEST_WATCHED = 4 << 20
 _UNCOUNTED = 16 << 20  # what loading leaves behind, and what kernels allocate for themselves
 _LARGE_WEIGHT = 16 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
+_MADV_COLLAPSE, _HUGE_PAGE, _WIDEST_GAP = 25, 2 << 20, 64 << 10
 
 
 def usable_bytes(device: Any, devices_on_host: int) -> int:
@@ -58,6 +61,24 @@ def trim_after(arrays: Iterable[Any]) -> None:
     """While weights are made: `trim` after large ones, whose freed parts few others would fit."""
     if sum(map(trees.nbytes, arrays)) >= _LARGE_WEIGHT:
         trim()
+
+
+def use_huge_pages(arrays: Iterable[Any]) -> None:
+    """Move these CPU arrays into huge pages, which are read faster. Linux can, from 6.1 on.
+
+    Only a page that they fill is moved, since the rest of any other would then take memory too.
+    """
+    shards = (s.data for a in arrays if isinstance(a, jax.Array) for s in a.addressable_shards)
+    large = (each for each in shards if trees.nbytes(each) > _WIDEST_GAP and not trees.is_key(each))
+    runs: list[list[int]] = []
+    for start, size in sorted((each.unsafe_buffer_pointer(), each.nbytes) for each in large):
+        if not runs or start - runs[-1][1] > _WIDEST_GAP:
+            runs.append([start, start])
+        runs[-1][1] = start + size
+    for start, stop in runs if sys.platform == "linux" else ():
+        first = start + -start % _HUGE_PAGE
+        if (size := stop - stop % _HUGE_PAGE - first) > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), _MADV_COLLAPSE)
 
 
 class Ceiling:

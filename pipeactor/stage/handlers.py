@@ -157,6 +157,8 @@ class Handlers:
         room = request.memory - held // self._placement.size
         if self._world.own_process and self._placement.device.platform == "cpu":
             memory.trim()
+            if self._config is None:
+                memory.use_huge_pages(model.weights.arrays)
             self._placement.ceiling = memory.Ceiling(room * len(self._placement.mesh.local_devices))
         self.calls = calls = CallRunner(model, session.stage, room)
         # Shards must launch the same programs, which they would choose at different moments.

@@ -1,7 +1,10 @@
+import contextlib
+import mmap
 import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,3 +46,25 @@ def test_freed_arrays_are_kept_until_a_program_might_pass_the_budget():
     command, env = [sys.executable, "-c", FREED_BUT_KEPT], os.environ | ONE_HEAP
     kept, trimmed = map(int, subprocess.check_output(command, env=env, timeout=60).split())
     assert kept > 90 and trimmed < 10
+
+
+def huge_mib(pid):
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) >> 10 for line in lines if line.startswith("AnonHugePages"))
+
+
+def can_collapse():
+    with mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE) as pages, contextlib.suppress(OSError):
+        pages.write(bytes(len(pages)))
+        pages.madvise(25)
+        return True
+    return False
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not can_collapse(), reason="it needs huge pages")
+async def test_the_weights_of_a_pipeline_lie_in_huge_pages():
+    weights = np.random.default_rng(0).normal(size=(4096, 2048)).astype(np.float32)
+    launcher = pa.Local(platform="cpu", env={"NUMPY_MADVISE_HUGEPAGE": "0"})
+    async with pa.Pipeline([pa.Layer(lambda w, i: w[i], weights)], launcher=launcher) as pipe:
+        np.testing.assert_array_equal(await pipe(np.arange(4096)), weights)
+        assert huge_mib(pipe.workers[0].pid) >= 30
