@@ -1,8 +1,11 @@
 """`pipeactor serve`: a Hugging Face model behind OpenAI's HTTP API."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 HELP = "serve a Llama, Mistral, Qwen or Gemma model over OpenAI's HTTP API, on several stages"
@@ -68,14 +71,32 @@ def run(args: argparse.Namespace) -> int:
     options = {n: v for n in (*_SERVER, *_PIPELINE) if (v := getattr(args, n)) is not None}
     if not (args.speeds or isinstance(args.memory, list)):
         options.setdefault("stages", 2)
+
+    def load() -> serving.LanguageModel:
+        with _without_torch():
+            return serving.load(model, dtype=args.dtype, quantize=args.quantize)
+
     serving.serve(
-        lambda: serving.load(model, dtype=args.dtype, quantize=args.quantize),
+        load,
         name=args.name or model,
         api_key=os.environ.get(_KEY) if args.api_key is None else args.api_key,
         launcher=_launcher(args),
         **options,
     )
     return 0
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """`transformers` imports PyTorch if it finds it at its first use, which takes 500 MiB."""
+    modules: dict[str, Any] = sys.modules
+    if is_first := modules.keys().isdisjoint({"torch", "transformers"}):
+        modules["torch"] = None
+    try:
+        yield
+    finally:
+        if is_first:
+            del modules["torch"]
 
 
 def _launcher(args: argparse.Namespace) -> Any:

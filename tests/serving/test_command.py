@@ -16,7 +16,7 @@ from tests.launch.test_ray import ray_folder  # noqa: F401
 from tests.scale import isolation
 from tests.serving import folders
 from tests.serving.test_http import connect
-from tests.support import eventually, finished, is_running, python, reserved_port
+from tests.support import ROOT, eventually, finished, is_running, python, reserved_port
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -34,6 +34,8 @@ async def serving(folder, *arguments, **options):
 @pytest.mark.sample("external")
 async def test_it_serves_until_sigterm(launcher, tmp_path, reference):
     folder, env = folders.write(tmp_path / "tiny", "qwen3"), {"PIPEACTOR_API_KEY": "sesame"}
+    (tmp_path / "torch.py").write_text("import os; os._exit(3)")  # it must not be imported
+    env["PYTHONPATH"] = f"{ROOT}:{tmp_path}"
     async with contextlib.AsyncExitStack() as stack:
         arguments, stages = ["--memory", "1GiB,2GiB"], []
         if launcher == "external":
