@@ -167,6 +167,11 @@ async def compare(kind: str, rounds: int, scratch: Path) -> None:
         agreed.extend(a == b for a, b in zip(*texts, strict=True))
         return list(figures)
 
+    async def alone() -> list[float]:
+        """They take turns after each request, since a machine's speed drifts."""
+        rates = [await in_turn(throughput, [[each]]) for each in prompts(len(PROMPT_LENGTHS))]
+        return list(map(statistics.harmonic_mean, zip(*rates, strict=True)))
+
     async with theirs(kind, scratch) as other, ours(kind) as own:
         servers = own, other
         print(f"| {kind} | pipeactor | llama.cpp, {THEIRS[kind]} | lead |")
@@ -175,8 +180,7 @@ async def compare(kind: str, rounds: int, scratch: Path) -> None:
         row(f"{CLIENTS} clients, first round, tokens/s", many[:1])
         row(f"{CLIENTS} clients, all rounds", many)
         row("peak memory of all processes, MiB", [list(map(memory_mib, servers))], False)
-        lone = [await in_turn(throughput, [[p] for p in prompts(4)]) for _ in range(rounds)]
-        row("1 client, tokens/s", lone)
+        row("1 client, tokens/s", [await alone() for _ in range(rounds)])
         chats = (tokenizer().decode(list(itertools.islice(text, CHAT - 70))) for _ in range(rounds))
         row("a chat's next turn, ms", [await in_turn(next_turn, each) for each in chats], False)
     print(f"{sum(agreed)} of {len(agreed)} replies were the same\n")

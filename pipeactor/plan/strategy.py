@@ -13,6 +13,10 @@ AUTO = "auto"
 USUAL_MICROBATCHES = 8
 
 
+class NoPlanFits(ValueError):
+    """Every plan needs more memory than a stage has."""
+
+
 class PlanRequest(NamedTuple):
     """A batch of `rows`, and what has been decided already. None leaves a choice to the planner.
 
@@ -106,7 +110,7 @@ class Strategy(NamedTuple):
         return max(stage.memory.total for stage in self.stages)
 
     def require_fit(self, what: str = "the model", advice: str = "") -> Strategy:
-        """Raises ValueError with the least `memory` that would do, and with what fills it."""
+        """Raises an error with the least `memory` that would do, and with what fills it."""
         if self.fits:
             return self
         number, worst = max(
@@ -114,7 +118,7 @@ class Strategy(NamedTuple):
         )
         sizes = sorted(worst.memory._asdict().items(), key=lambda pair: -pair[1])
         contents = ", ".join(f"{kind} {in_units(size)}" for kind, size in sizes if size >= 1)
-        raise ValueError(
+        raise NoPlanFits(
             f"no plan fits {what} into memory: stage {number} has {in_units(worst.device.memory)} "
             f"on a device and needs {in_units(worst.memory.total)} ({contents}). The least that "
             f"would do is memory='{math.ceil(self.peak / 2**20)}MiB'{advice}"

@@ -80,3 +80,13 @@ def test_stacking_weighs_the_bubble_and_keeps_to_the_budget():
     assert stack() >= 4 and stack(rows=9) in (3, 9)
     assert stack(flops=1e13) == 1
     assert [stack(saved=GIB / n) for n in (3, 5)] == [1, 2]
+
+
+def test_a_cpu_takes_smaller_microbatches_only_if_that_keeps_more_in_its_cache():
+    def count(scratch):
+        part = ChunkProfile(1e9, backward_flops=2e9, read_bytes=1e7, scratch_bytes=scratch)
+        stages = [Device()] * 2
+        request = PlanRequest(16, schedule="1f1b")
+        return choose(ModelProfile((part, part), (), 1, True), stages, request).microbatches
+
+    assert count(1 << 20) < count(8 << 20) == 16

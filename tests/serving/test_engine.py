@@ -163,7 +163,7 @@ async def test_a_page_takes_memory_only_once_it_is_used(own_model, greedy):
 
 async def test_the_planner_cuts_by_each_stages_memory(own_model):
     model = own_model(layers=12, size=2048)
-    engine = Engine(model, memory=["2GiB", "400MiB"], launcher=pa.InProcess())
+    engine = Engine(model, memory=["2GiB", "300MiB"], launcher=pa.InProcess())
     large, small = engine.pipe.plan.stages
     assert large.param_bytes > 2 * small.param_bytes and large.state_bytes >= 2 * small.state_bytes
     with pytest.raises(ValueError, match="the 80% of the memory that was given"):

@@ -12,16 +12,15 @@ import numpy as np
 
 from pipeactor.api.pipeline import Pipeline
 from pipeactor.core import checks
-from pipeactor.errors import PipelineClosed, StageError, StageLost
+from pipeactor.errors import PipelineClosed, PipelineError, StageError, StageLost
 from pipeactor.inference.sequence import Sequence
+from pipeactor.plan.strategy import NoPlanFits
 from pipeactor.serving.engine.paged_model import PagedModel
 from pipeactor.serving.engine.scheduler import DECODE_SIZES, Generation, Scheduler, TokenBatch
 from pipeactor.serving.engine.sizing import CacheSize
 from pipeactor.serving.language_model import LanguageModel
 
 logger = logging.getLogger("pipeactor")
-
-_IDLE_SECONDS = 0.25
 
 
 class Owner(Protocol):
@@ -35,6 +34,10 @@ class Owner(Protocol):
 
 class _ServingPipeline(Pipeline):
     _compiles_example = False  # its cache has one page, so no step would use the program
+
+    async def until_unready(self) -> None:
+        with contextlib.suppress(PipelineError):
+            await self._deployment.driver.wait_until(lambda: not self.is_ready)
 
 
 class Engine:
@@ -72,8 +75,8 @@ class Engine:
         options |= {"memory": size.for_weights(memory), "restarts": restarts, "max_batch": 1}
         try:
             self.pipe = _ServingPipeline(paged.model, example=example, **options)
-        except ValueError as error:
-            if memory is None or "no plan fits" not in str(error):
+        except NoPlanFits as error:
+            if memory is None:
                 raise
             share = f"{size.weights_share:.0%} of the memory that was given"
             raise ValueError(
@@ -162,8 +165,10 @@ class Engine:
     async def _run_steps(self, cache: Sequence) -> None:
         """It returns, or raises `StageLost`, when the cache can no longer be trusted."""
         flying: deque[tuple[TokenBatch, asyncio.Task[Any]]] = deque()
+        loss = asyncio.create_task(self.pipe.until_unready())  # it may come while all is idle
+        loss.add_done_callback(lambda _: self._changed.set())
         try:
-            while self.pipe.is_ready:
+            while self.pipe.is_ready and not loss.done():
                 while len(flying) < self._stages and (step := self.scheduler.schedule()):
                     call = asyncio.create_task(cache(self._paged.input_of(step, self.context)))
                     call.add_done_callback(lambda _: self._changed.set())
@@ -173,17 +178,15 @@ class Engine:
                     self._deliver(step, call.result())
                     continue
                 self._changed.clear()
-                with contextlib.suppress(TimeoutError):  # a stage may be lost while all is idle
-                    async with asyncio.timeout(None if flying else _IDLE_SECONDS):
-                        await self._changed.wait()
+                await self._changed.wait()
         except StageError as error:
             logger.error("a step failed: %s", error)
             for sequence, _ in step.tokens if step else ():
                 self._fail(sequence, error)
         finally:
-            for _, call in flying:
-                call.cancel()
-            await asyncio.gather(*(call for _, call in flying), return_exceptions=True)
+            for task in (tasks := [loss, *(call for _, call in flying)]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     def _deliver(self, step: TokenBatch, logits: Any) -> None:
         for row, (sequence, position) in enumerate([] if step.is_prefill else step.tokens):
