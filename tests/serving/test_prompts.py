@@ -131,6 +131,18 @@ def test_tools_and_calls_that_the_template_would_drop_are_written_into_the_messa
     assert bytes(make(template, longer)[1]).count(b"[user]") == 2  # the roles still alternate
 
 
+@pytest.mark.parametrize("on_system", ["", "{{ raise_exception('no such role') }}"])
+def test_the_user_describes_the_tools_if_the_template_has_no_system_message(make, on_system):
+    turn = (
+        f"{{% if m.role == 'system' %}}{on_system}{{% else %}}[{{{{ m.role }}}}]{{{{ m.content }}}}"
+    )
+    text = bytes(
+        make(f"{{% for m in messages %}}{turn}{{% endif %}}{{% endfor %}}", tools=TOOLS)[1]
+    )
+    assert text.startswith(b"[user]You can call") and text.endswith(b"\n\nhi")
+    assert json.dumps(TOOLS[0]["function"]).encode() in text and text.count(b"[user]") == 1
+
+
 def written(settings, prompt, text):
     """What the client gets from a model that would like to write `text`, and then end."""
     deltas, wished = [], [*text.replace("<s>", "\0").encode(), END]

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pipeactor.serving.text.chat import Json, try_render
@@ -41,6 +41,7 @@ class ToolFormat:
             it would drop is put into the messages' text.
         takes_several: Whether one turn may have several calls.
         is_known: False if the template writes calls in another form than JSON.
+        shows_system: Whether it shows a system message. If not, the user's first has the tools.
     """
 
     opener: str = f"{_TAG}\n"
@@ -49,9 +50,15 @@ class ToolFormat:
     writes_calls: bool = False
     takes_several: bool = True
     is_known: bool = True
+    shows_system: bool = True
 
     @classmethod
     def of(cls, tokenizer: Any) -> ToolFormat:
+        system = try_render(tokenizer, [{"role": "system", "content": _NAME}, _QUESTION])
+        return replace(cls._of_calls(tokenizer), shows_system=_NAME in system)
+
+    @classmethod
+    def _of_calls(cls, tokenizer: Any) -> ToolFormat:
         def attempt(*messages: Json, **options: Any) -> str:
             return try_render(tokenizer, [_QUESTION, *messages], **options)
 
@@ -78,8 +85,11 @@ class ToolFormat:
         made = list(messages) if self.writes_calls else _without_tools(messages)
         if tools and not self.lists_tools:
             text = _INSTRUCTIONS.format("\n".join(_dumps(tool["function"]) for tool in tools))
-            given = [made.pop(0)["content"]] if made[0]["role"] == "system" else []
-            made.insert(0, {"role": "system", "content": "\n\n".join([*given, text])})
+            role = "system" if self.shows_system else "user"
+            at = int(role == "user" and made[0]["role"] == "system")
+            given = [made.pop(at)["content"]] if made[at:] and made[at]["role"] == role else []
+            parts = [*given, text] if self.shows_system else [text, *given]
+            made.insert(at, {"role": role, "content": "\n\n".join(parts)})
         return made
 
     def schema(self, tools: Sequence[Json]) -> Json:
