@@ -37,18 +37,20 @@ class Tuning(enum.Enum):
     """It may have a single row, and so spend its time on reading the weights."""
 
 
-TUNINGS: dict[tuple[Tuning | None, str], dict[str, Any]] = {
-    # By default XLA's CPU backend starts all independent operations before it finishes any.
-    (Tuning.FRUGAL, "cpu"): {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
-    # A GPU picks its kernels by timing them, and some add in no fixed order.
-    (Tuning.REPRODUCIBLE, "gpu"): {
-        "xla_gpu_autotune_level": 0,
-        "xla_gpu_exclude_nondeterministic_ops": True,
-    },
-    # Where a CPU has such wide loads, more bytes are on their way from memory at once.
-    (Tuning.INFERENCE, "cpu"): {"xla_cpu_prefer_vector_width": 512},
-}
-"""XLA's options, by platform."""
+def xla_options(tuning: Tuning | None, platform: str) -> dict[str, Any]:
+    match tuning, platform:
+        case Tuning.FRUGAL, "cpu":
+            # By default XLA starts all independent operations before it finishes any.
+            return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+        case Tuning.REPRODUCIBLE, "gpu":
+            # A GPU picks its kernels by timing them, and some add in no fixed order.
+            return {"xla_gpu_autotune_level": 0, "xla_gpu_exclude_nondeterministic_ops": True}
+        case Tuning.INFERENCE, "cpu":
+            # With the widest loads, more bytes are on their way from memory at once. On one core,
+            # handing work to a pool's thread only takes time.
+            alone = {"xla_cpu_multi_thread_eigen": False} if usable_cores() == 1 else {}
+            return {"xla_cpu_prefer_vector_width": 512, **alone}
+    return {}
 
 
 class Compiler:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from pipeactor.compute.compiler import TUNINGS, Compilation, Compiler, Tuning, usable_cores
+from pipeactor.compute.compiler import Compilation, Compiler, Tuning, usable_cores, xla_options
 from pipeactor.compute.memory import Ceiling
 from pipeactor.core import trees
 from pipeactor.core.sharding import MODEL_AXIS, Spec, partition_spec, spec_of, this_stage
@@ -175,7 +175,7 @@ class Placement:
             # never let go of a program with `keep_unused`, so only those that need it get it.
             if _ignores_an_argument(traced):
                 traced = jax.jit(run, keep_unused=True, **options).trace(*shapes)
-            return self.compiler.begin(traced, TUNINGS.get((tuning, self.device.platform), {}))
+            return self.compiler.begin(traced, xla_options(tuning, self.device.platform))
 
     def abstract(self, array: Any) -> jax.ShapeDtypeStruct:
         if not hasattr(array, "shape"):  # a Python number
