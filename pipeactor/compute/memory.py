@@ -18,10 +18,10 @@ import numpy as np
 import psutil
 
 from pipeactor.core import trees
+from pipeactor.plan.host_memory import UNCOUNTED
 
 _USABLE = 0.9
 _SMALLEST_WATCHED = 4 << 20
-_UNCOUNTED = 16 << 20  # what loading leaves behind, and what kernels allocate for themselves
 _LARGE_WEIGHT = 16 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 _MADV_COLLAPSE, _HUGE_PAGE, _WIDEST_GAP = 25, 2 << 20, 64 << 10
@@ -89,7 +89,7 @@ class Ceiling:
 
     def __init__(self, room: float = math.inf) -> None:
         """`room` is what may be added to the present size."""
-        self._limit = room if room == math.inf else room + _resident_bytes() - _UNCOUNTED
+        self._limit = room if room == math.inf else room + _resident_bytes() - UNCOUNTED
 
     def make_room(self, size: int) -> None:
         is_watched = size >= _SMALLEST_WATCHED and self._limit < math.inf

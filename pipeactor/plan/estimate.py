@@ -282,15 +282,13 @@ class Estimator:
         runtime = _FRAGMENTATION * (held.weights + held.gradients + held.optimizer + passing)
         exchange = np.maximum(between - passing, 0)
         if on_host:
-            code = [
-                host_memory.operations(
-                    each.code,
-                    each.loop_code,
-                    max(share, each.forced_block > 0) if likely else 1,
-                    self._kernels,
-                )
-                for each, share in zip(chunks, shares, strict=True)
-            ]
+            code = []
+            for each, share in zip(chunks, shares, strict=True):
+                again = np.maximum(share, each.forced_block > 0)
+                # A bound is the same for every share above zero, which keeps the peak convex.
+                # Where the allocator keeps nothing, trimming could not make up for an error.
+                again = again if likely else np.where(again > 0, 1, 0.5 if kept_free else 1)
+                code.append(host_memory.operations(each.code, each.loop_code, again, self._kernels))
             unused = host_memory.kept(kept_free, passing, scratch, between)
             arrays = passing + exchange
             runtime = runtime + host_memory.overhead(code, arrays, unused, device.mesh_size)

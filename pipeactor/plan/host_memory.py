@@ -16,7 +16,10 @@ USUALLY_KEPT, AT_MOST_KEPT = 0.25, 0.3
 
 Left alone it can keep 0.9, so a stage trims it whenever it nears its budget.
 """
+UNCOUNTED = 16 << 20
+"""What loading leaves, and kernels allocate for themselves. A stage trims so much earlier."""
 _USUALLY_STRANDED = 0.6
+_MANY_BYTES, _KEPT_BEYOND = 200 << 20, 0.05  # most of any more are arrays of sizes that recur
 _PROGRAM_BYTES, _PROGRAM_BYTES_PER_OPERATION = 28 << 20, 290 << 10
 _COMPILER_BYTES, _COMPILER_BYTES_PER_OPERATION = 10 << 20, 330 << 10
 _COPIES_OF_A_LOOP = 1.6  # it is split where recomputing ends
@@ -38,8 +41,11 @@ def kept(share: float, passing: Any, scratch: Any, between: Any) -> Any:
     """By the allocator, if the passes hold `passing` bytes and the update needs `between`."""
     # The update's large arrays do not fit where the many small residuals were.
     stranded = np.maximum(np.minimum(between, passing) - scratch, 0)
-    weight = _USUALLY_STRANDED if share == USUALLY_KEPT else share > 0
-    return share * np.maximum(passing, between) + weight * stranded
+    most = np.maximum(passing, between)
+    if share != USUALLY_KEPT:
+        return share and share * most + stranded + UNCOUNTED
+    beyond = np.maximum(most - _MANY_BYTES, 0)
+    return share * (most - beyond) + _KEPT_BEYOND * beyond + _USUALLY_STRANDED * stranded
 
 
 def overhead(code: Sequence[Any], arrays: Any, unused: Any, devices: int) -> Any:
