@@ -290,7 +290,7 @@ class Estimator:
                 again = again if likely else np.where(again > 0, 1, 0.5 if kept_free else 1)
                 code.append(host_memory.operations(each.code, each.loop_code, again, self._kernels))
             unused = host_memory.kept(kept_free, passing, scratch, between)
-            arrays = passing + exchange
+            arrays = (1 + _FRAGMENTATION) * passing + exchange
             runtime = runtime + host_memory.overhead(code, arrays, unused, device.mesh_size)
         buffers = buffers + exchange
         return Memory(*held[:3], activations, scratch, buffers, runtime)

@@ -120,6 +120,7 @@ class ChunkProfile(NamedTuple):
                 saved_bytes=tail.sent_bytes,
                 scratch_bytes=(tail.saved_bytes + tail.scratch_bytes) / slices + tail.sent_bytes,
                 operations=tail.operations * slices,
+                code=2 * tail.code,
                 read_bytes=1.5 * slices * tail.read_bytes,
                 gradient_bytes=(slices + 1) * tail.gradient_bytes,
                 # The loop carries the head's gradient, and XLA makes it a transposed head.
