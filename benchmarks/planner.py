@@ -46,7 +46,6 @@ class Run(NamedTuple):
     time: float
     measured: list[float]
     predicted: list[float]
-    busy: list[float]
     loss: float
 
 
@@ -86,7 +85,10 @@ def timed_step(trainer: Any, work: Workload) -> tuple[float, float]:
 
 
 def in_turns(trainers: list[Any], work: Workload, steps: int) -> list[Run]:
-    """Their steps alternate, since a machine's speed drifts. Times are relative to the first's."""
+    """Their steps alternate, since a machine's speed drifts. Times are relative to the first's.
+
+    A step returns while its update is still running, so the next one pays for that, as in a run.
+    """
     turns = [[timed_step(each, work) for each in trainers] for _ in range(steps + 1)]
     seconds, losses = np.array(turns[1:]).T
     means = seconds.mean(1)
@@ -96,7 +98,7 @@ def in_turns(trainers: list[Any], work: Workload, steps: int) -> list[Run]:
 
 
 def outcome(trainer: Any, seconds: float, relative: float, loss: float) -> Run:
-    plan, busy = trainer.plan, [rank.busy_s for rank in trainer.stats()]
+    plan = trainer.plan
     measured = [peak_mib(worker.pid) - idle_mib() for worker in trainer.workers]
     predicted = [stage.peak_bytes / MIB for stage in plan.stages]
     shares = "/".join(f"{stage.recomputed:.0%}" for stage in plan.stages)
@@ -104,7 +106,7 @@ def outcome(trainer: Any, seconds: float, relative: float, loss: float) -> Run:
     sizes = (" ".join(f"{size:.0f}" for size in each) for each in (measured, predicted))
     peak = f"measured {next(sizes)}, predicted {next(sizes)} MiB"
     print(f"  {name}: {seconds:.2f} s, {relative:.2f} of the first; {peak}", flush=True)
-    return Run(relative, measured, predicted, busy, loss)
+    return Run(relative, measured, predicted, loss)
 
 
 def budgets(name: str, work: Workload, steps: int) -> bool:
@@ -134,10 +136,22 @@ def budgets(name: str, work: Workload, steps: int) -> bool:
         against = f"{ours.time / min(fitting):.2f}" if fitting else "none fits"
         print(
             f"| {name} | {limit} | {max(ours.measured):.0f} | {min(ratios):.2f} to "
-            f"{max(ratios):.2f} | {against} | {max(ours.busy) / min(ours.busy):.2f} |",
+            f"{max(ratios):.2f} | {against} |",
             flush=True,
         )
     return all(math.isclose(each.loss, runs[0].loss, rel_tol=1e-4) for each in runs)
+
+
+def balance(name: str, steps: int) -> bool:
+    """Alone, since in turns a stage shares its core with another plan's update."""
+    with trainer_of(work := WORKLOADS[name]()) as trainer:
+        readings = []
+        for count in (2, steps):
+            losses = [timed_step(trainer, work)[1] for _ in range(count)]
+            readings.append(np.array([rank.busy_s for rank in trainer.stats()]))
+    busy = readings[1] - readings[0]
+    print(f"{name}: the busier stage works {busy.max() / busy.min():.2f} times as long")
+    return bool(np.isfinite(losses).all())
 
 
 def one_process(name: str, steps: int) -> tuple[float, float]:
@@ -212,17 +226,18 @@ def large() -> bool:
 
 
 def main() -> None:
-    names = [*MODELS, "least", "speeds", "70b"]
+    names = [*MODELS, "balance", "least", "speeds", "70b"]
     args = command_line.parse("benchmarks.planner", __doc__, 8, names)
 
     def pick(name: str) -> str:
         return "tiny" if args.tiny else name
 
     sections = {n: lambda n=n: budgets(n, WORKLOADS[pick(n)](), args.rounds) for n in MODELS}
+    sections["balance"] = lambda: balance(pick("vocabulary"), args.rounds)
     sections["least"] = lambda: least(pick("smollm2-short"), args.rounds)
     sections["speeds"] = lambda: speeds(pick("experts"), args.rounds)
     sections["70b"] = large
-    print("| model | budget | peak | predicted / peak | time / best by hand | busiest / idlest |")
+    print("| model | budget | peak | predicted / peak | time / best by hand |")
     if wrong := [name for name in args.sections or names if not sections[name]()]:
         sys.exit(f"the plans computed different losses in {', '.join(wrong)}")
 
