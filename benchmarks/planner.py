@@ -199,12 +199,14 @@ def half_a_core(pid: int) -> Iterator[None]:
 
 
 def speeds(name: str, steps: int) -> bool:
-    work, turns = WORKLOADS[name](), []
+    """Each timed step follows one of its own plan, and not another's update on the slow core."""
+    work = WORKLOADS[name]()
     with trainer_of(work) as even, trainer_of(work, speeds=[1, 0.5]) as told:
         with half_a_core(even.workers[1].pid):
-            turns = [[timed_step(each, work) for each in (even, told)] for _ in range(steps + 1)]
+            pairs = [[timed_step(t, work) for t in (even, even, told, told)] for _ in range(steps)]
         suggested = even.stats().speeds
-    before, after = (min(seconds for seconds, _ in each) for each in zip(*turns, strict=True))
+    turns = [each[1::2] for each in pairs]
+    before, after = np.mean(turns, axis=0)[:, 0]
     print(f"{name} with half a core for stage 1: {before:.2f} s, and stats() suggests {suggested}")
     print(f"  with speeds=[1, 0.5]: {after:.2f} s, which is {before / after:.2f} times as fast")
     return math.isclose(turns[-1][0][1], turns[-1][1][1], rel_tol=1e-4)

@@ -33,7 +33,7 @@ def answers(section, contenders, tmp_path, *more):
 @pytest.mark.full
 @pytest.mark.timeout(400)
 def test_the_planners_plans_give_one_loss():
-    arguments = ["-m", "benchmarks.planner", "experts", "least", "speeds", "--tiny"]
+    arguments = ["-m", "benchmarks.planner", "experts", "balance", "least", "speeds", "--tiny"]
     done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("| experts |") == 3 and "times as fast" in done.stdout

@@ -61,6 +61,28 @@ def of_published(name):
     return cases
 
 
+def random_qwen3(folder, tokenizer):
+    """A folder with the shape of Qwen3-0.6B, as `transformers` writes it."""
+    config = transformers.Qwen3Config(
+        vocab_size=151936,
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=40960,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        tie_word_embeddings=True,
+        initializer_range=0.05,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    return folder
+
+
 if __name__ == "__main__":
     reference = {
         "source": f"transformers {transformers.__version__}, in float32",

@@ -89,13 +89,18 @@ async def test_smollm2(download, reference, greedy):
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-async def test_a_published_qwen(download, greedy):
+@pytest.mark.parametrize("weights", ["published", "random"])
+async def test_qwen3_at_its_published_size(weights, download, greedy, tmp_path):
     pytest.importorskip("torch")
     from tests.serving import record_reference
 
-    folder = download("Qwen/Qwen3-0.6B")
+    if weights == "published":
+        folder = download("Qwen/Qwen3-0.6B")
+    else:
+        folder = record_reference.random_qwen3(tmp_path, download(record_reference.MODEL))
     cases = record_reference.of_published(folder)
     prompts, expected = ([case[key] for case in cases] for key in ("tokens", "greedy"))
+    assert len({token for reply in expected for token in reply}) > 50
     async with started(serving.load(folder, dtype="float32"), cache_memory="44MiB") as engine:
         await check_every_way(engine, greedy, prompts, expected, killer(engine))
 
