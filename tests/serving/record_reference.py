@@ -52,10 +52,10 @@ def conversations(topic):
     yield [{"role": "user", "content": f"{STORY * 6}Go on, and mention {topic}."}]
 
 
-def of_published(name):
+def of_published(name, topics=TOPICS):
     model, tokenizer = open_model(name), transformers.AutoTokenizer.from_pretrained(name)
     cases = []
-    for messages in (each for topic in TOPICS for each in conversations(topic)):
+    for messages in (each for topic in topics for each in conversations(topic)):
         tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         cases.append({"messages": messages, "tokens": tokens, "greedy": greedy(model, tokens)})
     return cases

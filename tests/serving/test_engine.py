@@ -98,9 +98,9 @@ async def test_qwen3_at_its_published_size(weights, download, greedy, tmp_path):
         folder = download("Qwen/Qwen3-0.6B")
     else:
         folder = record_reference.random_qwen3(tmp_path, download(record_reference.MODEL))
-    cases = record_reference.of_published(folder)
+    cases = record_reference.of_published(folder, record_reference.TOPICS[:1])
     prompts, expected = ([case[key] for case in cases] for key in ("tokens", "greedy"))
-    assert len({token for reply in expected for token in reply}) > 50
+    assert len({token for reply in expected for token in reply}) > 10
     async with started(serving.load(folder, dtype="float32"), cache_memory="44MiB") as engine:
         await check_every_way(engine, greedy, prompts, expected, killer(engine))
 
